@@ -1,0 +1,154 @@
+"""Calls of the ops that need no cache."""
+
+import torch
+
+from dsv4_kernels import quant
+from dsv4_kernels.cases.attention import EPS
+from dsv4_kernels.cases.case import BF16, EXACT, FLOAT32, Call, Draw, Observed
+from dsv4_kernels.experts import Experts
+from dsv4_kernels.linear import Weight
+from dsv4_kernels.mhc import MhcWeights, Residual
+from dsv4_kernels.routing import Gate
+
+LIMIT = 10.0
+PICKS = 6
+
+
+def weight(draw: Draw, kind: str, *shape: int) -> Weight:
+    """A "bf16", "fp8" or "fp4" weight that keeps activations near 1. Every finite code occurs."""
+    *experts, outputs, inputs = shape
+    if kind == "bf16":
+        return Weight(draw.normal(*shape) * inputs**-0.5)
+    shift = inputs.bit_length() // 2
+    if kind == "fp4":
+        packed = draw.integers(0, 256, *experts, outputs, inputs // 2, dtype=torch.uint8)
+        groups = (*experts, outputs, inputs // quant.FP4_BLOCK)
+        return Weight(packed, draw.integers(123 - shift, 127 - shift, *groups, dtype=torch.uint8))
+    codes = draw.integers(0, 256, *shape, dtype=torch.uint8)
+    codes.masked_fill_(codes & 0x7F == 0x7F, 0x80)
+    blocks = (*experts, outputs // quant.FP8_BLOCK, inputs // quant.FP8_BLOCK)
+    exponents = draw.integers(119 - shift, 122 - shift, *blocks, dtype=torch.uint8)
+    return Weight(codes, quant.powers_of_two(exponents))
+
+
+def _result(tolerance: float, *args: object) -> Call:
+    return Call(args, lambda y: {"result": Observed(y, tolerance)})
+
+
+def rms_norm(draw: Draw, tokens: int, *widths: int, far: bool = False) -> Call:
+    x = draw.spaced(draw.heavy(tokens, sum(widths)), far)
+    return Call(
+        (x, tuple(draw.normal(width) for width in widths), EPS),
+        lambda parts: {f"part {i}": Observed(part, BF16) for i, part in enumerate(parts)},
+    )
+
+
+def linear(
+    draw: Draw,
+    kind: str,
+    tokens: int,
+    outputs: int,
+    inputs: int,
+    groups: int = 1,
+    gated: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
+    far: bool = False,
+) -> Call:
+    # Gated rows reach several times the clamp.
+    x = draw.spaced(draw.normal(tokens, groups * inputs) * (16 if gated else 1), far)
+    # Long batches round the gate and the up projection to BF16 before multiplying them.
+    tolerance = FLOAT32 if dtype == torch.float32 else 2 * BF16 if gated else BF16
+    matrix = weight(draw, kind, outputs, inputs)
+    return _result(tolerance, x, matrix, groups, LIMIT if gated else None, dtype)
+
+
+def _residual(draw: Draw, tokens: int, width: int) -> tuple[torch.Tensor, Residual]:
+    streams, mix = draw.normal(tokens, 4, width) * 3, draw.floats(tokens, 20).sigmoid()
+    return draw.normal(tokens, width), Residual(streams, mix)
+
+
+def mhc_post(draw: Draw, tokens: int, width: int) -> Call:
+    return _result(BF16, *_residual(draw, tokens, width))
+
+
+def mhc_step(draw: Draw, tokens: int, width: int, first: bool = False, head: bool = False) -> Call:
+    y, residual = _residual(draw, tokens, width)
+    # On a coarse grid the mixing is exact, so both sides project the very same streams.
+    assert residual.mix is not None
+    y, residual = y.mul(8).round() / 8, Residual(
+        residual.streams.mul(8).round() / 8, residual.mix.mul(64).round() / 64
+    )
+    outputs = 4 if head else 24
+    weights = MhcWeights(
+        draw.floats(outputs, 4 * width) / (2 * width**0.5), draw.floats(1 if head else 3) / 4 + 1,
+        draw.floats(outputs), draw.normal(width), EPS, EPS, 20,
+    )  # fmt: skip
+
+    def observe(result: tuple[torch.Tensor, Residual]) -> dict[str, Observed]:
+        x, (streams, mix) = result
+        # x is rounded before its norm and again after it.
+        observed = {"x": Observed(x, 2 * BF16), "streams": Observed(streams, EXACT)}
+        return observed if mix is None else observed | {"mix": Observed(mix, FLOAT32)}
+
+    args = (None, Residual(residual.streams)) if first else (y, residual)
+    return Call((*args, weights), observe)
+
+
+def route(draw: Draw, tokens: int, experts: int, kind: str = "bias") -> Call:
+    logits = draw.floats(tokens, experts) * 4 - 4
+    gate, token_ids, padding = Gate(PICKS, 1.5, True), None, None
+    if kind == "hash":
+        gate = gate._replace(table=draw.integers(0, experts, 50, PICKS))
+        token_ids = draw.integers(-2, 53, tokens)
+    elif kind == "ties":
+        logits, gate = logits.round(), gate._replace(normalize=False)
+        logits[::2, ::3], logits[:1] = torch.nan, torch.nan
+        padding = draw.floats(tokens) > 0.5
+    else:
+        gate = gate._replace(bias=draw.floats(experts))
+    return Call(
+        (logits, gate, token_ids, padding, torch.int64 if kind == "ties" else torch.int32),
+        lambda got: {"weights": Observed(got[0], FLOAT32), "ids": Observed(got[1], EXACT)},
+    )
+
+
+def bank(draw: Draw, kind: str, size: int, width: int, inner: int, first: int = 0) -> Experts:
+    gate_up = weight(draw, kind, size, 2 * inner, width)
+    return Experts(gate_up, weight(draw, kind, size, width, inner), LIMIT, first)
+
+
+def _ids(draw: Draw, tokens: int, size: int, first: int) -> torch.Tensor:
+    """Distinct experts for each token. On a later rank, some are foreign or -1."""
+    among = size + 2 * first
+    ids = draw.floats(tokens, among).topk(min(PICKS, among)).indices.int()
+    return ids - 1 if first else ids
+
+
+def experts(
+    draw: Draw,
+    kind: str,
+    tokens: int,
+    size: int,
+    width: int,
+    inner: int,
+    first: int = 0,
+    gain: float = 1,
+    far: bool = False,
+) -> Call:
+    ids = _ids(draw, tokens, size, first)
+    here = (ids >= first) & (ids < first + size)
+    x = draw.normal(tokens, width) * gain
+    x[~here.any(1)] = torch.nan
+    return Call(
+        (draw.spaced(x, far), ids, bank(draw, kind, size, width, inner, first)),
+        lambda answers: {"answers": Observed(answers[here], BF16)},
+    )
+
+
+def combine(draw: Draw, tokens: int, width: int, first: int = 0, shared: bool = True) -> Call:
+    ids = _ids(draw, tokens, 8, first)
+    answers = draw.normal(*ids.shape, width)
+    answers[(ids < first) | (ids >= first + 8)] = torch.nan
+    extra = draw.normal(tokens, width) if shared else None
+    rank = bank(draw, "bf16", 8, 128, 128, first)
+    return _result(BF16, answers, draw.floats(*ids.shape), ids, rank, extra)

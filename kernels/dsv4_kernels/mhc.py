@@ -1,0 +1,209 @@
+"""Manifold-constrained hyper-connections: how four residual streams meet a sublayer.
+
+One step closes the previous sublayer (post), then prepares the next one (pre, Sinkhorn
+and RMSNorm), in two launches: the second needs sums over the whole row from the first.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from dsv4_kernels import checks, quant
+from dsv4_kernels.device import Target
+from dsv4_kernels.norm import unit_rms
+
+STREAMS = tl.constexpr(4)
+# A token's mix: a weight for the sublayer's output in each stream, then the 4 x 4 matrix.
+_MIX = tl.constexpr(20)
+# A partial sum: up to 24 projections, and in the last place the row's sum of squares.
+_SUMS = tl.constexpr(32)
+_MOST_SPLITS = 128
+
+
+class MhcWeights(NamedTuple):
+    projection: torch.Tensor
+    """float32 [24, 4 * width], or [4, 4 * width] for the head."""
+    scale: torch.Tensor
+    base: torch.Tensor
+    norm: torch.Tensor
+    norm_eps: float
+    eps: float
+    iterations: int
+
+
+class Residual(NamedTuple):
+    streams: torch.Tensor
+    """BF16 [tokens, 4, width]."""
+    mix: torch.Tensor | None = None
+    """float32 [tokens, 20], while a sublayer's output is still to be added."""
+
+
+def mhc_post_reference(y: torch.Tensor, residual: Residual) -> torch.Tensor:
+    """The streams with a sublayer's output y mixed in."""
+    assert residual.mix is not None
+    post, matrix = residual.mix[:, :4], residual.mix[:, 4:].unflatten(1, (4, 4))
+    mixed = torch.einsum("tij,tid->tjd", matrix, residual.streams.float())
+    return (mixed + post[:, :, None] * y[:, None].float()).to(y.dtype)
+
+
+def mhc_step_reference(
+    y: torch.Tensor | None, residual: Residual, weights: MhcWeights
+) -> tuple[torch.Tensor, Residual]:
+    """Add y, if any, and give the next sublayer's normalised input. The head leaves no mix."""
+    streams = residual.streams if y is None else mhc_post_reference(y, residual)
+    logits = unit_rms(streams.flatten(1), weights.norm_eps) @ weights.projection.T
+    part = (torch.arange(len(weights.base), device=logits.device) // 4).clamp(max=2)
+    logits = logits * weights.scale[part] + weights.base
+    pre = logits[:, :4].sigmoid() + weights.eps
+    x = torch.einsum("ti,tid->td", pre, streams.float()).to(streams.dtype)
+    x = (unit_rms(x, weights.norm_eps) * weights.norm.float()).to(streams.dtype)
+    if len(weights.base) == STREAMS.value:
+        return x, Residual(streams)
+    matrix = logits[:, 8:].unflatten(1, (4, 4)).softmax(2) + weights.eps
+    for axis in [1] + [2, 1] * (weights.iterations - 1):
+        matrix = matrix / (matrix.sum(axis, keepdim=True) + weights.eps)
+    return x, Residual(streams, torch.cat((2 * logits[:, 4:8].sigmoid(), matrix.flatten(1)), 1))
+
+
+@triton.jit(do_not_specialize=["tokens", "steps"])
+def _mix_kernel(
+    y_ptr, streams_ptr, mix_ptr, out_ptr, projection_ptr, sums_ptr, tokens, width, steps,
+    OUTPUTS: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    live = token < tokens
+    output = tl.arange(0, _SUMS)[None, :]
+    sums = tl.zeros((TOKENS, _SUMS), tl.float32)
+    squares = tl.zeros((TOKENS, CHANNELS), tl.float32)
+    mix = ()
+    if y_ptr is not None:
+        for i in tl.static_range(_MIX):
+            mix += (tl.load(mix_ptr + token * _MIX + i, live, 0.0),)
+    first = tl.program_id(0) * steps
+    for step in range(first, tl.minimum(first + steps, width // CHANNELS)):
+        channel = step * CHANNELS + tl.arange(0, CHANNELS)
+        at = token * STREAMS * width + channel[None, :]
+        old = ()
+        for i in tl.static_range(STREAMS):
+            old += (tl.load(streams_ptr + at + i * width, live, 0.0),)
+        if y_ptr is not None:
+            y = tl.load(y_ptr + token * width + channel[None, :], live, 0.0).to(tl.float32)
+        for j in tl.static_range(STREAMS):
+            stream = old[j]
+            if y_ptr is not None:
+                mixed = mix[j] * y
+                for i in tl.static_range(STREAMS):
+                    mixed += mix[STREAMS + i * STREAMS + j] * old[i].to(tl.float32)
+                stream = mixed.to(tl.bfloat16)
+                tl.store(out_ptr + at + j * width, stream, live)
+            if projection_ptr is not None:
+                weight_ptrs = projection_ptr + (output * STREAMS + j) * width + channel[:, None]
+                weight = tl.load(weight_ptrs, output < OUTPUTS, 0.0)
+                # Two BF16 products keep 16 bits of the float32 weight, on any matrix unit.
+                high = quant.exact_bf16(weight)
+                low = quant.exact_bf16(weight - high.to(tl.float32))
+                sums = tl.dot(stream, high, tl.dot(stream, low, sums))
+                squares += stream.to(tl.float32) * stream.to(tl.float32)
+    if projection_ptr is not None:
+        sums = tl.where(output == _SUMS - 1, tl.sum(squares, 1)[:, None], sums)
+        part = token * tl.num_programs(0) + tl.program_id(0)
+        tl.store(sums_ptr + part * _SUMS + output, sums, live)
+
+
+@triton.jit
+def _total(sums_ptr, splits, first, COUNT: tl.constexpr, SPLITS: tl.constexpr):
+    split = tl.arange(0, SPLITS)[:, None]
+    at = split * _SUMS + first + tl.arange(0, COUNT)[None, :]
+    return tl.sum(tl.load(sums_ptr + at, split < splits, 0.0), 0)
+
+
+@triton.jit
+def _logits(
+    sums_ptr, splits, scale_ptr, base_ptr, gain,
+    PART: tl.constexpr, COUNT: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
+    total = _total(sums_ptr, splits, PART * STREAMS, COUNT, SPLITS)
+    base = tl.load(base_ptr + PART * STREAMS + tl.arange(0, COUNT))
+    return total * gain * tl.load(scale_ptr + PART) + base
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _gate_kernel(
+    streams_ptr, sums_ptr, scale_ptr, base_ptr, norm_ptr, norm_eps, eps, iterations,
+    x_ptr, mix_ptr, width, splits, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    sums_ptr += token * splits * _SUMS
+    stream = tl.arange(0, STREAMS)
+    squares = _total(sums_ptr, splits, _SUMS - 1, 1, SPLITS)
+    gain = tl.rsqrt(squares / (STREAMS * width) + norm_eps)
+    if tl.program_id(1) == 0:
+        channel = tl.arange(0, BLOCK)
+        inside = channel < width
+        pre = tl.sigmoid(_logits(sums_ptr, splits, scale_ptr, base_ptr, gain, 0, 4, SPLITS)) + eps
+        x = tl.zeros((BLOCK,), tl.float32)
+        for i in tl.static_range(STREAMS):
+            values = tl.load(streams_ptr + (token * STREAMS + i) * width + channel, inside, 0.0)
+            x += tl.sum(tl.where(stream == i, pre, 0.0)) * values.to(tl.float32)
+        x = x.to(tl.bfloat16).to(tl.float32)
+        x *= tl.rsqrt(tl.sum(x * x) / width + norm_eps)
+        x *= tl.load(norm_ptr + channel, inside, 0.0).to(tl.float32)
+        tl.store(x_ptr + token * width + channel, x, inside)
+    elif mix_ptr is not None:
+        # Sinkhorn is a long serial chain, so it has a program to itself.
+        post = _logits(sums_ptr, splits, scale_ptr, base_ptr, gain, 1, 4, SPLITS)
+        matrix = _logits(sums_ptr, splits, scale_ptr, base_ptr, gain, 2, 16, SPLITS)
+        matrix = tl.reshape(matrix, (STREAMS, STREAMS))
+        matrix = tl.exp(matrix - tl.max(matrix, 1)[:, None])
+        matrix = matrix / tl.sum(matrix, 1)[:, None] + eps
+        matrix /= tl.sum(matrix, 0)[None, :] + eps
+        for _ in range(iterations - 1):
+            matrix /= tl.sum(matrix, 1)[:, None] + eps
+            matrix /= tl.sum(matrix, 0)[None, :] + eps
+        mix_ptr += token * _MIX
+        tl.store(mix_ptr + stream, 2 * tl.sigmoid(post))
+        tl.store(mix_ptr + STREAMS + stream[:, None] * STREAMS + stream[None, :], matrix)
+
+
+def _mix(
+    y: torch.Tensor | None, residual: Residual, projection: torch.Tensor | None, target: Target
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The new streams, and their partial sums [tokens, splits, 32]."""
+    streams, mix = residual
+    checks.shaped("streams", streams, torch.bfloat16, None, STREAMS.value, None)
+    checks.dense(y=y, streams=streams, mix=mix, projection=projection)
+    tokens, _, width = streams.shape
+    if width % 128:
+        raise ValueError(f"the width must be a multiple of 128, not {width}")
+    tile = target.tile("mhc", tokens)
+    blocks, chunks = triton.cdiv(tokens, tile["TOKENS"]), width // tile["CHANNELS"]
+    wanted = min(_MOST_SPLITS, triton.cdiv(4 * target.compute_units, max(blocks, 1)))
+    steps = triton.cdiv(chunks, wanted)
+    splits = triton.cdiv(chunks, steps)
+    out = streams if y is None else torch.empty_like(streams)
+    sums = streams.new_empty(tokens, splits, _SUMS.value, dtype=torch.float32)
+    _mix_kernel[splits, blocks](
+        y, streams, mix, out, projection, sums, tokens, width, steps,
+        0 if projection is None else len(projection), **tile,
+    )  # fmt: skip
+    return out, sums
+
+
+def mhc_post(y: torch.Tensor, residual: Residual, *, target: Target) -> torch.Tensor:
+    return _mix(y, residual, None, target)[0]
+
+
+def mhc_step(
+    y: torch.Tensor | None, residual: Residual, weights: MhcWeights, *, target: Target
+) -> tuple[torch.Tensor, Residual]:
+    streams, sums = _mix(y, residual, weights.projection, target)
+    tokens, _, width = streams.shape
+    x = streams.new_empty(tokens, width)
+    mix = None if len(weights.base) == STREAMS.value else sums.new_empty(tokens, _MIX.value)
+    _gate_kernel[tokens, 1 if mix is None else 2](
+        streams, sums, *weights[1:], x, mix, width, sums.shape[1],
+        triton.next_power_of_2(width), _MOST_SPLITS, num_warps=8,
+    )  # fmt: skip
+    return x, Residual(streams, mix)

@@ -1,0 +1,22 @@
+"""Tests use the GPU when there is one, and otherwise the CPU with Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+from vllm_dsv4_rocm import cpu
+
+HAS_GPU = torch.cuda.is_available()
+# Triton reads these when it is first imported.
+os.environ.update(cpu.LOCAL_ENVIRONMENT if HAS_GPU else cpu.ENVIRONMENT | cpu.LOCAL_ENVIRONMENT)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda:0" if HAS_GPU else "cpu")

@@ -1,0 +1,29 @@
+"""An opt-in platform that runs the real vLLM engine, from its GPU wheel, on a CPU."""
+
+_SWITCH = "VLLM_DSV4_ROCM_CPU"
+
+ENVIRONMENT = {
+    _SWITCH: "1",
+    # vLLM keeps Triton only when no GPU is visible on purpose.
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # Its presence lets data-parallel workers share one NUMA node.
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",
+}
+"""What a process needs, before it imports Triton or vLLM, to run on the CPU."""
+
+LOCAL_ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+}
+"""Keeps a one-machine run from probing the network for its address or reporting usage."""
+
+
+def platform_class() -> str | None:
+    """The entry point of `vllm.platform_plugins`."""
+    from vllm_dsv4_rocm import settings
+
+    return "vllm_dsv4_rocm.cpu.platform.InterpretedPlatform" if settings.load().cpu else None
