@@ -25,6 +25,8 @@ class Experts(NamedTuple):
     limit: float
     first: int = 0
     """The id of expert 0. Ids outside this rank, and -1, are skipped."""
+    ranks: int = 1
+    """How many ranks share the experts. It only sways the choice of tiles."""
 
     @property
     def size(self) -> int:
@@ -70,10 +72,10 @@ def combine_reference(
 
 
 @triton.jit
-def stage_tile(values, out_ptr, first, WIDTH: tl.constexpr, PLANES: tl.constexpr):
-    """Store float32 channels `first` onwards of one row in the form that `Staging` names."""
+def stage_tile(values, out_ptr, WIDTH: tl.constexpr, PLANES: tl.constexpr):
+    """Store one float32 row, which may be padded, in the form that `Staging` names."""
     COUNT: tl.constexpr = values.shape[0] // PLANES
-    place = first // PLANES + tl.arange(0, COUNT)[:, None]
+    place = tl.arange(0, COUNT)[:, None]
     values = saturate(tl.reshape(values, (COUNT, PLANES)), out_ptr.dtype.element_ty)
     at = tl.arange(0, PLANES)[None, :] * (WIDTH // PLANES) + place
     tl.store(out_ptr + at, values, place < WIDTH // PLANES)
@@ -107,7 +109,7 @@ def _sort_kernel(
         token = (expert - experts).to(tl.int64)
         channel = tl.arange(0, PADDED)
         x = tl.load(x_ptr + token * x_stride + channel, channel < WIDTH, 0.0).to(tl.float32)
-        stage_tile(x, staged_ptr + token * WIDTH, 0, WIDTH, PLANES)
+        stage_tile(x, staged_ptr + token * WIDTH, WIDTH, PLANES)
 
 
 def run_sorted(
@@ -146,7 +148,7 @@ def experts(x: torch.Tensor, ids: torch.Tensor, bank: Experts, *, target: Target
         picks, width, form.planes, triton.next_power_of_2(width),
     )  # fmt: skip
     out = x.new_empty(tokens, picks, width)
-    typical = triton.cdiv(pairs, bank.size)
+    typical = triton.cdiv(pairs, bank.size * bank.ranks)
     run_sorted(staged, counts, source, destination, bank, out, typical, target)
     return out
 

@@ -27,7 +27,8 @@ class MhcWeights(NamedTuple):
     """float32 [24, 4 * width], or [4, 4 * width] for the head."""
     scale: torch.Tensor
     base: torch.Tensor
-    norm: torch.Tensor
+    norm: torch.Tensor | None
+    """The weight of the RMSNorm that follows, if one does."""
     norm_eps: float
     eps: float
     iterations: int
@@ -58,7 +59,8 @@ def mhc_step_reference(
     logits = logits * weights.scale[part] + weights.base
     pre = logits[:, :4].sigmoid() + weights.eps
     x = torch.einsum("ti,tid->td", pre, streams.float()).to(streams.dtype)
-    x = (unit_rms(x, weights.norm_eps) * weights.norm.float()).to(streams.dtype)
+    if weights.norm is not None:
+        x = (unit_rms(x, weights.norm_eps) * weights.norm.float()).to(streams.dtype)
     if len(weights.base) == STREAMS.value:
         return x, Residual(streams)
     matrix = logits[:, 8:].unflatten(1, (4, 4)).softmax(2) + weights.eps
@@ -147,9 +149,10 @@ def _gate_kernel(
         for i in tl.static_range(STREAMS):
             values = tl.load(streams_ptr + (token * STREAMS + i) * width + channel, inside, 0.0)
             x += tl.sum(tl.where(stream == i, pre, 0.0)) * values.to(tl.float32)
-        x = x.to(tl.bfloat16).to(tl.float32)
-        x *= tl.rsqrt(tl.sum(x * x) / width + norm_eps)
-        x *= tl.load(norm_ptr + channel, inside, 0.0).to(tl.float32)
+        if norm_ptr is not None:
+            x = x.to(tl.bfloat16).to(tl.float32)
+            x *= tl.rsqrt(tl.sum(x * x) / width + norm_eps)
+            x *= tl.load(norm_ptr + channel, inside, 0.0).to(tl.float32)
         tl.store(x_ptr + token * width + channel, x, inside)
     elif mix_ptr is not None:
         # Sinkhorn is a long serial chain, so it has a program to itself.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from dsv4_kernels import (
     batch,
+    batched_experts,
     compressor,
     experts,
     index_logits,
@@ -50,5 +51,8 @@ OPS = {
     "linear": Op("linear", linear.linear_reference, linear.linear),
     "route": Op("moe", routing.route_reference, routing.route),
     "experts": Op("moe", experts.experts_reference, experts.experts),
+    "batched_experts": Op(
+        "moe", batched_experts.batched_experts_reference, batched_experts.batched_experts
+    ),
     "combine": Op("moe", experts.combine_reference, experts.combine),
 }

@@ -101,7 +101,7 @@ CASES = [
     plain(dense.mhc_step, "between sublayers", 5, 384),
     plain(dense.mhc_step, "first", 18, 128, first=True),
     plain(dense.mhc_step, "head", 3, 256, head=True),
-    plain(dense.mhc_step, "long", 260, 128, head=True),
+    plain(dense.mhc_step, "long, with no norm", 260, 128, head=True, norm=False),
     plain(dense.mhc_step, "empty", 0, 128),
     plain(dense.mhc_post, "ragged", 19, 384),
     plain(dense.linear, "FP8", "fp8", 3, 256, 1024),
@@ -133,6 +133,19 @@ CASES = [
     ),
     plain(dense.experts, "past 4 GiB", "fp4", 4, 2, 128, 128, far=True),
     plain(dense.experts, "empty", "fp4", 0, 4, 128, 128),
+    plain(dense.batched_experts, "fp4, clamped", "fp4", [3, 0, 40, 1], 40, 256, 128, gain=16),
+    plain(dense.batched_experts, "bf16", "bf16", [0, 17], 24, 128, 128),
+    plain(dense.batched_experts, "an idle rank", "fp8", [0, 0], 8, 128, 128),
+    *(
+        plain(dense.batched_experts, f"{kind}, dispatched to {peak}", kind, [2, 5], 8, 384, 128,
+              (dtype, peak))
+        for kind, dtype, peak in (
+            ("fp8", torch.float8_e4m3fn, 448),
+            ("fp8", torch.float8_e4m3fn, 240),
+            ("fp8", torch.float8_e4m3fnuz, 240),
+            ("fp4", torch.float8_e4m3fnuz, 224),
+        )
+    ),
     plain(dense.combine, "with the shared expert", 5, 1152),
     plain(dense.combine, "a later rank", 9, 128, first=4, shared=False),
     plain(dense.combine, "empty", 0, 128),

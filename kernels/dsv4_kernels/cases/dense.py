@@ -3,6 +3,7 @@
 import torch
 
 from dsv4_kernels import quant
+from dsv4_kernels.batched_experts import Inbox
 from dsv4_kernels.cases.attention import EPS
 from dsv4_kernels.cases.case import BF16, EXACT, FLOAT32, Call, Draw, Observed
 from dsv4_kernels.experts import Experts
@@ -71,7 +72,9 @@ def mhc_post(draw: Draw, tokens: int, width: int) -> Call:
     return _result(BF16, *_residual(draw, tokens, width))
 
 
-def mhc_step(draw: Draw, tokens: int, width: int, first: bool = False, head: bool = False) -> Call:
+def mhc_step(
+    draw: Draw, tokens: int, width: int, first: bool = False, head: bool = False, norm: bool = True
+) -> Call:
     y, residual = _residual(draw, tokens, width)
     # On a coarse grid the mixing is exact, so both sides project the very same streams.
     assert residual.mix is not None
@@ -81,7 +84,7 @@ def mhc_step(draw: Draw, tokens: int, width: int, first: bool = False, head: boo
     outputs = 4 if head else 24
     weights = MhcWeights(
         draw.floats(outputs, 4 * width) / (2 * width**0.5), draw.floats(1 if head else 3) / 4 + 1,
-        draw.floats(outputs), draw.normal(width), EPS, EPS, 20,
+        draw.floats(outputs), draw.normal(width) if norm else None, EPS, EPS, 20,
     )  # fmt: skip
 
     def observe(result: tuple[torch.Tensor, Residual]) -> dict[str, Observed]:
@@ -142,6 +145,35 @@ def experts(
     return Call(
         (draw.spaced(x, far), ids, bank(draw, kind, size, width, inner, first)),
         lambda answers: {"answers": Observed(answers[here], BF16)},
+    )
+
+
+def batched_experts(
+    draw: Draw,
+    kind: str,
+    counts: list[int],
+    capacity: int,
+    width: int,
+    inner: int,
+    dispatch: tuple[torch.dtype, float] | None = None,
+    gain: float = 1,
+) -> Call:
+    """`dispatch` is the FP8 type of the arriving rows, and the value that their peaks map to."""
+    x, scales = draw.normal(len(counts), capacity, width) * gain, None
+    received = draw.tensor(counts)
+    dirty = torch.arange(capacity, device=draw.device) >= received[:, None]
+    if dispatch is not None:
+        groups = x.float().unflatten(2, (-1, quant.FP8_BLOCK))
+        # DeepEP transposes the scales in memory.
+        scales = (groups.abs().amax(3) / dispatch[1]).mT.contiguous().mT
+        x = (groups / scales[..., None]).flatten(2).to(dispatch[0])
+        scales[dirty] = torch.nan
+    x.view(torch.uint8)[dirty] = 0xFF
+    out = torch.zeros(x.shape, dtype=torch.bfloat16, device=draw.device)
+    inbox = Inbox(x, scales, received, capacity * PICKS, -(-sum(counts) // len(counts)))
+    return Call(
+        (inbox, bank(draw, kind, len(counts), width, inner), out),
+        lambda _: {"answers": Observed(out[~dirty], BF16)},
     )
 
 

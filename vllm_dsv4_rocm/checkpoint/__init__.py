@@ -1,0 +1,1 @@
+"""The released checkpoint format: its config, its tensors, and a tiny example."""

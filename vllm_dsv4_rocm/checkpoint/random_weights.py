@@ -1,0 +1,60 @@
+"""Seeded weights in the released format, scaled so that activations stay near 1."""
+
+import math
+import zlib
+
+import torch
+
+from vllm_dsv4_rocm.checkpoint import schema
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+
+_FP8_STD, _FP4_STD = 64.0, 2.93  # Of the stored codes.
+
+# At ordinary sizes these parts barely move the output, and a test could not see them break.
+_SINK = 4.0
+_GAINS = {".ape": 1.0, "embed.weight": 1.0, ".gate.bias": 0.1}
+
+
+def _scales(name: str, entries: schema.Schema, spec: ModelSpec, random: torch.Generator) -> torch.Tensor:
+    weight = entries[name.removesuffix("scale") + "weight"]
+    packed = weight.dtypes == schema.FP4
+    inputs = weight.shape[1] * (2 if packed else 1)
+    middle = 127 + round(math.log2(inputs**-0.5 / (_FP4_STD if packed else _FP8_STD)))
+    exponents = torch.empty(entries[name].shape, dtype=torch.uint8, device=random.device)
+    scales = exponents.random_(middle - 1, middle + 1, generator=random).view(torch.float8_e8m0fnu)
+    return scales.float() if spec.format == "fp8" else scales
+
+
+def _tensor(
+    name: str, entries: schema.Schema, spec: ModelSpec, random: torch.Generator
+) -> torch.Tensor:
+    dtypes, shape = entries[name]
+    if dtypes in (schema.FP8_SCALE, schema.FP4_SCALE):
+        return _scales(name, entries, spec, random)
+    if dtypes == schema.IDS:
+        scores = torch.rand(shape[0], spec.experts, generator=random, device=random.device)
+        return scores.topk(shape[1]).indices
+    if dtypes == schema.FP4:
+        codes = torch.empty(shape, dtype=torch.int8, device=random.device)
+        return codes.random_(-128, 128, generator=random)
+    values = torch.randn(shape, generator=random, device=random.device)
+    if dtypes == schema.FP8:
+        return (values * _FP8_STD).clamp(-448, 448).to(torch.float8_e4m3fn)
+    if "norm" in name or name.endswith("_scale"):
+        values = 1 + values / 10
+    elif name.endswith("attn_sink"):
+        values += _SINK
+    else:
+        usual = shape[1] ** -0.5 if len(shape) == 2 else 1.0
+        values *= next((gain for end, gain in _GAINS.items() if name.endswith(end)), usual)
+    return values.bfloat16() if dtypes == schema.BF16 else values
+
+
+def generate(spec: ModelSpec, seed: int = 0, device: str = "cpu") -> dict[str, torch.Tensor]:
+    """CPU tensors for the target and its draft. Each depends only on its name and the seed."""
+    entries = schema.target(spec) | schema.draft(spec)
+    random = torch.Generator(device)
+    return {
+        name: _tensor(name, entries, spec, random.manual_seed(zlib.crc32(name.encode()) + seed)).cpu()
+        for name in entries
+    }

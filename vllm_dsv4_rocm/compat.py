@@ -1,0 +1,77 @@
+"""Where the plugin depends on one vLLM release: the version check and the private hooks.
+
+vLLM is imported inside each function, so that an unsupported release gets our message
+rather than an import error.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from importlib import metadata
+from typing import Any
+
+from vllm_dsv4_rocm.errors import SetupError
+
+SUPPORTED_VLLM = "0.35"
+
+
+def require_supported_vllm() -> None:
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        version = "none"
+    if version.split(".")[:2] != SUPPORTED_VLLM.split("."):
+        raise SetupError(
+            f"vllm-dsv4-rocm needs vLLM {SUPPORTED_VLLM}.x and found {version}. Install that "
+            "release, or set VLLM_DSV4_ROCM_ENABLE=0 to run vLLM without the plugin."
+        )
+
+
+def logger() -> Any:
+    """vLLM configures only the loggers under its own name."""
+    from vllm.logger import init_logger
+
+    return init_logger("vllm.dsv4_rocm")
+
+
+def declare_variables(names: Iterable[str]) -> None:
+    """Stop vLLM from warning about our flags, and have it copy them to Ray workers.
+
+    Remove when vLLM lets plugins declare variables.
+    """
+    from vllm import envs
+
+    for name in names:
+        envs.environment_variables.setdefault(name, functools.partial(os.getenv, name))
+
+
+class _WarmUp:
+    """The part of a `VllmJitKernel` that vLLM's warm-up registry calls."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def get_warmup_keys(self) -> list[None]:
+        return [None]
+
+    def compile_many(self, keys: Iterable[None]) -> None:
+        self._action()
+
+
+def before_capture(action: Callable[[], None]) -> None:
+    """Run `action` once the caches exist and before graphs are captured.
+
+    Call it while the model is being built. Remove when models get a hook for that moment.
+    """
+    from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
+
+    JitWarmupRegistry.register(_WarmUp(action))
+
+
+def keep_shared_expert_on_main_stream(runner: Any) -> None:
+    """vLLM would fork a stream outside graph capture, where event waits have hung on ROCm.
+
+    Remove when `FusedMoEFactory` takes that choice as an argument.
+    """
+    if runner.shared_experts is not None:
+        runner.shared_experts._stream = None

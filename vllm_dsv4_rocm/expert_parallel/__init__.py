@@ -1,0 +1,1 @@
+"""Experts spread over data-parallel ranks, behind vLLM's own dispatch and combine."""

@@ -1,0 +1,139 @@
+"""Attention backends and metadata builders, the same on every platform.
+
+The kernels look rows up in the block tables themselves. So a step costs one small launch,
+for the window's spans, and no buffer here grows with the context limit.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.models.deepseek_v4.compressor import CompressorBackend
+from vllm.models.deepseek_v4.sparse_mla import DeepseekV4SparseMLABackend
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+from vllm.v1.attention.backends.mla.indexer import DeepseekV4IndexerBackend
+from vllm.v1.attention.backends.mla.sparse_swa import (
+    DeepseekSparseSWABackend,
+    DeepseekSparseSWAMetadataBuilder,
+)
+
+from dsv4_kernels.batch import LONG_RUN, SPAN, Batch, Run, split_runs
+from vllm_dsv4_rocm import backends
+
+
+@dataclass
+class PageMetadata:
+    block_table: torch.Tensor
+    slot_mapping: torch.Tensor
+
+
+@dataclass
+class WindowMetadata(PageMetadata):
+    batch: Batch
+    span_inputs: tuple[Any, ...]
+    """The other arguments of `fill_spans`. A draft advances these tensors in place."""
+
+
+class PageBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+    supports_draft_decode_metadata_update = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # By name: the window builder's other base would allocate lists that we never read.
+        AttentionMetadataBuilder.__init__(self, *args, **kwargs)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> PageMetadata:
+        step = common_attn_metadata
+        return PageMetadata(step.block_table_tensor, step.slot_mapping)
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        """Both tensors are the runner's own."""
+
+
+class WindowBuilder(PageBuilder, DeepseekSparseSWAMetadataBuilder):
+    """vLLM passes `replay_start` only to subclasses of its own window builder."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        scheduler = self.vllm_config.scheduler_config
+        most = max(scheduler.max_num_batched_tokens, scheduler.max_num_seqs)
+        self._spans = torch.zeros(most, SPAN.value, dtype=torch.int32, device=self.device)
+        self._no_floors = self._spans.new_zeros(most + 1)
+        self._window = self.vllm_config.model_config.hf_config.sliding_window
+        self._fill_spans = backends.runtime().ops["fill_spans"]
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+        replay_start: torch.Tensor | None = None,
+    ) -> WindowMetadata:
+        step = common_attn_metadata
+        tokens, causal, lengths = step.num_actual_tokens, step.causal, step.seq_lens_cpu_upper_bound
+        runs: tuple[Run, ...] = (Run(0, tokens, step.max_seq_len),)
+        if causal and step.max_query_len >= LONG_RUN and lengths is not None:
+            runs = split_runs(step.query_start_loc_cpu.tolist(), lengths.tolist(), tokens)
+        window = self._window if causal else self._window + step.max_query_len
+        floors = self._no_floors if replay_start is None else replay_start
+        metadata = WindowMetadata(
+            step.block_table_tensor,
+            step.slot_mapping,
+            Batch(self._spans[:tokens], runs, window),
+            (step.query_start_loc, step.seq_lens, step.slot_mapping, floors, self._window, causal),
+        )
+        self.update_draft_decode_metadata(metadata)
+        return metadata
+
+    def build_for_cudagraph_capture(
+        self, common_attn_metadata: CommonAttentionMetadata
+    ) -> WindowMetadata:
+        """A graph must serve any split of its tokens among requests of any length."""
+        metadata = self.build(0, common_attn_metadata)
+        run = Run(0, len(metadata.batch.spans), self.vllm_config.model_config.max_model_len)
+        metadata.batch = metadata.batch._replace(runs=(run,))
+        return metadata
+
+    def update_draft_decode_metadata(self, metadata: WindowMetadata) -> None:
+        self._fill_spans(metadata.batch.spans, *metadata.span_inputs)
+
+
+class _Pinned:
+    """vLLM's backends keep their names, which KV connectors compare, and get our builders."""
+
+    @staticmethod
+    def get_builder_cls() -> type[PageBuilder]:
+        return PageBuilder
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return True
+
+
+class WindowBackend(_Pinned, DeepseekSparseSWABackend):
+    @staticmethod
+    def get_builder_cls() -> type[PageBuilder]:
+        return WindowBuilder
+
+
+class CompressedBackend(_Pinned, DeepseekV4SparseMLABackend):
+    @staticmethod
+    def get_name() -> str:
+        return "ROCM_FLASHMLA_SPARSE_DSV4"
+
+
+class IndexBackend(_Pinned, DeepseekV4IndexerBackend):
+    pass
+
+
+class StateBackend(_Pinned, CompressorBackend):
+    pass

@@ -1,0 +1,105 @@
+"""The routed experts' weights, kept as the checkpoint stores them, in vLLM's MoE layer."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.fused_moe import all2all_utils
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.utils import set_weight_attrs
+from vllm.platforms import current_platform
+
+from dsv4_kernels.experts import Experts
+from dsv4_kernels.linear import Weight
+from dsv4_kernels.quant import FP4_BLOCK
+from vllm_dsv4_rocm.checkpoint.spec import BLOCK, ModelSpec
+from vllm_dsv4_rocm.expert_parallel.experts import BatchedExperts, StandardExperts
+from vllm_dsv4_rocm.layers.parameters import parameter
+
+SCALE_NAMES = {"fp4": "weight_scale", "fp8": "weight_scale_inv"}
+
+
+class Dsv4ExpertsMethod(FusedMoEMethodBase):
+    def __init__(self, spec: ModelSpec, moe_config: Any) -> None:
+        super().__init__(moe_config)
+        self.spec = spec
+
+    @property
+    def dispatches(self) -> bool:
+        """Whether tokens travel between ranks to reach their experts."""
+        parallel = self.moe.moe_parallel_config
+        return parallel.dp_size > 1 or parallel.use_all2all_kernels
+
+    def create_weights(
+        self,
+        layer: nn.Module,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        weight_loader: Any,
+        **_: Any,
+    ) -> None:
+        def add(name: str, rows: int, columns: int, dtype: torch.dtype) -> None:
+            values = parameter(num_experts, rows, columns, dtype=dtype)
+            set_weight_attrs(values, {"weight_loader": weight_loader, "quant_method": "block"})
+            layer.register_parameter(name, values)
+
+        inner, kind = intermediate_size_per_partition, self.spec.format
+        for name, rows, columns in (("w13", 2 * inner, hidden_size), ("w2", hidden_size, inner)):
+            if kind == "fp4":
+                add(f"{name}_weight", rows, columns // 2, torch.uint8)
+                add(f"{name}_{SCALE_NAMES[kind]}", rows, columns // FP4_BLOCK, torch.uint8)
+            elif kind == "fp8":
+                add(f"{name}_weight", rows, columns, torch.float8_e4m3fn)
+                add(f"{name}_{SCALE_NAMES[kind]}", rows // BLOCK, columns // BLOCK, torch.float32)
+            else:
+                add(f"{name}_weight", rows, columns, torch.bfloat16)
+
+    def bank(self, layer: nn.Module) -> Experts:
+        def stored(name: str) -> Weight:
+            values = getattr(layer, f"{name}_weight").data
+            if self.spec.format == "bf16":
+                return Weight(values)
+            scales = getattr(layer, f"{name}_{SCALE_NAMES[self.spec.format]}").data
+            return Weight(values.view(torch.uint8), scales)
+
+        # As in vLLM's linear placement, the first ranks take one expert more.
+        rank, ranks = self.moe.ep_rank, self.moe.ep_size
+        each, spare = divmod(self.spec.experts, ranks)
+        first = rank * each + min(rank, spare)
+        return Experts(stored("w13"), stored("w2"), self.spec.swiglu_limit, first, ranks)
+
+    def get_fused_moe_quant_config(self, layer: nn.Module) -> FusedMoEQuantConfig:
+        """The form in which rows travel: BF16, or as in vLLM, FP8 to low-latency FP8 experts."""
+        if self.spec.format == "fp8" and self.moe.use_deepep_ll_kernels:
+            return FusedMoEQuantConfig.make(current_platform.fp8_dtype(), block_shape=[BLOCK, BLOCK])
+        return FusedMoEQuantConfig.make()
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if not self.dispatches or self.supports_internal_mk:
+            return
+        wire = self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        transport = all2all_utils.maybe_make_prepare_finalize(self.moe, wire, allow_new_interface=True)
+        common = (functools.partial(self.bank, layer), self.moe, wire)
+        if transport.activation_format.is_batched:
+            sizes = (transport.max_num_tokens_per_rank(), transport.num_dispatchers())
+            self.moe_kernel = FusedMoEKernel(transport, BatchedExperts(*common, *sizes))
+        else:
+            self.moe_kernel = FusedMoEKernel(transport, StandardExperts(*common))
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any,
+        shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        return self.moe_kernel.apply(
+            x, layer.w13_weight, layer.w2_weight, topk_weights, topk_ids, layer.activation,
+            layer.global_num_experts, layer.expert_map, False, shared_experts, shared_experts_input,
+        )  # fmt: skip

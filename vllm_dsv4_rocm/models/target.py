@@ -1,0 +1,135 @@
+"""DeepSeek-V4, Flash and Pro: one class for ROCm, CUDA and the CPU."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.models.interfaces import EagleModelMixin, SupportsEagle3, SupportsPP
+from vllm.model_executor.models.utils import PPMissingLayer, make_layers, maybe_prefix
+from vllm.models import deepseek_v4
+from vllm.models.deepseek_v4.common.spec_decode import needs_mtp_hidden_buffer
+from vllm.models.deepseek_v4.compressor import dsv4_swa_replay_enabled
+from vllm.sequence import IntermediateTensors
+
+from dsv4_kernels.mhc import Residual
+from vllm_dsv4_rocm import backends, compat
+from vllm_dsv4_rocm.checkpoint import schema
+from vllm_dsv4_rocm.checkpoint.spec import STREAMS, ModelSpec
+from vllm_dsv4_rocm.layers.decoder import DecoderLayer
+from vllm_dsv4_rocm.layers.mhc import Connection
+from vllm_dsv4_rocm.models import deployment, loading
+from vllm_dsv4_rocm.models.handover import Replacement
+from vllm_dsv4_rocm.models.warm_up import WarmUp
+
+_PATHS = {"embed.weight": "model.embed_tokens.weight", "head.weight": "lm_head.weight"}
+
+
+class DeepseekV4Model(nn.Module, EagleModelMixin):
+    def __init__(self, config: VllmConfig, spec: ModelSpec, prefix: str) -> None:
+        super().__init__()
+        self.ops, stage = backends.runtime().ops, get_pp_group()
+        self.embed_tokens = PPMissingLayer()
+        if stage.is_first_rank:
+            self.embed_tokens = VocabParallelEmbedding(
+                spec.vocabulary, spec.width, prefix=f"{prefix}.embed_tokens"
+            )
+        self.start_layer, self.end_layer, self.layers = make_layers(
+            spec.layers,
+            lambda prefix: DecoderLayer(config, spec, int(prefix.rpartition(".")[2]), prefix),
+            prefix=f"{prefix}.layers",
+        )
+        self.head = Connection(self, spec, "hc_head", "norm", head=True)
+        self.final_streams = None
+        if stage.is_last_rank and needs_mtp_hidden_buffer(config.speculative_config):
+            most = config.scheduler_config.max_num_batched_tokens
+            self.final_streams = torch.empty(most, STREAMS * spec.width, dtype=torch.bfloat16)
+        own_layers = list(self.layers[self.start_layer : self.end_layer])
+        compat.before_capture(WarmUp(config, spec, own_layers, self.head))
+
+    def forward(
+        self, streams: torch.Tensor, positions: torch.Tensor, token_ids: torch.Tensor | None
+    ) -> Any:
+        y, residual, taps = None, Residual(streams), []
+        for index in range(self.start_layer, self.end_layer):
+            y, residual = self.layers[index](y, residual, positions, token_ids)
+            if index + 1 in self.aux_hidden_state_layers:
+                # A DSpark draft reads these. The next layer mixes y in again, fused.
+                taps.append(self.ops["mhc_post"](y, residual).mean(1))
+        if not get_pp_group().is_last_rank:
+            return IntermediateTensors({"hidden_states": self.ops["mhc_post"](y, residual)})
+        x, residual = self.ops["mhc_step"](y, residual, self.head.weights)
+        if self.final_streams is not None:
+            self.final_streams[: len(x)] = residual.streams.flatten(1)
+        return (x, taps) if taps else x
+
+
+class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
+    stock = "DeepseekV4ForCausalLM"
+    hf_to_vllm_mapper = deepseek_v4.DeepseekV4ForCausalLM.hf_to_vllm_mapper
+    # Hash-routed layers need the ids on every pipeline stage, and beside prompt embeddings.
+    requires_raw_input_tokens = True
+    token_lookback_depth = 0
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__()
+        self.config = vllm_config.model_config.hf_config
+        self.spec = spec = deployment.admit(vllm_config)
+        self.model = DeepseekV4Model(vllm_config, spec, maybe_prefix(prefix, "model"))
+        self.lm_head = PPMissingLayer()
+        if get_pp_group().is_last_rank:
+            self.lm_head = ParallelLMHead(
+                spec.vocabulary, spec.width, prefix=maybe_prefix(prefix, "lm_head")
+            )
+        self.logits_processor = LogitsProcessor(spec.vocabulary)
+        if dsv4_swa_replay_enabled(vllm_config):
+            from vllm.models.deepseek_v41.nvidia.model_state import DeepseekV41ModelState
+
+            self.get_model_state_cls = lambda: DeepseekV41ModelState
+
+    def embed_input_ids(self, input_ids: torch.Tensor | None) -> torch.Tensor:
+        return self.model.embed_tokens(input_ids)
+
+    def make_empty_intermediate_tensors(
+        self, batch_size: int, dtype: torch.dtype, device: torch.device
+    ) -> IntermediateTensors:
+        streams = torch.zeros(batch_size, STREAMS, self.spec.width, dtype=dtype, device=device)
+        return IntermediateTensors({"hidden_states": streams})
+
+    def forward(
+        self,
+        input_ids: torch.Tensor | None,
+        positions: torch.Tensor,
+        intermediate_tensors: IntermediateTensors | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+    ) -> Any:
+        if get_pp_group().is_first_rank:
+            x = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+            streams = x[:, None].repeat(1, STREAMS, 1)
+        else:
+            assert intermediate_tensors is not None
+            streams = intermediate_tensors["hidden_states"]
+        return self.model(streams, positions, input_ids)
+
+    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor | None:
+        return self.logits_processor(self.lm_head, hidden_states)
+
+    def compute_logits_local(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return self.logits_processor(self.lm_head, hidden_states, skip_gather=True)
+
+    def get_mtp_target_hidden_states(self) -> torch.Tensor | None:
+        return self.model.final_streams
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+        own = ((name, tensor) for name, tensor in weights if not name.startswith("mtp."))
+        entries = schema.target(self.spec)
+        return loading.load(
+            self, own, self.spec, entries, lambda name: _PATHS.get(name, f"model.{name}")
+        )

@@ -1,0 +1,83 @@
+"""Every `VLLM_DSV4_ROCM_*` flag. No other module reads one."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from vllm_dsv4_rocm.errors import SetupError
+
+PREFIX = "VLLM_DSV4_ROCM_"
+
+_SPELLINGS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "on"), "1"),
+    **dict.fromkeys(("false", "f", "no", "n", "off"), "0"),
+}
+_BACKENDS = ("auto", "triton", "reference")
+
+BACKEND_CHOICES = {
+    "kv_insert": _BACKENDS,
+    "compressor": _BACKENDS,
+    "indexer": _BACKENDS,
+    "sparse_mla": _BACKENDS,
+    "mhc": _BACKENDS,
+    "linear": _BACKENDS,
+    "moe": _BACKENDS,
+}
+CHOICES = {
+    "enable": ("1", "0"),
+    "woa_bmm": ("1", "0"),
+    "multi_stream": ("auto", "0", "1"),
+    "cpu": ("0", "1"),
+    **BACKEND_CHOICES,
+}
+"""Each flag's values, the default first."""
+
+
+def variable(flag: str) -> str:
+    return PREFIX + flag.upper()
+
+
+VARIABLES = tuple(map(variable, CHOICES))
+
+
+@dataclass(frozen=True)
+class Settings:
+    enable: bool
+    woa_bmm: bool
+    multi_stream: bool | None
+    """None times both ways at start-up."""
+    cpu: bool
+    backends: Mapping[str, str]
+    """The requested backend of each family of ops."""
+
+
+def _read(flag: str, environment: Mapping[str, str]) -> str:
+    given, choices = environment.get(variable(flag), ""), CHOICES[flag]
+    value = given.strip().lower() or choices[0]
+    value = _SPELLINGS.get(value, value)
+    if value not in choices:
+        raise SetupError(f"{variable(flag)}={given!r} is not valid. Choose {', '.join(choices)}.")
+    return value
+
+
+def load(environment: Mapping[str, str] = os.environ) -> Settings:
+    """Parse every flag. An empty variable means the default."""
+    values = {flag: _read(flag, environment) for flag in CHOICES}
+    return Settings(
+        enable=values["enable"] == "1",
+        woa_bmm=values["woa_bmm"] == "1",
+        multi_stream={"auto": None, "0": False, "1": True}[values["multi_stream"]],
+        cpu=values["cpu"] == "1",
+        backends={family: values[family] for family in BACKEND_CHOICES},
+    )
+
+
+def misspellings(environment: Mapping[str, str] = os.environ) -> list[str]:
+    """A warning for each variable that has our prefix and is no flag."""
+    warnings = []
+    for name in sorted(environment):
+        if name.startswith(PREFIX) and name not in VARIABLES:
+            (nearest,) = difflib.get_close_matches(name[len(PREFIX) :].lower(), CHOICES, 1, 0)
+            warnings.append(f"{name} is ignored. Did you mean {variable(nearest)}?")
+    return warnings
