@@ -15,6 +15,8 @@ os.environ.update(cpu.LOCAL_ENVIRONMENT if HAS_GPU else cpu.ENVIRONMENT | cpu.LO
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("cpu") and HAS_GPU:
+        pytest.skip("runs on the CPU platform; set CUDA_VISIBLE_DEVICES= to hide the GPU")
 
 
 @pytest.fixture(scope="session")

@@ -97,9 +97,9 @@ def read_rows(cache: Pages, slots: torch.Tensor) -> torch.Tensor:
 
 
 @triton.jit
-def page_of(data_ptr, stride, table_ptr, rows, live, ROWS: tl.constexpr):
+def page_of(data_ptr, stride, table_ptr, rows, ROWS: tl.constexpr):
     """The start of the page that holds each of one request's `rows`."""
-    block = tl.maximum(tl.load(table_ptr + rows // ROWS, live, 0), 0)
+    block = tl.maximum(tl.load(table_ptr + rows // ROWS), 0)
     return data_ptr + block.to(tl.int64) * stride
 
 
@@ -129,19 +129,22 @@ def store_row(
 
 
 @triton.jit
-def load_kv(page_ptrs, rows, live, ROWS: tl.constexpr, FNUZ: tl.constexpr, CASTS: tl.constexpr):
-    """`read_rows` as a tuple of eight BF16 [n, 64] tiles. Rows that are not live read as 0."""
+def load_kv(page_ptrs, rows, ROWS: tl.constexpr, FNUZ: tl.constexpr, CASTS: tl.constexpr):
+    """`read_rows` as a tuple of eight BF16 [n, 64] tiles.
+
+    Masks are costly here, so callers point their spare lanes at some row that is written.
+    """
     i = rows % ROWS
     row_ptrs = tl.multiple_of(page_ptrs + i * KV_DATA, 16)
     scale_ptrs = (page_ptrs + ROWS * KV_DATA + i * KV_SCALES).to(tl.pointer_type(tl.int64))
-    exponents = tl.load(scale_ptrs, live, 0)
+    exponents = tl.load(scale_ptrs)
     channel = tl.arange(0, GROUP)[None, :]
     tiles = ()
     for group in tl.static_range(PLAIN // GROUP):
-        codes = tl.load(row_ptrs[:, None] + group * GROUP + channel, live[:, None], 0)
+        codes = tl.load(row_ptrs[:, None] + group * GROUP + channel)
         scale = quant.power_of_two((exponents >> (8 * group)) & 0xFF) * (0.5 if FNUZ else 1.0)
         values = quant.widen_fp8(codes, CASTS and not FNUZ) * scale[:, None]
         tiles += (quant.exact_bf16(values),)
     rotary_ptrs = tl.multiple_of((row_ptrs + PLAIN).to(tl.pointer_type(tl.bfloat16)), 16)
-    tiles += (tl.load(rotary_ptrs[:, None] + channel, live[:, None], 0.0),)
+    tiles += (tl.load(rotary_ptrs[:, None] + channel),)
     return tiles

@@ -107,7 +107,7 @@ def _compress_kernel(
             fresh = age <= offset
             old = (age > offset) & (position >= 0)
             old_ptr = cache_layout.page_of(
-                state_ptr, state_stride, table_ptr, position, old, STATE_ROWS
+                state_ptr, state_stride, table_ptr, tl.maximum(position, 0), STATE_ROWS
             )
             old_ptr += position % STATE_ROWS * 2 * HALF + column
             fresh_ptr = x_ptr - age.to(tl.int64) * x_stride + column

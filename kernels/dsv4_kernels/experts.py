@@ -36,7 +36,7 @@ class Experts(NamedTuple):
         """The reference output of the expert whose index is in the tensor `expert` [1]."""
         gate_up, down = (
             quant.dequantize(values[expert][0], None if scales is None else scales[expert][0])
-            for values, scales in (self.gate_up, self.down)
+            for values, scales, _ in (self.gate_up, self.down)
         )
         return (swiglu_reference(x.float() @ gate_up.T, self.limit) @ down.T).bfloat16()
 

@@ -64,16 +64,15 @@ def _fp4_plane(words, PLANE: tl.constexpr):
 
 
 @triton.jit
-def _fp4_product(w_ptrs, scale_ptrs, x_ptrs, live, acc, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
+def _fp4_product(
+    w_ptrs, scale_ptrs, peak_ptrs, x_ptrs, live, acc, INPUTS: tl.constexpr, DEPTH: tl.constexpr
+):
     ROWS: tl.constexpr = acc.shape[0]
     GROUPS: tl.constexpr = DEPTH // _FP4_BLOCK
     # FP16 cannot hold every UE8M0 scale, so scales count from their row's largest. What
-    # then underflows is under 2**-24 of that.
-    top = tl.zeros((ROWS, 1), tl.int32)
-    for done in tl.static_range(0, INPUTS // _FP4_BLOCK, 128):
-        group = done + tl.arange(0, 128)[None, :]
-        exponents = tl.load(scale_ptrs + group, group < INPUTS // _FP4_BLOCK, 0)
-        top = tl.maximum(top, tl.max(exponents, 1)[:, None].to(tl.int32))
+    # then underflows is under 2**-24 of that. Everything below derives from loads alone,
+    # which lets Triton unpack in the matrix unit's register layout.
+    top = tl.load(peak_ptrs).to(tl.int32)
     word_ptrs = w_ptrs.to(tl.pointer_type(tl.int32)) + tl.arange(0, DEPTH // 8)[None, :]
     scale_ptrs += tl.arange(0, GROUPS)[None, :]
     x_ptrs += tl.arange(0, DEPTH // 4)[:, None]
@@ -91,14 +90,15 @@ def _fp4_product(w_ptrs, scale_ptrs, x_ptrs, live, acc, INPUTS: tl.constexpr, DE
 
 @triton.jit
 def _product(
-    w_ptr, scale_ptr, row, x_ptrs, live, acc,
+    w_ptr, scale_ptr, peak_ptr, row, x_ptrs, live, acc,
     INPUTS: tl.constexpr, KIND: tl.constexpr, CASTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Weight rows [ROWS, 1], counted over all experts, times staged rows [1, TOKENS]."""
     k = tl.arange(0, DEPTH)
     if KIND == _FP4:
         scale_ptrs = scale_ptr + row * (INPUTS // _FP4_BLOCK)
-        acc = _fp4_product(w_ptr + row * (INPUTS // 2), scale_ptrs, x_ptrs, live, acc, INPUTS, DEPTH)
+        w_ptrs = w_ptr + row * (INPUTS // 2)
+        acc = _fp4_product(w_ptrs, scale_ptrs, peak_ptr + row, x_ptrs, live, acc, INPUTS, DEPTH)
     else:
         for done in range(0, INPUTS, DEPTH):
             x = tl.load(x_ptrs + done + k[:, None], live, 0.0)
@@ -119,7 +119,8 @@ def _product(
 
 @triton.jit
 def _grouped_kernel(
-    x_ptr, w_ptr, scale_ptr, out_ptr, counts_ptr, source_ptr, destination_ptr, experts, limit,
+    x_ptr, w_ptr, scale_ptr, peak_ptr, out_ptr, counts_ptr, source_ptr, destination_ptr,
+    experts, limit,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, KIND: tl.constexpr, CASTS: tl.constexpr,
     PLANES: tl.constexpr, EXPERTS: tl.constexpr,
     ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
@@ -149,7 +150,7 @@ def _grouped_kernel(
         if source_ptr is not None:
             source = tl.load(source_ptr + source, live, 0)
         y = _product(
-            w_ptr, scale_ptr, expert.to(tl.int64) * OUTPUTS + row[:, None],
+            w_ptr, scale_ptr, peak_ptr, expert.to(tl.int64) * OUTPUTS + row[:, None],
             x_ptr + source[None, :].to(tl.int64) * INPUTS, live[None, :],
             tl.zeros((ROWS, TOKENS), tl.float32), INPUTS, KIND, CASTS, DEPTH,
         )  # fmt: skip

@@ -12,14 +12,15 @@ from dsv4_kernels.index_query import IndexQuery
 
 RATIO = tl.constexpr(4)
 """Tokens for each index key."""
+ROW_STEP = tl.constexpr(16)
+"""Rows of logits are padded to this, so that every width shares one compiled kernel."""
 
 _REFERENCE_VALUES = 1 << 26
 _PROGRAMS_PER_UNIT = 4
 
 
 def _padded(width: int) -> int:
-    """Rows start 64 bytes apart, so every width shares one compiled kernel."""
-    return triton.cdiv(max(width, 1), 16) * 16
+    return triton.cdiv(max(width, 1), ROW_STEP.value) * ROW_STEP.value
 
 
 def index_logits_reference(
@@ -86,10 +87,12 @@ def _logits_kernel(
     for done in range(start, tl.minimum(start + share, most), KEYS):
         key = done + tl.arange(0, KEYS)
         live = key < most
-        page_ptrs = cache_layout.page_of(cache_ptr, cache_stride, table_ptr, key, live, ROWS)
-        k = tl.load((page_ptrs + key % ROWS * INDEX_HEAD)[:, None] + channel, live[:, None], 0)
+        # Whole pages are read unmasked: a stale key spoils only its own column.
+        page = tl.minimum(key, most - 1)
+        page_ptrs = cache_layout.page_of(cache_ptr, cache_stride, table_ptr, page, ROWS)
+        k = tl.load((page_ptrs + key % ROWS * INDEX_HEAD)[:, None] + channel)
         scale_ptrs = (page_ptrs + ROWS * INDEX_HEAD).to(tl.pointer_type(tl.float32)) + key % ROWS
-        scale = tl.load(scale_ptrs, live, 0.0)
+        scale = tl.load(scale_ptrs)
         if DOT == "fnuz":
             k = quant.without_negative_zero(k)
         scores = tl.maximum(tl.dot(_operand(k, DOT, CASTS), q), 0.0) * weights[None, :]

@@ -26,6 +26,8 @@ class Weight(NamedTuple):
     """BF16, or uint8 holding OCP FP8 or pairs of FP4."""
     scales: torch.Tensor | None = None
     """float32 for each 128 x 128 block of FP8; UE8M0 bytes for each 32 columns of FP4."""
+    peaks: torch.Tensor | None = None
+    """With FP4, `scales.amax(-1)`."""
 
 
 def linear_reference(
@@ -40,7 +42,7 @@ def linear_reference(
     With `groups`, each slice of x's columns meets its own slice of the weight's rows.
     With `limit`, the rows are a gate and then an up projection, joined by a clamped SwiGLU.
     """
-    matrix = quant.dequantize(*weight).unflatten(0, (groups, -1))
+    matrix = quant.dequantize(weight.values, weight.scales).unflatten(0, (groups, -1))
     y = torch.einsum("tgk,gnk->tgn", x.float().unflatten(1, (groups, -1)), matrix).flatten(1)
     return (y if limit is None else swiglu_reference(y, limit)).to(dtype)
 
@@ -107,7 +109,7 @@ def _through_blas(
     if weight.scales is not None:
         matrix, rows = x.new_empty(outputs, inputs), 64
         grid = (inputs // quant.FP8_BLOCK, outputs // rows)
-        _widen_kernel[grid](*weight, matrix, inputs, target.fp8_casts, rows)
+        _widen_kernel[grid](weight.values, weight.scales, matrix, inputs, target.fp8_casts, rows)
     if x.is_cpu:  # CPUs lack `out_dtype`, and most lack BF16 arithmetic.
         return linear_reference(x, Weight(matrix), groups, dtype=dtype)
     if groups == 1:
@@ -142,7 +144,7 @@ def linear(
     tile = tile | {"SLICES": math.gcd(tile["SLICES"], inputs // quant.FP8_BLOCK)}
     out = x.new_empty(len(x), outputs if limit is None else outputs // 2, dtype=dtype)
     _linear_kernel[triton.cdiv(len(x), tile["TOKENS"]), triton.cdiv(outputs, tile["ROWS"])](
-        x, x.stride(0), *weight, out, len(x), outputs, inputs, outputs // groups, limit,
-        target.fp8_casts, **tile,
+        x, x.stride(0), weight.values, weight.scales, out, len(x), outputs, inputs,
+        outputs // groups, limit, target.fp8_casts, **tile,
     )  # fmt: skip
     return out

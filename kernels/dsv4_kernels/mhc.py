@@ -98,7 +98,8 @@ def _mix_kernel(
                 mixed = mix[j] * y
                 for i in tl.static_range(STREAMS):
                     mixed += mix[STREAMS + i * STREAMS + j] * old[i].to(tl.float32)
-                stream = mixed.to(tl.bfloat16)
+                # The select stops Triton from doing all this again in the dot's layout.
+                stream = tl.where(live, mixed, 0.0).to(tl.bfloat16)
                 tl.store(out_ptr + at + j * width, stream, live)
             if projection_ptr is not None:
                 weight_ptrs = projection_ptr + (output * STREAMS + j) * width + channel[:, None]

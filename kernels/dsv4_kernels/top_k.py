@@ -11,7 +11,7 @@ import triton.language as tl
 from dsv4_kernels import checks
 from dsv4_kernels.batch import END, SPAN
 from dsv4_kernels.device import Target
-from dsv4_kernels.index_logits import RATIO
+from dsv4_kernels.index_logits import RATIO, ROW_STEP
 
 _LOWEST = tl.constexpr(-(2**31))
 _SMALLEST_BLOCK = 4096
@@ -32,11 +32,17 @@ def top_k_reference(logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor
 
 
 @triton.jit
-def _ranks(row_ptr, column, live):
+def _rank(x, live):
     """Integers in the order of the logits. What is not live ranks under everything."""
-    x = tl.load(row_ptr + column, live, 0.0)
     bits = tl.where(x == x, x, -float("inf")).to(tl.int32, bitcast=True)
     return tl.where(live, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _LOWEST)
+
+
+@triton.jit
+def _ranks(row_ptr, column, stop):
+    # Rows are padded, so the mask can keep to whole vectors.
+    x = tl.load(row_ptr + column, column < tl.cdiv(stop, ROW_STEP) * ROW_STEP, 0.0)
+    return _rank(x, column < stop)
 
 
 @triton.jit
@@ -46,7 +52,7 @@ def _count(ranks, row_ptr, stop, floor):
     count = tl.sum((ranks >= floor).to(tl.int32))
     for done in range(BLOCK, stop, BLOCK):
         column = done + tl.arange(0, BLOCK)
-        count += tl.sum((_ranks(row_ptr, column, column < stop) >= floor).to(tl.int32))
+        count += tl.sum((_ranks(row_ptr, column, stop) >= floor).to(tl.int32))
     return count
 
 
@@ -84,11 +90,11 @@ def _thin(row_ptr, spare_ptr, seen, k, BLOCK: tl.constexpr):
     lane = tl.arange(0, BLOCK)
     maxima = tl.full((BLOCK,), _LOWEST, tl.int32)
     for done in tl.range(0, seen, BLOCK, num_stages=3):
-        maxima = tl.maximum(maxima, _ranks(row_ptr, done + lane, done + lane < seen))
+        maxima = tl.maximum(maxima, _ranks(row_ptr, done + lane, seen))
     floor, _ = _cut(maxima, row_ptr, 0, k, k + k // 2)
     count = 0
     for done in tl.range(0, seen, BLOCK, num_stages=3):
-        kept = _ranks(row_ptr, done + lane, done + lane < seen) >= floor
+        kept = _ranks(row_ptr, done + lane, seen) >= floor
         place = count + tl.cumsum(kept.to(tl.int32), 0) - 1
         tl.store(spare_ptr + place, done + lane, kept & (place < BLOCK))
         count += tl.sum(kept.to(tl.int32))
@@ -109,7 +115,7 @@ def _top_k_kernel(
         tl.store(out_ptr + columns, tl.where(columns < seen, columns, -1), columns < K)
         return
 
-    live = columns < seen
+    ranks = _ranks(row_ptr, columns, seen)
     stop = seen
     if seen > BLOCK:
         spare_ptr += token * tl.minimum(width, BLOCK)
@@ -118,8 +124,8 @@ def _top_k_kernel(
         if count <= BLOCK:
             live = columns < count
             columns = tl.load(spare_ptr + columns, live, 0)
+            ranks = _rank(tl.load(row_ptr + columns), live)
             stop = tl.zeros_like(seen)
-    ranks = _ranks(row_ptr, columns, live)
     floor, count = _cut(ranks, row_ptr, stop, K, K)
     ties = count
     if count > K:
@@ -127,7 +133,7 @@ def _top_k_kernel(
     ties, written = _emit(out_ptr, columns, ranks, floor, ties, 0)
     for done in range(BLOCK, stop, BLOCK):
         later = done + tl.arange(0, BLOCK)
-        later_ranks = _ranks(row_ptr, later, later < stop)
+        later_ranks = _ranks(row_ptr, later, stop)
         ties, written = _emit(out_ptr, later, later_ranks, floor, ties, written)
 
 
@@ -135,6 +141,8 @@ def top_k(logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor, *, targe
     checks.shaped("logits", logits, torch.float32, len(out), None)
     checks.dense(logits=logits, spans=spans, out=out)
     (tokens, k), width = out.shape, logits.shape[1]
+    if width % ROW_STEP.value:
+        raise ValueError(f"rows of logits come in multiples of {ROW_STEP.value}, not {width}")
     block = max(_SMALLEST_BLOCK, 4 * triton.next_power_of_2(k))
     spare = out.new_empty(tokens, min(width, block))
     _top_k_kernel[(tokens,)](logits, width, spans, out, spare, k, block, num_warps=8)

@@ -11,11 +11,13 @@ from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 _FP8_STD, _FP4_STD = 64.0, 2.93  # Of the stored codes.
 
 # At ordinary sizes these parts barely move the output, and a test could not see them break.
-_SINK = 4.0
+_SINK, _C128_GAIN = 4.0, 2.5
 _GAINS = {".ape": 1.0, "embed.weight": 1.0, ".gate.bias": 0.1}
 
 
-def _scales(name: str, entries: schema.Schema, spec: ModelSpec, random: torch.Generator) -> torch.Tensor:
+def _scales(
+    name: str, entries: schema.Schema, spec: ModelSpec, random: torch.Generator
+) -> torch.Tensor:
     weight = entries[name.removesuffix("scale") + "weight"]
     packed = weight.dtypes == schema.FP4
     inputs = weight.shape[1] * (2 if packed else 1)
@@ -41,7 +43,8 @@ def _tensor(
     if dtypes == schema.FP8:
         return (values * _FP8_STD).clamp(-448, 448).to(torch.float8_e4m3fn)
     if "norm" in name or name.endswith("_scale"):
-        values = 1 + values / 10
+        bias = entries.get(name.removesuffix("norm.weight") + "ape")
+        values = (1 + values / 10) * (_C128_GAIN if bias and bias.shape[0] == 128 else 1)
     elif name.endswith("attn_sink"):
         values += _SINK
     else:
@@ -55,6 +58,8 @@ def generate(spec: ModelSpec, seed: int = 0, device: str = "cpu") -> dict[str, t
     entries = schema.target(spec) | schema.draft(spec)
     random = torch.Generator(device)
     return {
-        name: _tensor(name, entries, spec, random.manual_seed(zlib.crc32(name.encode()) + seed)).cpu()
+        name: _tensor(
+            name, entries, spec, random.manual_seed(zlib.crc32(name.encode()) + seed)
+        ).cpu()
         for name in entries
     }

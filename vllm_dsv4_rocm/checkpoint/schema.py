@@ -144,7 +144,9 @@ def dspark(spec: ModelSpec) -> Schema:
     schema = dict(_head(spec, last))
     for stage in range(DSPARK_STAGES):
         schema.update(_layer(spec, f"mtp.{stage}", spec.layers + stage))
-    schema.update(_linear(spec, "mtp.0.main_proj", spec.width, len(spec.dspark_layers) * spec.width))
+    schema.update(
+        _linear(spec, "mtp.0.main_proj", spec.width, len(spec.dspark_layers) * spec.width)
+    )
     schema.update(_norm("mtp.0.main_norm", spec.width))
     for name in ("markov_w1", "markov_w2"):
         name = f"{last}markov_head.{name}"

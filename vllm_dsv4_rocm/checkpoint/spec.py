@@ -168,7 +168,9 @@ def parse(config: Mapping[str, Any]) -> ModelSpec:
     layers, groups = read.count("num_hidden_layers"), read.count("o_groups")
     picks = read.count("num_experts_per_tok")
     return ModelSpec(
-        format=(config.get("expert_dtype") or "fp4") if config.get("quantization_config") else "bf16",
+        format=(config.get("expert_dtype") or "fp4")
+        if config.get("quantization_config")
+        else "bf16",
         vocabulary=read.count("vocab_size"),
         width=read.count("hidden_size", step=BLOCK),
         ratios=read.ratios(layers),

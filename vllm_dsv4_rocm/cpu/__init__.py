@@ -1,15 +1,15 @@
 """An opt-in platform that runs the real vLLM engine, from its GPU wheel, on a CPU."""
 
-_SWITCH = "VLLM_DSV4_ROCM_CPU"
+SHARED_NUMA_NODE = "VLLM_CPU_SIM_MULTI_NUMA"
+"""Its presence lets data-parallel workers share one node. vLLM reads it but does not list it."""
 
 ENVIRONMENT = {
-    _SWITCH: "1",
+    "VLLM_DSV4_ROCM_CPU": "1",
     # vLLM keeps Triton only when no GPU is visible on purpose.
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    # Its presence lets data-parallel workers share one NUMA node.
-    "VLLM_CPU_SIM_MULTI_NUMA": "0",
+    SHARED_NUMA_NODE: "0",
 }
 """What a process needs, before it imports Triton or vLLM, to run on the CPU."""
 

@@ -65,7 +65,9 @@ class StandardExperts(_Experts):
     def warm_up(self, weights: torch.Tensor, ids: torch.Tensor) -> None:
         """A rank may receive its own batch, or one from every rank."""
         for copies in (1, self.moe_config.dp_size):
-            rows = ids.new_zeros(copies * len(ids), self.moe_config.hidden_dim, dtype=torch.bfloat16)
+            rows = ids.new_zeros(
+                copies * len(ids), self.moe_config.hidden_dim, dtype=torch.bfloat16
+            )
             self._answer(rows, weights.repeat(copies, 1), ids.repeat(copies, 1))
 
 
@@ -91,7 +93,9 @@ class BatchedExperts(_Experts):
         expert_tokens_meta: Any,
         **_: Any,
     ) -> None:
-        self._answer(hidden_states, a1q_scale, expert_tokens_meta.expert_num_tokens, topk_ids, output)
+        self._answer(
+            hidden_states, a1q_scale, expert_tokens_meta.expert_num_tokens, topk_ids, output
+        )
 
     def _answer(
         self,

@@ -62,7 +62,9 @@ class Dsv4LinearMethod(LinearMethodBase):
         layer.register_parameter("weight", ModelWeightParameter(data=values, **axes))
         if self.fp8:
             scales = torch.empty([size // BLOCK for size in shape], dtype=torch.float32)
-            layer.register_parameter("weight_scale_inv", BlockQuantScaleParameter(data=scales, **axes))
+            layer.register_parameter(
+                "weight_scale_inv", BlockQuantScaleParameter(data=scales, **axes)
+            )
             layer.weight_block_size = [BLOCK, BLOCK]
 
     def stored(self, layer: Any) -> Weight:
@@ -80,7 +82,9 @@ class Dsv4EinsumMethod(Dsv4LinearMethod):
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         stored = self.stored(layer)
-        wide = quant.dequantize(*stored).bfloat16() if self.fp8 else stored.values
+        wide = (
+            quant.dequantize(stored.values, stored.scales).bfloat16() if self.fp8 else stored.values
+        )
         if hasattr(layer, "wide"):
             layer.get_buffer("wide").copy_(wide)  # Captured graphs hold its address.
         else:

@@ -65,7 +65,9 @@ class MoE(nn.Module):
             router=Router(self.gate),
             shared_experts=self.shared_experts,
             is_sequence_parallel=self.splits_tokens,
-            quant_config=linear.FixedMethod(lambda layer: Dsv4ExpertsMethod(spec, layer.moe_config)),
+            quant_config=linear.FixedMethod(
+                lambda layer: Dsv4ExpertsMethod(spec, layer.moe_config)
+            ),
             prefix=f"{prefix}.experts",
         )
         compat.keep_shared_expert_on_main_stream(self.experts)

@@ -52,6 +52,8 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
             if kind == "fp4":
                 add(f"{name}_weight", rows, columns // 2, torch.uint8)
                 add(f"{name}_{SCALE_NAMES[kind]}", rows, columns // FP4_BLOCK, torch.uint8)
+                peaks = torch.zeros(num_experts, rows, dtype=torch.uint8)
+                layer.register_buffer(f"{name}_peaks", peaks, persistent=False)
             elif kind == "fp8":
                 add(f"{name}_weight", rows, columns, torch.float8_e4m3fn)
                 add(f"{name}_{SCALE_NAMES[kind]}", rows // BLOCK, columns // BLOCK, torch.float32)
@@ -64,7 +66,7 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
             if self.spec.format == "bf16":
                 return Weight(values)
             scales = getattr(layer, f"{name}_{SCALE_NAMES[self.spec.format]}").data
-            return Weight(values.view(torch.uint8), scales)
+            return Weight(values.view(torch.uint8), scales, getattr(layer, f"{name}_peaks", None))
 
         # As in vLLM's linear placement, the first ranks take one expert more.
         rank, ranks = self.moe.ep_rank, self.moe.ep_size
@@ -75,14 +77,22 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
     def get_fused_moe_quant_config(self, layer: nn.Module) -> FusedMoEQuantConfig:
         """The form in which rows travel: BF16, or as in vLLM, FP8 to low-latency FP8 experts."""
         if self.spec.format == "fp8" and self.moe.use_deepep_ll_kernels:
-            return FusedMoEQuantConfig.make(current_platform.fp8_dtype(), block_shape=[BLOCK, BLOCK])
+            return FusedMoEQuantConfig.make(
+                current_platform.fp8_dtype(), block_shape=[BLOCK, BLOCK]
+            )
         return FusedMoEQuantConfig.make()
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        if self.spec.format == "fp4":
+            for _, scales, peaks in self.bank(layer)[:2]:
+                assert scales is not None and peaks is not None
+                peaks.copy_(scales.amax(-1))
         if not self.dispatches or self.supports_internal_mk:
             return
         wire = self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-        transport = all2all_utils.maybe_make_prepare_finalize(self.moe, wire, allow_new_interface=True)
+        transport = all2all_utils.maybe_make_prepare_finalize(
+            self.moe, wire, allow_new_interface=True
+        )
         common = (functools.partial(self.bank, layer), self.moe, wire)
         if transport.activation_format.is_batched:
             sizes = (transport.max_num_tokens_per_rank(), transport.num_dispatchers())

@@ -31,7 +31,11 @@ class GateLayer(nn.Module):
         spec = self.spec
         logits = self.ops["linear"](x, Weight(self.weight), dtype=torch.float32)
         gate = Gate(
-            spec.picks, spec.routed_scale, spec.normalize, self.e_score_correction_bias, self.tid2eid
+            spec.picks,
+            spec.routed_scale,
+            spec.normalize,
+            self.e_score_correction_bias,
+            self.tid2eid,
         )
         return self.ops["route"](logits, gate, token_ids, padding, dtype)
 

@@ -77,7 +77,9 @@ class DSparkDraft(Replacement):
     def combine_hidden_states(self, aux_hidden_states: torch.Tensor) -> torch.Tensor:
         """The one vector for each token from which every stage derives its context."""
         projected = self.model.main_proj(aux_hidden_states)
-        return self.ops["rms_norm"](projected, (self.model.main_norm.weight,), self.spec.norm_eps)[0]
+        return self.ops["rms_norm"](projected, (self.model.main_norm.weight,), self.spec.norm_eps)[
+            0
+        ]
 
     def get_draft_kv_cache_layer_names(self) -> list[str]:
         return [layer.attn.window.prefix for layer in self.model.layers]
@@ -95,7 +97,9 @@ class DSparkDraft(Replacement):
             if slots is not None:
                 # An insert reads no block table.
                 cache = Pages(attn.window.kv_cache, slots.new_empty(0, 0), slots, attn.window.fnuz)
-                self.ops["kv_insert"](None, kv, context_positions, attn.angles, cache, self.spec.norm_eps)
+                self.ops["kv_insert"](
+                    None, kv, context_positions, attn.angles, cache, self.spec.norm_eps
+                )
 
     def forward(
         self,

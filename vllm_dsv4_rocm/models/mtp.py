@@ -28,7 +28,11 @@ from vllm_dsv4_rocm.models.warm_up import WarmUp
 class MtpLayer(DecoderLayer):
     def __init__(self, config: VllmConfig, spec: ModelSpec, index: int, prefix: str) -> None:
         super().__init__(config, spec, index, prefix)
-        self.enorm, self.hnorm, self.eps = NormWeight(spec.width), NormWeight(spec.width), spec.norm_eps
+        self.enorm, self.hnorm, self.eps = (
+            NormWeight(spec.width),
+            NormWeight(spec.width),
+            spec.norm_eps,
+        )
         self.e_proj, self.h_proj = (
             linear.by_outputs(spec.width, [spec.width], linear.method(spec), f"{prefix}.{name}")
             for name in ("e_proj", "h_proj")

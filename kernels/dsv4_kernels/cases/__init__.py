@@ -137,8 +137,16 @@ CASES = [
     plain(dense.batched_experts, "bf16", "bf16", [0, 17], 24, 128, 128),
     plain(dense.batched_experts, "an idle rank", "fp8", [0, 0], 8, 128, 128),
     *(
-        plain(dense.batched_experts, f"{kind}, dispatched to {peak}", kind, [2, 5], 8, 384, 128,
-              (dtype, peak))
+        plain(
+            dense.batched_experts,
+            f"{kind}, dispatched to {peak}",
+            kind,
+            [2, 5],
+            8,
+            384,
+            128,
+            (dtype, peak),
+        )
         for kind, dtype, peak in (
             ("fp8", torch.float8_e4m3fn, 448),
             ("fp8", torch.float8_e4m3fn, 240),

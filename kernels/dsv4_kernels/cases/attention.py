@@ -83,7 +83,7 @@ def index_logits(scene: Scene, heads: int) -> Call:
 
 
 def top_k(draw: Draw, seen: list[int], k: int, kind: str = "normal") -> Call:
-    logits = draw.floats(len(seen), max(seen, default=0) + 5)
+    logits = draw.floats(len(seen), max(seen, default=0) // 16 * 16 + 32)
     if kind == "equal":
         logits = logits * 0  # Zeros of both signs.
     elif kind == "near ties":

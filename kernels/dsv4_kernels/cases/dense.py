@@ -24,7 +24,8 @@ def weight(draw: Draw, kind: str, *shape: int) -> Weight:
     if kind == "fp4":
         packed = draw.integers(0, 256, *experts, outputs, inputs // 2, dtype=torch.uint8)
         groups = (*experts, outputs, inputs // quant.FP4_BLOCK)
-        return Weight(packed, draw.integers(123 - shift, 127 - shift, *groups, dtype=torch.uint8))
+        exponents = draw.integers(123 - shift, 127 - shift, *groups, dtype=torch.uint8)
+        return Weight(packed, exponents, exponents.amax(-1))
     codes = draw.integers(0, 256, *shape, dtype=torch.uint8)
     codes.masked_fill_(codes & 0x7F == 0x7F, 0x80)
     blocks = (*experts, outputs // quant.FP8_BLOCK, inputs // quant.FP8_BLOCK)
@@ -78,8 +79,9 @@ def mhc_step(
     y, residual = _residual(draw, tokens, width)
     # On a coarse grid the mixing is exact, so both sides project the very same streams.
     assert residual.mix is not None
-    y, residual = y.mul(8).round() / 8, Residual(
-        residual.streams.mul(8).round() / 8, residual.mix.mul(64).round() / 64
+    y, residual = (
+        y.mul(8).round() / 8,
+        Residual(residual.streams.mul(8).round() / 8, residual.mix.mul(64).round() / 64),
     )
     outputs = 4 if head else 24
     weights = MhcWeights(
@@ -123,7 +125,11 @@ def bank(draw: Draw, kind: str, size: int, width: int, inner: int, first: int = 
 def _ids(draw: Draw, tokens: int, size: int, first: int) -> torch.Tensor:
     """Distinct experts for each token. On a later rank, some are foreign or -1."""
     among = size + 2 * first
-    ids = draw.floats(tokens, among).topk(min(PICKS, among)).indices.int()
+    scores = draw.floats(tokens, among)
+    # The first tokens cover every expert that they can, which fixes the weights read.
+    covering = torch.arange(min(among, tokens * PICKS), device=draw.device)
+    scores[covering // PICKS, draw.shuffled(among)[covering]] = torch.inf
+    ids = scores.topk(min(PICKS, among)).indices.int()
     return ids - 1 if first else ids
 
 
@@ -159,21 +165,23 @@ def batched_experts(
     gain: float = 1,
 ) -> Call:
     """`dispatch` is the FP8 type of the arriving rows, and the value that their peaks map to."""
-    x, scales = draw.normal(len(counts), capacity, width) * gain, None
+    rows, scales = draw.normal(sum(counts), width) * gain, None
     received = draw.tensor(counts)
-    dirty = torch.arange(capacity, device=draw.device) >= received[:, None]
+    arrived = torch.arange(capacity, device=draw.device) < received[:, None]
     if dispatch is not None:
-        groups = x.float().unflatten(2, (-1, quant.FP8_BLOCK))
+        groups = rows.float().unflatten(1, (-1, quant.FP8_BLOCK))
+        steps = groups.abs().amax(2) / dispatch[1]
+        rows = (groups / steps[..., None]).flatten(1).to(dispatch[0])
         # DeepEP transposes the scales in memory.
-        scales = (groups.abs().amax(3) / dispatch[1]).mT.contiguous().mT
-        x = (groups / scales[..., None]).flatten(2).to(dispatch[0])
-        scales[dirty] = torch.nan
-    x.view(torch.uint8)[dirty] = 0xFF
+        scales = steps.new_full((len(counts), steps.shape[1], capacity), torch.nan).mT
+        scales[arrived] = steps
+    x = rows.new_empty(len(counts), capacity, width)
+    x.view(torch.uint8).fill_(0xFF)[arrived] = rows.view(torch.uint8)
     out = torch.zeros(x.shape, dtype=torch.bfloat16, device=draw.device)
     inbox = Inbox(x, scales, received, capacity * PICKS, -(-sum(counts) // len(counts)))
     return Call(
         (inbox, bank(draw, kind, len(counts), width, inner), out),
-        lambda _: {"answers": Observed(out[~dirty], BF16)},
+        lambda _: {"answers": Observed(out[arrived], BF16)},
     )
 
 

@@ -21,11 +21,27 @@ def _gather_kernel(
 ):  # fmt: skip
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = i < count
-    page_ptrs = cache_layout.page_of(cache_ptr, stride, table_ptr, first + i, live, ROWS)
-    kv = cache_layout.load_kv(page_ptrs, first + i, live, ROWS, FNUZ, CASTS)
+    rows = first + tl.minimum(i, count - 1)
+    page_ptrs = cache_layout.page_of(cache_ptr, stride, table_ptr, rows, ROWS)
+    kv = cache_layout.load_kv(page_ptrs, rows, ROWS, FNUZ, CASTS)
     out_ptrs = out_ptr + i[:, None].to(tl.int64) * HEAD + tl.arange(0, GROUP)[None, :]
     for group in tl.static_range(HEAD // GROUP):
         tl.store(out_ptrs + group * GROUP, kv[group], live[:, None])
+
+
+@triton.jit
+def _attend(q, acc, peak, total, rows_ptr, picks_ptr, count, seen, KEYS: tl.constexpr):
+    """Take in the first `count` of `seen` rows, or those that as many picks name."""
+    for done in range(0, count, KEYS):
+        i = done + tl.arange(0, KEYS)
+        row = i if picks_ptr is None else tl.load(picks_ptr + i, i < count, -1)
+        live = row.to(tl.uint32) < seen.to(tl.uint32)
+        # Spare lanes repeat the last row, which is cheaper than a mask.
+        row = tl.minimum(row.to(tl.uint32), (seen - 1).to(tl.uint32))
+        kv = tl.load(rows_ptr + row[:, None].to(tl.int64) * HEAD + tl.arange(0, HEAD)[None, :])
+        shares, fade, peak, total = softmax.advance(tl.dot(q, tl.trans(kv)), live, peak, total)
+        acc = tl.dot(shares, kv, acc * fade)
+    return acc, peak, total
 
 
 @triton.jit(
@@ -44,24 +60,21 @@ def _gathered_kernel(
     channel = tl.arange(0, HEAD)[None, :]
     first = tl.load(spans_ptr + token * SPAN + FIRST)
     end = tl.load(spans_ptr + token * SPAN + END)
-    near = end - first
-    seen = end // RATIO if RATIO > 1 else 0
-    count = near + (seen if picks_ptr is None else tl.minimum(seen, PICKS))
 
     q = tl.load(q_ptr + token * q_stride + head[:, None] * HEAD + channel, used[:, None], 0.0)
     acc = tl.zeros((HEADS, HEAD), tl.float32)
     peak = tl.full((HEADS,), softmax.FLOOR, tl.float32)
     total = tl.zeros((HEADS,), tl.float32)
-    for done in range(0, count, KEYS):
-        i = done + tl.arange(0, KEYS)
-        far = i - near
+    near_ptr = rows_ptr + (first - oldest).to(tl.int64) * HEAD
+    acc, peak, total = _attend(q, acc, peak, total, near_ptr, None, end - first, end - first, KEYS)
+    if RATIO > 1:
+        seen = end // RATIO
+        count = seen
         if picks_ptr is not None:
-            far = tl.load(picks_ptr + token * PICKS + far, (i >= near) & (i < count), -1)
-        live = (i < near) | ((far >= 0) & (far < seen))
-        row = tl.where(i < near, first - oldest + i, window_rows + far)
-        kv = tl.load(rows_ptr + row[:, None].to(tl.int64) * HEAD + channel, live[:, None], 0.0)
-        shares, fade, peak, total = softmax.advance(tl.dot(q, tl.trans(kv)), live, peak, total)
-        acc = tl.dot(shares, kv, acc * fade)
+            count = tl.minimum(seen, PICKS)
+            picks_ptr += token * PICKS
+        far_ptr = rows_ptr + window_rows.to(tl.int64) * HEAD
+        acc, peak, total = _attend(q, acc, peak, total, far_ptr, picks_ptr, count, seen, KEYS)
     y = acc * softmax.final_gain(peak, total, tl.load(sinks_ptr + head, used, 0.0))[:, None]
     y = rope.rotate_tile(y, angles_ptr, tl.load(positions_ptr + token), True)
     tl.store(out_ptr + token * out_stride + head[:, None] * HEAD + channel, y, used[:, None])

@@ -27,11 +27,14 @@ def _attend(
     for done in range(start, stop, KEYS):
         rows = done + tl.arange(0, KEYS)
         live = rows < stop
-        if picks_ptr is not None:
+        if picks_ptr is None:
+            rows = tl.minimum(rows, stop - 1)
+        else:
             rows = tl.load(picks_ptr + rows, live, -1)
             live = (rows >= 0) & (rows < seen)
-        page_ptrs = cache_layout.page_of(cache_ptr, stride, table_ptr, rows, live, ROWS)
-        kv = cache_layout.load_kv(page_ptrs, rows, live, ROWS, FNUZ, CASTS)
+            rows = tl.where(live, rows, 0)
+        page_ptrs = cache_layout.page_of(cache_ptr, stride, table_ptr, rows, ROWS)
+        kv = cache_layout.load_kv(page_ptrs, rows, ROWS, FNUZ, CASTS)
         scores = tl.zeros((peak.shape[0], KEYS), tl.float32)
         for i in tl.static_range(_TILES):
             scores = tl.dot(q[i], tl.trans(kv[i]), scores)

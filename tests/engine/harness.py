@@ -1,0 +1,95 @@
+"""Run a function against a real vLLM engine, in a process of its own."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[2]
+TIMEOUT = 900
+DEFAULTS = {
+    "max_model_len": 2048,
+    # Not a multiple of any block, so chunks end inside windows and inside compressed rows.
+    "max_num_batched_tokens": 330,
+    "max_num_seqs": 8,
+    "kv_cache_memory_bytes": 1 << 28,
+    "enforce_eager": True,
+    # Only the check for free memory reads it. Several tests share one GPU.
+    "gpu_memory_utilization": 0.04,
+}
+
+
+class EngineFailed(Exception):
+    """Its text is the engine's log."""
+
+
+class Engine:
+    """`scenario(llm, *args)`, started at once. `result()` waits for its value."""
+
+    def __init__(self, scenario, folder, *args, env=None, **options):
+        self._scratch = tempfile.TemporaryDirectory()
+        self._job, self._log = Path(self._scratch.name, "job"), Path(self._scratch.name, "log")
+        self._job.write_bytes(pickle.dumps((scenario, str(folder), args, DEFAULTS | options)))
+        environment = {
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
+            "HF_HUB_OFFLINE": "1",
+            "OMP_NUM_THREADS": "1",
+        }
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__, self._job],
+                env=os.environ | environment | (env or {}),
+                cwd=ROOT, stdout=log, stderr=subprocess.STDOUT, start_new_session=True,
+            )  # fmt: skip
+
+    def result(self):
+        with self._scratch:
+            try:
+                status = self._process.wait(TIMEOUT)
+            except subprocess.TimeoutExpired:
+                status = "a time-out"
+            finally:
+                stop(self._process)
+                self.log = self._log.read_text(errors="replace")
+            if status:
+                raise EngineFailed(f"{self.log[-12000:]}\nThe engine ended with {status}.")
+            return pickle.loads(self._job.read_bytes())
+
+
+def stop(process):
+    """End a process that was started in a new session, and its children."""
+    try:
+        os.killpg(process.pid, signal.SIGKILL)
+    except ProcessLookupError:
+        pass
+    process.wait()
+
+
+def in_engine(scenario, folder, *args, **options):
+    return Engine(scenario, folder, *args, **options).result()
+
+
+def prompt(length, seed=0):
+    random = torch.Generator().manual_seed(seed)
+    return torch.randint(8, 380, (length,), generator=random).tolist()
+
+
+def _main(job):
+    from vllm import LLM
+
+    scenario, folder, args, options = pickle.loads(job.read_bytes())
+    llm = LLM(folder, **options)
+    job.write_bytes(pickle.dumps(scenario(llm, *args)))
+    sys.stdout.flush()
+    # The parent ends any workers. An orderly exit takes seconds.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

@@ -1,0 +1,166 @@
+"""The real engine against transformers, with prompts from which the indexer discards rows."""
+
+import pytest
+
+from tests.engine.agreement import MEAN_ERROR, assert_agrees, errors
+from tests.engine.harness import Engine, in_engine, prompt
+from vllm_dsv4_rocm import settings
+from vllm_dsv4_rocm.scoring import score
+
+REPLY = 8
+# The replies cross the ends of a window, of a C128 row and of a block.
+PROMPTS = [prompt(length, seed) for seed, length in enumerate((700, 252, 124, 3))]
+ODD = {
+    "hidden_size": 384,
+    "num_attention_heads": 6,
+    "index_n_heads": 5,
+    "index_topk": 40,
+    "compress_ratios": [128, 4, 4, 0],
+    "n_routed_experts": 11,
+    "moe_intermediate_size": 384,
+    "sliding_window": 96,
+}
+
+
+def scores(llm, prompts=PROMPTS, reply=REPLY):
+    return score(llm, prompts, reply)
+
+
+def every_flag(backend):
+    return {settings.variable(family): backend for family in settings.BACKEND_CHOICES}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "env"),
+    [
+        ("fp8", {}, {"VLLM_DSV4_ROCM_WOA_BMM": "off"}),
+        ("bf16", ODD, {}),
+    ],
+    ids=["fp8 with the einsum", "bf16 with odd sizes"],
+)
+def test_other_checkpoints(checkpoint, kind, changes, env):
+    folder = checkpoint(kind, **changes)
+    assert_agrees(folder, in_engine(scores, folder, env=env), REPLY)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [
+        # An expert width of three blocks has to be padded to split in two.
+        (ODD, {"tensor_parallel_size": 2}),
+        ({}, {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ({"num_hash_layers": 3}, {"pipeline_parallel_size": 2}),
+    ],
+    ids=["TP2", "TP2 with expert parallelism", "PP2"],
+)
+def test_two_ranks(checkpoint, changes, options):
+    folder = checkpoint(**changes)
+    assert_agrees(folder, in_engine(scores, folder, **options), REPLY)
+
+
+@pytest.mark.cpu
+def test_kernels_in_the_interpreter(checkpoint):
+    folder = checkpoint(
+        num_hidden_layers=2, compress_ratios=[4, 128], num_hash_layers=1, index_topk=16
+    )
+    results = in_engine(scores, folder, [prompt(126)], 4, env=every_flag("triton"))
+    assert_agrees(folder, results, 4)
+
+
+def _scale(model, suffix, factor):
+    for name, parameter in model.named_parameters():
+        if name.endswith(suffix):
+            parameter.data.mul_(factor)
+
+
+FAULTS = {
+    "sinks": ("attn_sink", 0),
+    "C4 compressor": ("layers.1.attn.compressor.ape", 0),
+    "C128 compressor": ("layers.2.attn.compressor.norm.weight", -1),
+    "indexer's compressor": ("indexer.compressor.norm.weight", -1),
+    "indexer": ("weights_proj.weight", -1),
+    "mHC": ("hc_ffn_fn", 0),
+}
+
+
+def healthy_then_broken(llm):
+    (model,) = llm.apply_model(lambda model: model)
+    healthy = scores(llm)
+    first, _, again = (score(llm, [PROMPTS[i]], REPLY, whole=False)[0] for i in (0, 1, 0))
+    hits = llm.generate({"prompt_token_ids": PROMPTS[0]}, use_tqdm=False)[0].num_cached_tokens
+    broken, saved = {}, {name: p.clone() for name, p in model.named_parameters()}
+    for fault, change in FAULTS.items():
+        _scale(model, *change)
+        broken[fault] = scores(llm, PROMPTS[:1], 1)[0]
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(saved[name])
+    return type(model).__module__, healthy, (first, again, hits), broken
+
+
+@pytest.fixture(scope="module")
+def fp4(checkpoint):
+    engine = Engine(
+        healthy_then_broken, checkpoint(), trust_remote_code=True, env={"VLLM_DSV4_ROCM_MOE": ""}
+    )
+    return checkpoint(), *engine.result(), engine.log
+
+
+@pytest.mark.xdist_group("fp4")
+class TestFp4:
+    def test_our_class_serves_and_logs_its_backends_once(self, fp4):
+        _, module, *_, log = fp4
+        assert module == "vllm_dsv4_rocm.models.target"
+        assert log.count("vllm-dsv4-rocm on ") == 1
+        assert "detected: VLLM_DSV4_ROCM" not in log
+
+    def test_agrees(self, fp4):
+        folder, _, healthy, *_ = fp4
+        assert_agrees(folder, healthy, REPLY)
+
+    def test_prefix_hits_agree(self, fp4):
+        folder, _, _, (first, again, hits), *_ = fp4
+        assert hits == 512
+        assert again.logprobs.equal(first.logprobs)
+        assert_agrees(folder, [first], REPLY)
+
+    @pytest.mark.parametrize("fault", FAULTS)
+    def test_a_broken_part_is_noticed(self, fp4, fault):
+        folder, *_, broken, _ = fp4
+        assert errors(folder, broken[fault]).mean() > MEAN_ERROR
+
+
+def _graph_options(mode):
+    config = {"cudagraph_mode": mode, "cudagraph_capture_sizes": [1, 2, 4, 8, 128]}
+    return {"enforce_eager": False, "compilation_config": config}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"])
+def test_graphs_agree_and_streams_change_no_bit(checkpoint, mode):
+    folder, reply = checkpoint(), 40
+    breakable = {"VLLM_USE_BREAKABLE_CUDAGRAPH": str(int("PIECEWISE" in mode))}
+    engines = [
+        Engine(
+            one_by_one_then_together, folder, reply, **_graph_options(mode),
+            env=breakable | {"VLLM_DSV4_ROCM_MULTI_STREAM": streams},
+        )
+        for streams in ("0", "1")
+    ]  # fmt: skip
+    serial, overlapped = (engine.result() for engine in engines)
+    assert all(("(PIECEWISE)" in e.log) == ("PIECEWISE" in mode) for e in engines)
+    assert_agrees(folder, serial, reply)
+    for left, right in zip(serial, overlapped, strict=True):
+        assert left.tokens == right.tokens
+        assert left.logprobs.equal(right.logprobs)
+
+
+def one_by_one_then_together(llm, reply):
+    return [scores(llm, [p], reply)[0] for p in PROMPTS] + scores(llm, PROMPTS[1:], reply)
+
+
+@pytest.mark.gpu
+def test_references_run_under_graphs(checkpoint):
+    options = _graph_options("FULL_DECODE_ONLY")
+    results = in_engine(scores, checkpoint(), env=every_flag("reference"), **options)
+    assert_agrees(checkpoint(), results, REPLY)

@@ -1,0 +1,1 @@
+"""Benchmarks of every op and of the engine, beside vLLM's ROCm path and the hardware's floor."""
