@@ -34,35 +34,46 @@ def grid(make, *axes) -> list[tiles.Tile]:
 
 def linears(tokens: int) -> list[tiles.Tile]:
     if tokens <= 16:
-        thin = grid(tiles.linear, (16, 32), (16,), (4,), (4,), (3, 5))
-        thin += grid(tiles.linear, (16, 32), (16,), (8,), (8,), (2, 3))
-        return thin + grid(tiles.linear, (64, 128), (16,), (1,), (4,), (4, 6))
-    thin = grid(tiles.linear, (16, 32, 64), (16, 32), (4,), (4,), (3,))
-    return [*thin, *grid(tiles.linear, (64, 128), (32, 64), (1,), (4,), (3, 5)), tiles.BLAS]
+        thin = grid(tiles.linear, (16, 32), (8, 16), (4,), (4,), (3, 5))
+        thin += grid(tiles.linear, (16,), (8, 16), (8,), (8,), (3,))
+        return thin + grid(tiles.linear, (64,), (16,), (1,), (4,), (4, 6))
+    thin = grid(tiles.linear, (32,), (16, 32), (4,), (4, 8), (3,))
+    thin += grid(tiles.linear, (32,), (16, 32), (8,), (8,), (2,))
+    broad = grid(tiles.linear, (64,), (16, 32, 64), (1,), (4,), (4, 6))
+    return [*thin, *broad, tiles.linear(128, 128, 1, 8, 4), tiles.BLAS]
 
 
 def experts(rows: int, depths: tuple[int, ...]) -> list[tiles.Tile]:
     if rows <= 16:
-        small = grid(tiles.experts, (32,), (16,), depths, (2,), (3, 5))
-        return small + grid(tiles.experts, (64, 128), (16,), depths, (4,), (3, 5))
-    return grid(tiles.experts, (64, 128), (64, 128), (128,), (4,), (3,)) + grid(
-        tiles.experts, (128, 256), (128,), (128,), (8,), (3, 4)
-    )
+        tokens = (8, 16) if rows <= 4 else (16, 32)
+        small = grid(tiles.experts, (16,), tokens, depths, (1,), (3, 4))
+        small += grid(tiles.experts, (32,), tokens, depths, (2,), (3, 4))
+        return small + grid(tiles.experts, (64,), tokens, depths, (4,), (3,))
+    middle = grid(tiles.experts, (64, 128), (32, 64, 128), depths[:1], (4,), (3,))
+    return middle + grid(tiles.experts, (128, 256), (64, 128), (128,), (8,), (3,))
 
 
 def attentions(heads: int) -> list[tiles.Tile]:
-    some = grid(tiles.attention, (16,), (16, 32, 64), (4,), (1, 2, 3))
-    some += grid(tiles.attention, (16,), (64,), (8,), (2, 3))
-    if heads > 16:
-        some = some[3:6] + grid(tiles.attention, (32,), (32, 64), (4, 8), (2,))
-        some += grid(tiles.attention, (64,), (32, 64), (8,), (1, 2, 3))
-    return some
+    if heads == 16:
+        return grid(tiles.attention, (16,), (32, 64), (4, 8), (2, 3))
+    some = grid(tiles.attention, (16, 32), (32, 64), (4,), (2,))
+    return some + grid(tiles.attention, (64,), (32, 64), (8,), (1, 2, 3))
+
+
+def pageds(heads: int) -> list[tiles.Tile]:
+    return [tile | {"resident": count} for tile in attentions(heads) for count in (1, 2, 4)]
 
 
 _LINEAR_SHAPES = {
-    "linear_narrow": [(1536, 4096, "fp8"), (2048, 4096, "bf16"), (256, 4096, "bf16")],
+    "linear_narrow": [
+        (1536, 4096, "fp8"),
+        (2048, 4096, "fp8"),
+        (2048, 4096, "bf16"),
+        (256, 4096, "bf16"),
+    ],
     "linear_medium": [(4096, 8192, "fp8"), (4096, 2048, "fp8")],
-    "linear_wide": [(32768, 1024, "fp8"), (8192, 4096, "fp8"), (16384, 4096, "fp8")],
+    "linear_wide": [(8192, 4096, "fp8"), (8192, 1024, "fp8")],
+    "linear_widest": [(32768, 1024, "fp8"), (16384, 4096, "fp8")],
 }
 _LOGITS = ((64, 128, 256), (4, 8), (2, 3))
 PLAN: list[tuple[str, w.Workload, list[tiles.Tile]]] = [
@@ -70,21 +81,20 @@ PLAN: list[tuple[str, w.Workload, list[tiles.Tile]]] = [
         (kernel, w.linear(tokens, *shape), linears(tokens))
         for kernel, shapes in _LINEAR_SHAPES.items()
         for shape in shapes
-        for tokens in (1, 64, 256)
+        for tokens in (8, 32, 64, 256)
     ),
     *(
         (kernel, w.experts(tokens, kind), experts(tokens * 6 // 32, depths))
-        for kernel, kind, depths in (("experts_fp4", "fp4", (128, 256)), ("experts", "fp8", (128,)))
-        for tokens in (1, 64, 4096)
+        for kernel, kind, depths in (("experts_fp4", "fp4", (256,)), ("experts", "fp8", (128,)))
+        for tokens in (1, 8, 64, 160, 512)
     ),
-    *(
-        ("paged_attention", w.sparse_decode(*shape), attentions(shape[1]))
-        for shape in ((1, 16), (64, 16), (448, 16), (1, 64, 512), (8, 128), (64, 128))
-    ),
+    *(("paged_few_heads", w.sparse_decode(t, 16), pageds(16)) for t in (1, 8, 64, 448)),
+    *(("paged_many_heads", w.sparse_decode(t, 64, 512), pageds(64)) for t in (1, 8, 64, 448)),
+    *(("paged_many_heads", w.sparse_decode(t, 128), pageds(128)) for t in (8, 64)),
     *(("gathered_attention", w.sparse_prefill(4096, h), attentions(h)) for h in (16, 128)),
     *(
         ("decode_logits", w.decode_indexer(*shape, False), grid(tiles.logits, (1,), *_LOGITS))
-        for shape in ((1, 262144), (64, 8192))
+        for shape in ((1, 8192), (1, 262144), (64, 8192))
     ),
     (
         "prefill_logits",
@@ -92,8 +102,8 @@ PLAN: list[tuple[str, w.Workload, list[tiles.Tile]]] = [
         grid(tiles.logits, (1, 2, 4), (64, 128), (4, 8), (3,)),
     ),
     *(
-        ("mhc", w.mhc(tokens), grid(tiles.mhc, (16, 32, 64), (32, 64, 128), (4,), stages))
-        for tokens, stages in ((1, (1,)), (64, (1,)), (4096, (1, 3)))
+        ("mhc", w.mhc(tokens), grid(tiles.mhc, (16, 32), (32, 64), (2, 4), stages))
+        for tokens, stages in ((1, (1,)), (64, (1, 2)), (4096, (2, 3)))
     ),
 ]
 

@@ -4,11 +4,13 @@ vLLM is imported inside each function, so that an unsupported release gets our m
 rather than an import error.
 """
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
 from typing import Any
+from unittest import mock
 
 from vllm_dsv4_rocm.errors import SetupError
 
@@ -75,3 +77,16 @@ def keep_shared_expert_on_main_stream(runner: Any) -> None:
     """
     if runner.shared_experts is not None:
         runner.shared_experts._stream = None
+
+
+@contextlib.contextmanager
+def rocm_kernels_on_cuda() -> Iterator[None]:
+    """For benchmarks: on an NVIDIA GPU, have vLLM's ROCm ops choose as they do on gfx942."""
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.ops import rocm_aiter_mla_sparse
+
+    with contextlib.ExitStack() as patches:
+        if current_platform.is_cuda():
+            switches = {"_ON_GFX942": True, "_USE_FUSED_PAGED_MQA_LOGITS": True}
+            patches.enter_context(mock.patch.multiple(rocm_aiter_mla_sparse, **switches))
+        yield

@@ -45,7 +45,7 @@ AMD_TARGETS = {
     )
 }
 HOPPER = Target("sm_90", 132, tiles.HOPPER, "ocp", True, lds_bytes=227 * 1024)
-INTERPRETER = Target("interpreter", 2, tiles.INTERPRETER)
+INTERPRETER = Target("interpreter", 4, tiles.INTERPRETER)
 
 
 @functools.cache

@@ -55,12 +55,18 @@ def saturate(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def _fp4_plane(words, PLANE: tl.constexpr):
-    """Nibbles PLANE and PLANE + 4 of each word as FP16, 2**14 times too small."""
-    size = words >> 3 if PLANE == 3 else words << (9 - 4 * PLANE)
-    bits = (size & 0x0E000E00) | ((words << (12 - 4 * PLANE)) & -0x7FFF8000)
-    halves = tl.join(bits.to(tl.int16), (bits >> 16).to(tl.int16))
-    return tl.reshape(halves, (words.shape[0], 2 * words.shape[1])).to(tl.float16, bitcast=True)
+def _fp4_plane(words, scale, PLANE: tl.constexpr):
+    """Nibbles PLANE and PLANE + 4 of each word, times `scale` / 2**14, as FP16."""
+    # Make each byte the top half of an FP16: its sign stays and its size moves down three
+    # places. Two planes share this step.
+    signs = words if PLANE % 2 else words << 4
+    sizes = words >> 3 if PLANE % 2 else words << 1
+    bytes_ = signs ^ ((signs ^ sizes) & 0x0E0E0E0E)
+    bits = (bytes_ if PLANE // 2 else bytes_ << 8) & -0x71FF7200
+    # In this order NVIDIA's assembler pairs the two products without swapping halves.
+    high = (bits >> 16).to(tl.int16).to(tl.float16, bitcast=True) * scale
+    low = bits.to(tl.int16).to(tl.float16, bitcast=True) * scale
+    return tl.reshape(tl.join(low, high), (words.shape[0], 2 * words.shape[1]))
 
 
 @triton.jit
@@ -80,18 +86,19 @@ def _fp4_product(
         words = tl.load(word_ptrs + step * (DEPTH // 8))
         exponents = tl.load(scale_ptrs + step * GROUPS).to(tl.int32)
         scale = (tl.maximum(exponents - top + 30, 0) << 10).to(tl.int16)
-        scale = tl.broadcast_to(scale.to(tl.float16, bitcast=True)[:, :, None], (ROWS, GROUPS, 8))
-        scale = tl.reshape(scale, (ROWS, DEPTH // 4))
+        scale = tl.broadcast_to(scale.to(tl.float16, bitcast=True)[:, :, None], (ROWS, GROUPS, 4))
+        scale = tl.reshape(scale, (ROWS, DEPTH // 8))
         for plane in tl.static_range(4):
             x = tl.load(x_ptrs + plane * (INPUTS // 4) + step * (DEPTH // 4), live, 0.0)
-            acc = tl.dot(_fp4_plane(words, plane) * scale, x, acc)
+            acc = tl.dot(_fp4_plane(words, scale, plane), x, acc)
     return acc * 0.5 * quant.power_of_two(top)
 
 
 @triton.jit
 def _product(
     w_ptr, scale_ptr, peak_ptr, row, x_ptrs, live, acc,
-    INPUTS: tl.constexpr, KIND: tl.constexpr, CASTS: tl.constexpr, DEPTH: tl.constexpr,
+    INPUTS: tl.constexpr, KIND: tl.constexpr, CASTS: tl.constexpr,
+    DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Weight rows [ROWS, 1], counted over all experts, times staged rows [1, TOKENS]."""
     k = tl.arange(0, DEPTH)
@@ -100,7 +107,7 @@ def _product(
         w_ptrs = w_ptr + row * (INPUTS // 2)
         acc = _fp4_product(w_ptrs, scale_ptrs, peak_ptr + row, x_ptrs, live, acc, INPUTS, DEPTH)
     else:
-        for done in range(0, INPUTS, DEPTH):
+        for done in tl.range(0, INPUTS, DEPTH, num_stages=STAGES):
             x = tl.load(x_ptrs + done + k[:, None], live, 0.0)
             if KIND == _FP4_DOT:
                 at = row * INPUTS + done
@@ -123,7 +130,7 @@ def _grouped_kernel(
     experts, limit,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, KIND: tl.constexpr, CASTS: tl.constexpr,
     PLANES: tl.constexpr, EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     WIDTH: tl.constexpr = OUTPUTS if limit is None else OUTPUTS // 2
     COLUMNS: tl.constexpr = ROWS if limit is None else ROWS // 2
@@ -152,7 +159,7 @@ def _grouped_kernel(
         y = _product(
             w_ptr, scale_ptr, peak_ptr, expert.to(tl.int64) * OUTPUTS + row[:, None],
             x_ptr + source[None, :].to(tl.int64) * INPUTS, live[None, :],
-            tl.zeros((ROWS, TOKENS), tl.float32), INPUTS, KIND, CASTS, DEPTH,
+            tl.zeros((ROWS, TOKENS), tl.float32), INPUTS, KIND, CASTS, DEPTH, STAGES,
         )  # fmt: skip
         y = tl.trans(y)
         if limit is not None:

@@ -16,7 +16,8 @@ from dsv4_kernels.device import Target
 from dsv4_kernels.swiglu import swiglu, swiglu_reference, swiglu_tile
 
 _BLOCK = tl.constexpr(quant.FP8_BLOCK)
-_NARROW, _MEDIUM = 2048, 4096
+_SHAPES = {2048: "narrow", 4096: "medium", 8192: "wide"}
+"""The tile table's name for a matrix, by the most outputs that it has."""
 
 
 class Weight(NamedTuple):
@@ -51,6 +52,7 @@ def linear_reference(
 def _linear_kernel(
     x_ptr, x_stride, w_ptr, scale_ptr, out_ptr, tokens, outputs, inputs, group_rows, limit,
     CASTS: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, SLICES: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     # Weights lie on the M axis, which the matrix units want long. A matrix with few rows
     # still fills the GPU, in thin tiles whose warps each take a slice of the inputs.
@@ -73,7 +75,8 @@ def _linear_kernel(
         acc = tl.zeros((SLICES, ROWS, TOKENS), tl.float32)
     else:
         acc = tl.zeros((ROWS, TOKENS), tl.float32)
-    for step in range(0, inputs // _BLOCK, SLICES):
+    # Naming the stages here prefetches the scales too, not only what feeds the product.
+    for step in tl.range(0, inputs // _BLOCK, SLICES, num_stages=STAGES):
         w = tl.load(w_ptrs + step * _BLOCK)
         x = tl.load(x_ptrs + step * _BLOCK, live, 0.0)
         if scale_ptr is None:
@@ -136,7 +139,7 @@ def linear(
     blocked = groups > 1 or weight.scales is not None
     if inputs % quant.FP8_BLOCK or (blocked and outputs % (groups * quant.FP8_BLOCK)):
         raise ValueError(f"widths must be multiples of 128: {groups} of [{outputs}, {inputs}]")
-    shape = "narrow" if outputs <= _NARROW else "medium" if outputs <= _MEDIUM else "wide"
+    shape = next((name for most, name in _SHAPES.items() if outputs <= most), "widest")
     tile = target.tile(f"linear_{shape}", len(x))
     if not tile:
         y = _through_blas(x, weight, groups, dtype, target)

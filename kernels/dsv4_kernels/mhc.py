@@ -19,7 +19,7 @@ STREAMS = tl.constexpr(4)
 _MIX = tl.constexpr(20)
 # A partial sum: up to 24 projections, and in the last place the row's sum of squares.
 _SUMS = tl.constexpr(32)
-_MOST_SPLITS = 128
+_FEW_SPLITS, _MOST_SPLITS = 8, 128
 
 
 class MhcWeights(NamedTuple):
@@ -87,9 +87,13 @@ def _mix_kernel(
     for step in range(first, tl.minimum(first + steps, width // CHANNELS)):
         channel = step * CHANNELS + tl.arange(0, CHANNELS)
         at = token * STREAMS * width + channel[None, :]
-        old = ()
+        # Every load comes before the first store, which the compiler may not move them past.
+        old, weights = (), ()
         for i in tl.static_range(STREAMS):
             old += (tl.load(streams_ptr + at + i * width, live, 0.0),)
+            if projection_ptr is not None:
+                weight_ptrs = projection_ptr + (output * STREAMS + i) * width + channel[:, None]
+                weights += (tl.load(weight_ptrs, output < OUTPUTS, 0.0),)
         if y_ptr is not None:
             y = tl.load(y_ptr + token * width + channel[None, :], live, 0.0).to(tl.float32)
         for j in tl.static_range(STREAMS):
@@ -102,11 +106,9 @@ def _mix_kernel(
                 stream = tl.where(live, mixed, 0.0).to(tl.bfloat16)
                 tl.store(out_ptr + at + j * width, stream, live)
             if projection_ptr is not None:
-                weight_ptrs = projection_ptr + (output * STREAMS + j) * width + channel[:, None]
-                weight = tl.load(weight_ptrs, output < OUTPUTS, 0.0)
                 # Two BF16 products keep 16 bits of the float32 weight, on any matrix unit.
-                high = quant.exact_bf16(weight)
-                low = quant.exact_bf16(weight - high.to(tl.float32))
+                high = quant.exact_bf16(weights[j])
+                low = quant.exact_bf16(weights[j] - high.to(tl.float32))
                 sums = tl.dot(stream, high, tl.dot(stream, low, sums))
                 squares += stream.to(tl.float32) * stream.to(tl.float32)
     if projection_ptr is not None:
@@ -116,59 +118,82 @@ def _mix_kernel(
 
 
 @triton.jit
-def _total(sums_ptr, splits, first, COUNT: tl.constexpr, SPLITS: tl.constexpr):
-    split = tl.arange(0, SPLITS)[:, None]
-    at = split * _SUMS + first + tl.arange(0, COUNT)[None, :]
-    return tl.sum(tl.load(sums_ptr + at, split < splits, 0.0), 0)
+def _partials(
+    sums_ptrs, live, splits, FIRST: tl.constexpr, COUNT: tl.constexpr, SPLITS: tl.constexpr
+):
+    """[tokens, splits, COUNT] of the partial sums."""
+    split = tl.arange(0, SPLITS)[None, :, None]
+    at = split * _SUMS + FIRST + tl.arange(0, COUNT)[None, None, :]
+    return tl.load(sums_ptrs[:, None, None] + at, live[:, None, None] & (split < splits), 0.0)
 
 
 @triton.jit
 def _logits(
-    sums_ptr, splits, scale_ptr, base_ptr, gain,
+    sums_ptrs, live, splits, scale_ptr, base_ptr, width, eps,
     PART: tl.constexpr, COUNT: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
-    total = _total(sums_ptr, splits, PART * STREAMS, COUNT, SPLITS)
-    base = tl.load(base_ptr + PART * STREAMS + tl.arange(0, COUNT))
-    return total * gain * tl.load(scale_ptr + PART) + base
+    """[tokens, COUNT] logits of the pre weights, the post weights or the matrix."""
+    products = _partials(sums_ptrs, live, splits, PART * STREAMS, COUNT, SPLITS)
+    squares = _partials(sums_ptrs, live, splits, _SUMS - 1, 1, SPLITS)
+    base = tl.load(base_ptr + PART * STREAMS + tl.arange(0, COUNT))[None, :]
+    scale = tl.load(scale_ptr + PART)
+    gain = tl.rsqrt(tl.sum(squares, 1) / (STREAMS * width) + eps)
+    return tl.sum(products, 1) * gain * scale + base
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
+def _normalize(matrix, eps, AXIS: tl.constexpr):
+    # One instruction, where a division is a dozen, and forty of these run end to end.
+    root = tl.rsqrt(tl.sum(matrix, AXIS, keep_dims=True) + eps)
+    return matrix * root * root
+
+
+@triton.jit(do_not_specialize=["tokens", "splits"])
 def _gate_kernel(
     streams_ptr, sums_ptr, scale_ptr, base_ptr, norm_ptr, norm_eps, eps, iterations,
-    x_ptr, mix_ptr, width, splits, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
+    x_ptr, mix_ptr, tokens, width, splits,
+    BLOCK: tl.constexpr, SPLITS: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    sums_ptr += token * splits * _SUMS
-    stream = tl.arange(0, STREAMS)
-    squares = _total(sums_ptr, splits, _SUMS - 1, 1, SPLITS)
-    gain = tl.rsqrt(squares / (STREAMS * width) + norm_eps)
-    if tl.program_id(1) == 0:
+    # Sinkhorn is a long serial chain, so it runs in programs of its own, which start first.
+    chains = tl.num_programs(0) - tokens
+    stream = tl.arange(0, STREAMS)[None, :]
+    if tl.program_id(0) >= chains:
+        token = (tl.program_id(0) - chains).to(tl.int64)
         channel = tl.arange(0, BLOCK)
         inside = channel < width
-        pre = tl.sigmoid(_logits(sums_ptr, splits, scale_ptr, base_ptr, gain, 0, 4, SPLITS)) + eps
+        streams_ptr += token * STREAMS * width
+        values = ()
+        for i in tl.static_range(STREAMS):
+            values += (tl.load(streams_ptr + i * width + channel, inside, 0.0),)
+        if norm_ptr is not None:
+            norm = tl.load(norm_ptr + channel, inside, 0.0)
+        one = token + tl.arange(0, 1)
+        pre = _logits(
+            sums_ptr + one * splits * _SUMS, one < tokens, splits, scale_ptr, base_ptr,
+            width, norm_eps, 0, STREAMS, SPLITS,
+        )  # fmt: skip
+        pre = tl.sigmoid(pre) + eps
         x = tl.zeros((BLOCK,), tl.float32)
         for i in tl.static_range(STREAMS):
-            values = tl.load(streams_ptr + (token * STREAMS + i) * width + channel, inside, 0.0)
-            x += tl.sum(tl.where(stream == i, pre, 0.0)) * values.to(tl.float32)
+            x += tl.sum(tl.where(stream == i, pre, 0.0)) * values[i].to(tl.float32)
         if norm_ptr is not None:
             x = x.to(tl.bfloat16).to(tl.float32)
-            x *= tl.rsqrt(tl.sum(x * x) / width + norm_eps)
-            x *= tl.load(norm_ptr + channel, inside, 0.0).to(tl.float32)
+            x *= tl.rsqrt(tl.sum(x * x) / width + norm_eps) * norm.to(tl.float32)
         tl.store(x_ptr + token * width + channel, x, inside)
     elif mix_ptr is not None:
-        # Sinkhorn is a long serial chain, so it has a program to itself.
-        post = _logits(sums_ptr, splits, scale_ptr, base_ptr, gain, 1, 4, SPLITS)
-        matrix = _logits(sums_ptr, splits, scale_ptr, base_ptr, gain, 2, 16, SPLITS)
-        matrix = tl.reshape(matrix, (STREAMS, STREAMS))
-        matrix = tl.exp(matrix - tl.max(matrix, 1)[:, None])
-        matrix = matrix / tl.sum(matrix, 1)[:, None] + eps
-        matrix /= tl.sum(matrix, 0)[None, :] + eps
+        some = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+        live, sums_ptrs = some < tokens, sums_ptr + some * splits * _SUMS
+        post = _logits(sums_ptrs, live, splits, scale_ptr, base_ptr, width, norm_eps, 1, 4, SPLITS)
+        flat = _logits(sums_ptrs, live, splits, scale_ptr, base_ptr, width, norm_eps, 2, 16, SPLITS)
+        matrix = tl.reshape(flat, (TOKENS, STREAMS, STREAMS))
+        matrix = tl.exp(matrix - tl.max(matrix, 2, keep_dims=True))
+        matrix = _normalize(_normalize(matrix, 0.0, 2) + eps, eps, 1)
         for _ in range(iterations - 1):
-            matrix /= tl.sum(matrix, 1)[:, None] + eps
-            matrix /= tl.sum(matrix, 0)[None, :] + eps
-        mix_ptr += token * _MIX
-        tl.store(mix_ptr + stream, 2 * tl.sigmoid(post))
-        tl.store(mix_ptr + STREAMS + stream[:, None] * STREAMS + stream[None, :], matrix)
+            matrix = _normalize(_normalize(matrix, eps, 2), eps, 1)
+        mix_ptrs = mix_ptr + some[:, None] * _MIX
+        tl.store(mix_ptrs + stream, 2 * tl.sigmoid(post), live[:, None])
+        entry = STREAMS + tl.arange(0, STREAMS * STREAMS)[None, :]
+        tl.store(mix_ptrs + entry, tl.reshape(matrix, flat.shape), live[:, None])
 
 
 def _mix(
@@ -206,8 +231,10 @@ def mhc_step(
     tokens, _, width = streams.shape
     x = streams.new_empty(tokens, width)
     mix = None if len(weights.base) == STREAMS.value else sums.new_empty(tokens, _MIX.value)
-    _gate_kernel[tokens, 1 if mix is None else 2](
-        streams, sums, *weights[1:], x, mix, width, sums.shape[1],
-        triton.next_power_of_2(width), _MOST_SPLITS, num_warps=8,
+    most, together = (_FEW_SPLITS, 16) if sums.shape[1] <= _FEW_SPLITS else (_MOST_SPLITS, 1)
+    chains = 0 if mix is None else triton.cdiv(tokens, together)
+    _gate_kernel[(chains + tokens,)](
+        streams, sums, *weights[1:], x, mix, tokens, width, sums.shape[1],
+        triton.next_power_of_2(width), most, together, num_warps=8,
     )  # fmt: skip
     return x, Residual(streams, mix)

@@ -4,10 +4,7 @@ import functools
 
 import torch
 
-from vllm_dsv4_rocm.checkpoint.oracle import Oracle
-
-# BF16 activations and the FP8 caches give a mean of about 0.01, on scores whose spread is 1.
-MEAN_ERROR = 0.025
+from vllm_dsv4_rocm.checkpoint.oracle import MEAN_ERROR, Oracle
 
 oracle = functools.cache(Oracle)
 

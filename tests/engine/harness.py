@@ -1,5 +1,6 @@
 """Run a function against a real vLLM engine, in a process of its own."""
 
+import contextlib
 import os
 import pickle
 import signal
@@ -64,10 +65,8 @@ class Engine:
 
 def stop(process):
     """End a process that was started in a new session, and its children."""
-    try:
+    with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-    except ProcessLookupError:
-        pass
     process.wait()
 
 

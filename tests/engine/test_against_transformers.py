@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.engine.agreement import MEAN_ERROR, assert_agrees, errors
+from tests.engine.agreement import assert_agrees, errors
 from tests.engine.harness import Engine, in_engine, prompt
 from vllm_dsv4_rocm import settings
+from vllm_dsv4_rocm.checkpoint.oracle import MEAN_ERROR
 from vllm_dsv4_rocm.scoring import score
 
 REPLY = 8

@@ -50,7 +50,8 @@ class Ceilings(NamedTuple):
 
 def ceilings() -> Ceilings:
     source = torch.randn(1 << 28, device="cuda")
-    copy = functools.partial(torch.empty_like(source).copy_, source)
+    # A kernel, since a graph gives plain copies to a slower engine.
+    copy = functools.partial(torch.neg, source, out=torch.empty_like(source))
     side = 8192
     matrix = torch.randn(side, side, dtype=torch.bfloat16, device="cuda")
     product = functools.partial(torch.mm, matrix, matrix.T)

@@ -14,6 +14,10 @@ from safetensors.torch import load_file, save_file
 from dsv4_kernels import quant
 from vllm_dsv4_rocm.checkpoint.spec import read_json
 
+MEAN_ERROR = 0.025
+"""The most that the tiny model's log-probabilities may differ on average. Their spread is 1,
+and BF16 activations with FP8 caches give about 0.01."""
+
 
 def plain_tensors(folder: Path) -> dict[str, torch.Tensor]:
     """A one-file checkpoint's tensors with every matrix dequantised, and no scales."""

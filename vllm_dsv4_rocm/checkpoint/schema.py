@@ -21,10 +21,19 @@ FP4 = ("I8", "U8")
 FP4_SCALE = ("F8_E8M0", "U8")
 IDS = ("I64", "I32")
 
+ITEM_BYTES = {
+    **dict.fromkeys(("F8_E4M3", "F8_E8M0", "I8", "U8"), 1),
+    **{"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8},
+}
+
 
 class Entry(NamedTuple):
     dtypes: tuple[str, ...]
     shape: tuple[int, ...]
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtypes[0]]
 
     def mismatch(self, name: str, dtype: str, shape: Sequence[int]) -> str | None:
         """A sentence on how a stored tensor differs from this entry, if it does."""

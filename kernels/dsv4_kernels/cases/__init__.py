@@ -102,6 +102,7 @@ CASES = [
     plain(dense.mhc_step, "first", 18, 128, first=True),
     plain(dense.mhc_step, "head", 3, 256, head=True),
     plain(dense.mhc_step, "long, with no norm", 260, 128, head=True, norm=False),
+    plain(dense.mhc_step, "many splits", 2, 1280),
     plain(dense.mhc_step, "empty", 0, 128),
     plain(dense.mhc_post, "ragged", 19, 384),
     plain(dense.linear, "FP8", "fp8", 3, 256, 1024),

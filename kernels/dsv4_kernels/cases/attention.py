@@ -2,8 +2,8 @@
 
 import torch
 
-from dsv4_kernels import quant
-from dsv4_kernels.batch import END
+from dsv4_kernels import cache_layout, quant
+from dsv4_kernels.batch import END, REQUEST
 from dsv4_kernels.cache_layout import HEAD, INDEX_HEAD
 from dsv4_kernels.cases.case import BF16, EXACT, FLOAT32, FP8, FP8_SUMS, Call, Draw, Observed
 from dsv4_kernels.cases.scene import Scene, observe_rows
@@ -75,8 +75,13 @@ def index_logits(scene: Scene, heads: int) -> Call:
     width = max(scene.lengths) // 4
 
     def observe(logits: torch.Tensor) -> dict[str, Observed]:
-        seen = torch.arange(width, device=spans.device) < spans[:, END.value, None] // 4
-        return {"logits": Observed(torch.where(seen, logits[:, :width], 0), FP8_SUMS)}
+        rows = torch.arange(width, device=spans.device)
+        slots = keys.slots_of(spans[:, REQUEST.value, None], rows[None])
+        scales = cache_layout.parts(keys.data)[1].view(torch.float32)[..., 0].flatten()
+        # In units of each key's scale: a sum's error follows its terms, however they cancel.
+        scaled = logits[:, :width] / scales[slots]
+        seen = rows < spans[:, END.value, None] // 4
+        return {"logits": Observed(torch.where(seen, scaled, 0), FP8_SUMS)}
 
     shared = scene.batch.runs[0].request is not None if scene.tokens else False
     return Call((query, keys, spans, width, shared), observe)

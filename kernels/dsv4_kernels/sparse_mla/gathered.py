@@ -33,13 +33,16 @@ def _gather_kernel(
 def _attend(q, acc, peak, total, rows_ptr, picks_ptr, count, seen, KEYS: tl.constexpr):
     """Take in the first `count` of `seen` rows, or those that as many picks name."""
     for done in range(0, count, KEYS):
-        i = done + tl.arange(0, KEYS)
-        row = i if picks_ptr is None else tl.load(picks_ptr + i, i < count, -1)
-        live = row.to(tl.uint32) < seen.to(tl.uint32)
         # Spare lanes repeat the last row, which is cheaper than a mask.
-        row = tl.minimum(row.to(tl.uint32), (seen - 1).to(tl.uint32))
+        row = tl.minimum(done + tl.arange(0, KEYS), count - 1)
+        picked = None
+        if picks_ptr is not None:
+            row = tl.load(picks_ptr + row)
+            picked = (row >= 0) & (row < seen)
+            row = tl.minimum(row.to(tl.uint32), (seen - 1).to(tl.uint32))
         kv = tl.load(rows_ptr + row[:, None].to(tl.int64) * HEAD + tl.arange(0, HEAD)[None, :])
-        shares, fade, peak, total = softmax.advance(tl.dot(q, tl.trans(kv)), live, peak, total)
+        scores = tl.dot(q, tl.trans(kv))
+        shares, fade, peak, total = softmax.advance(scores, count - done, picked, peak, total)
         acc = tl.dot(shares, kv, acc * fade)
     return acc, peak, total
 

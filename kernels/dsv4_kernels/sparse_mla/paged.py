@@ -25,20 +25,18 @@ def _attend(
 ):  # fmt: skip
     """Take in one cache's rows from `start` to `stop`, or the rows that those picks name."""
     for done in range(start, stop, KEYS):
-        rows = done + tl.arange(0, KEYS)
-        live = rows < stop
-        if picks_ptr is None:
-            rows = tl.minimum(rows, stop - 1)
-        else:
-            rows = tl.load(picks_ptr + rows, live, -1)
-            live = (rows >= 0) & (rows < seen)
-            rows = tl.where(live, rows, 0)
+        rows = tl.minimum(done + tl.arange(0, KEYS), stop - 1)
+        picked = None
+        if picks_ptr is not None:
+            rows = tl.load(picks_ptr + rows)
+            picked = (rows >= 0) & (rows < seen)
+            rows = tl.where(picked, rows, 0)
         page_ptrs = cache_layout.page_of(cache_ptr, stride, table_ptr, rows, ROWS)
         kv = cache_layout.load_kv(page_ptrs, rows, ROWS, FNUZ, CASTS)
         scores = tl.zeros((peak.shape[0], KEYS), tl.float32)
         for i in tl.static_range(_TILES):
             scores = tl.dot(q[i], tl.trans(kv[i]), scores)
-        shares, fade, peak, total = softmax.advance(scores, live, peak, total)
+        shares, fade, peak, total = softmax.advance(scores, stop - done, picked, peak, total)
         updated = ()
         for i in tl.static_range(_TILES):
             updated += (tl.dot(shares, kv[i], acc[i] * fade),)
@@ -118,21 +116,23 @@ def _paged_kernel(
 @triton.jit(do_not_specialize=["start", "splits"], do_not_specialize_on_alignment=["positions_ptr"])
 def _merge_kernel(
     parts_ptr, states_ptr, sinks_ptr, positions_ptr, angles_ptr, out_ptr, out_stride,
-    start, splits, SPLITS: tl.constexpr,
+    start, splits, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     local, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     split = tl.arange(0, SPLITS)
     part = (local * tl.num_programs(1) + head) * splits + split
     peaks = tl.load(states_ptr + 2 * part, split < splits, softmax.FLOOR)
     totals = tl.load(states_ptr + 2 * part + 1, split < splits, 0.0)
-    channel = tl.arange(0, HEAD)[None, :]
+    channel = tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)[None, :]
     parts = tl.load(parts_ptr + part[:, None] * HEAD + channel, (split < splits)[:, None], 0.0)
+    position, sink = tl.load(positions_ptr + start + local), tl.load(sinks_ptr + head)
     peak = tl.max(peaks)
     fade = tl.exp2(peaks - peak)
-    gain = softmax.final_gain(peak, tl.sum(totals * fade), tl.load(sinks_ptr + head))
+    gain = softmax.final_gain(peak, tl.sum(totals * fade), sink)
     # A split with no keys wrote no part.
     y = tl.sum(tl.where(totals[:, None] > 0, parts * fade[:, None], 0.0), 0)[None, :] * gain
-    y = rope.rotate_tile(y, angles_ptr, tl.load(positions_ptr + start + local), True)
+    if tl.program_id(2) == HEAD // WIDTH - 1:
+        y = rope.rotate_tile(y, angles_ptr, position, True)
     tl.store(out_ptr + (start + local) * out_stride + head * HEAD + channel, y)
 
 
@@ -141,10 +141,10 @@ def attend_paged(
 ) -> None:
     q, sinks, positions, angles = queries
     tokens, heads = run.stop - run.start, len(sinks)
-    tile = target.tile("paged_attention", heads)
+    tile = dict(target.tile("paged_few_heads" if heads < 64 else "paged_many_heads", tokens))
     programs = tokens * triton.cdiv(heads, tile["HEADS"])
     tiles = triton.cdiv(batch.window + keys.most_compressed(run), tile["KEYS"])
-    resident = target.compute_units * max(1, 64 // tile["HEADS"])
+    resident = target.compute_units * tile.pop("resident")
     splits = max(1, min(_MOST_SPLITS, tiles, resident // programs))
     parts = states = None
     if splits > 1:
@@ -160,7 +160,8 @@ def attend_paged(
         0 if keys.picks is None else keys.picks.shape[1], target.fp8_casts, **tile,
     )  # fmt: skip
     if splits > 1:
-        _merge_kernel[tokens, heads](
+        most, width = (8, HEAD.value) if splits <= 8 else (_MOST_SPLITS, 128)
+        _merge_kernel[tokens, heads, HEAD.value // width](
             parts, states, sinks, positions, angles, out, out.stride(0), run.start, splits,
-            4 if splits <= 4 else _MOST_SPLITS,
+            most, width,
         )  # fmt: skip

@@ -14,9 +14,18 @@ FLOOR = tl.constexpr(-1e30)
 
 
 @triton.jit
-def advance(scores, live, peak, total):
-    """Take in [heads, keys] scores: their shares, the fade of all before, the new state."""
-    scores = tl.where(live[None, :], scores * SCALE, -float("inf"))
+def advance(scores, remaining, picked, peak, total):
+    """Take in [heads, keys] scores: their shares, the fade of all before, the new state.
+
+    Only the first `remaining` keys count, and of those only the `picked` ones, if given.
+    """
+    # A branch also hides the second product from Triton, which would otherwise make
+    # every group of four warps compute all of the first.
+    if remaining < scores.shape[1]:
+        scores = tl.where(tl.arange(0, scores.shape[1])[None, :] < remaining, scores, -float("inf"))
+    if picked is not None:
+        scores = tl.where(picked[None, :], scores, -float("inf"))
+    scores *= SCALE
     higher = tl.maximum(peak, tl.max(scores, 1))
     fade = tl.exp2(peak - higher)
     shares = tl.exp2(scores - higher[:, None])

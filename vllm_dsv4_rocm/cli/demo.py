@@ -1,0 +1,71 @@
+"""Generate from a tiny random checkpoint in the real vLLM engine, and check the result."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from vllm_dsv4_rocm import compat, cpu, settings
+from vllm_dsv4_rocm.cli.support import use_best_device
+from vllm_dsv4_rocm.errors import SetupError
+
+# Long enough to fill the window, compress rows at both ratios, and make the indexer choose.
+_PROMPT = "A plugin that serves DeepSeek-V4 on AMD GPUs should prove that it is right. " * 7
+_REPLY = 16
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--verbose", action="store_true", help="show vLLM's log")
+
+
+def _prepare(verbose: bool) -> str:
+    compat.require_supported_vllm()
+    if not settings.load().enable:
+        raise SetupError("The demo shows the plugin. Unset VLLM_DSV4_ROCM_ENABLE.")
+    device = use_best_device()
+    # In this process, so that we can ask the model what it is.
+    os.environ.update(cpu.LOCAL_ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0", HF_HUB_OFFLINE="1")
+    if not verbose:
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    return device
+
+
+def run(args: argparse.Namespace) -> int:
+    from rich.console import Console
+    from rich.table import Table
+
+    console = Console(highlight=False, markup=False, soft_wrap=True)
+    device = _prepare(args.verbose)
+    console.print(f"Starting vLLM on {device} with a tiny DeepSeek-V4. This takes about a minute.")
+    from vllm import LLM
+
+    from vllm_dsv4_rocm import backends
+    from vllm_dsv4_rocm.checkpoint import oracle, tiny
+    from vllm_dsv4_rocm.scoring import score
+
+    with tempfile.TemporaryDirectory() as folder:
+        tiny.write(Path(folder), tiny.config())
+        llm = LLM(
+            folder, max_model_len=1024, max_num_seqs=4, max_num_batched_tokens=512,
+            kv_cache_memory_bytes=1 << 28, gpu_memory_utilization=0.05, use_tqdm_on_load=False,
+        )  # fmt: skip
+        tokenizer = llm.get_tokenizer()
+        (scored,) = score(llm, [tokenizer.encode(_PROMPT)], _REPLY)
+        expected = oracle.Oracle(Path(folder)).logprobs(scored.tokens)
+    (model,) = llm.apply_model(type)
+    error = float((scored.logprobs - expected).abs().mean())
+    table = Table("op", "backend", "reason")
+    for row in backends.runtime().rows():
+        table.add_row(*row)
+    console.print(f"Model class: {model.__module__}.{model.__name__}", table, sep="\n")
+    console.print("The weights are random, so the text is nonsense:")
+    console.print(f"  {tokenizer.decode(scored.tokens[-_REPLY:])!a}")
+    console.print(
+        f"Mean log-probability error against transformers, over {len(expected)} tokens: "
+        f"{error:.4f} (limit {oracle.MEAN_ERROR}; the scores' spread is {expected.std():.2f})"
+    )
+    if not error < oracle.MEAN_ERROR:
+        raise SetupError("The engine disagrees with transformers. Run `dsv4-rocm doctor`.")
+    return 0
