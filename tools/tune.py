@@ -35,12 +35,9 @@ def grid(make, *axes) -> list[tiles.Tile]:
 def linears(tokens: int) -> list[tiles.Tile]:
     if tokens <= 16:
         thin = grid(tiles.linear, (16, 32), (8, 16), (4,), (4,), (3, 5))
-        thin += grid(tiles.linear, (16,), (8, 16), (8,), (8,), (3,))
         return thin + grid(tiles.linear, (64,), (16,), (1,), (4,), (4, 6))
-    thin = grid(tiles.linear, (32,), (16, 32), (4,), (4, 8), (3,))
-    thin += grid(tiles.linear, (32,), (16, 32), (8,), (8,), (2,))
-    broad = grid(tiles.linear, (64,), (16, 32, 64), (1,), (4,), (4, 6))
-    return [*thin, *broad, tiles.linear(128, 128, 1, 8, 4), tiles.BLAS]
+    broad = grid(tiles.linear, (64,), (32, 64), (1,), (4,), (3, 4), (1, 2, 4, 8))
+    return [tiles.linear(32, 16, 4, 4, 3), *broad, tiles.linear(128, 128, 1, 8, 4), tiles.BLAS]
 
 
 def experts(rows: int, depths: tuple[int, ...]) -> list[tiles.Tile]:
@@ -65,23 +62,19 @@ def pageds(heads: int) -> list[tiles.Tile]:
 
 
 _LINEAR_SHAPES = {
-    "linear_narrow": [
-        (1536, 4096, "fp8"),
-        (2048, 4096, "fp8"),
-        (2048, 4096, "bf16"),
-        (256, 4096, "bf16"),
-    ],
+    "linear_bf16": [(2048, 4096, "bf16"), (256, 4096, "bf16")],
+    "linear_narrow": [(1536, 4096, "fp8"), (2048, 4096, "fp8")],
     "linear_medium": [(4096, 8192, "fp8"), (4096, 2048, "fp8")],
     "linear_wide": [(8192, 4096, "fp8"), (8192, 1024, "fp8")],
     "linear_widest": [(32768, 1024, "fp8"), (16384, 4096, "fp8")],
 }
-_LOGITS = ((64, 128, 256), (4, 8), (2, 3))
+_LOGITS = ((64, 128), (4,), (2, 3, 5))
 PLAN: list[tuple[str, w.Workload, list[tiles.Tile]]] = [
     *(
         (kernel, w.linear(tokens, *shape), linears(tokens))
         for kernel, shapes in _LINEAR_SHAPES.items()
         for shape in shapes
-        for tokens in (8, 32, 64, 256)
+        for tokens in (8, 32, 64, 128)
     ),
     *(
         (kernel, w.experts(tokens, kind), experts(tokens * 6 // 32, depths))
@@ -89,17 +82,21 @@ PLAN: list[tuple[str, w.Workload, list[tiles.Tile]]] = [
         for tokens in (1, 8, 64, 160, 512)
     ),
     *(("paged_few_heads", w.sparse_decode(t, 16), pageds(16)) for t in (1, 8, 64, 448)),
-    *(("paged_many_heads", w.sparse_decode(t, 64, 512), pageds(64)) for t in (1, 8, 64, 448)),
+    *(("paged_many_heads", w.sparse_decode(t, 64, 512), pageds(64)) for t in (1, 8, 64)),
     *(("paged_many_heads", w.sparse_decode(t, 128), pageds(128)) for t in (8, 64)),
     *(("gathered_attention", w.sparse_prefill(4096, h), attentions(h)) for h in (16, 128)),
     *(
         ("decode_logits", w.decode_indexer(*shape, False), grid(tiles.logits, (1,), *_LOGITS))
-        for shape in ((1, 8192), (1, 262144), (64, 8192))
+        for shape in ((1, 8192), (1, 262144), (64, 8192), (64, 32768))
     ),
     (
         "prefill_logits",
         w.prefill_logits(2048, 8192),
-        grid(tiles.logits, (1, 2, 4), (64, 128), (4, 8), (3,)),
+        grid(tiles.logits, (2, 4), (64, 128), (4, 8), (3, 5)),
+    ),
+    *(
+        ("top_k", w.top_k(*shape), [{"num_warps": warps} for warps in (4, 8, 16, 32)])
+        for shape in ((1, 2052), (1, 8192), (8, 32768), (1, 262144), (4096, 2048), (2048, 8192))
     ),
     *(
         ("mhc", w.mhc(tokens), grid(tiles.mhc, (16, 32), (32, 64), (2, 4), stages))

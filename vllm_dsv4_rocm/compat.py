@@ -82,6 +82,8 @@ def keep_shared_expert_on_main_stream(runner: Any) -> None:
 @contextlib.contextmanager
 def rocm_kernels_on_cuda() -> Iterator[None]:
     """For benchmarks: on an NVIDIA GPU, have vLLM's ROCm ops choose as they do on gfx942."""
+    import torch
+    from vllm.model_executor.layers.fused_moe.experts import fused_batched_moe
     from vllm.platforms import current_platform
     from vllm.v1.attention.ops import rocm_aiter_mla_sparse
 
@@ -89,4 +91,7 @@ def rocm_kernels_on_cuda() -> Iterator[None]:
         if current_platform.is_cuda():
             switches = {"_ON_GFX942": True, "_USE_FUSED_PAGED_MQA_LOGITS": True}
             patches.enter_context(mock.patch.multiple(rocm_aiter_mla_sparse, **switches))
+            # The same question, asked in a way that PyTorch 2.11 understands too.
+            capturing = {"_is_capturing_or_compiling": torch.cuda.is_current_stream_capturing}
+            patches.enter_context(mock.patch.multiple(fused_batched_moe, **capturing))
         yield

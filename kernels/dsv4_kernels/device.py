@@ -44,7 +44,8 @@ AMD_TARGETS = {
         Target("gfx1201", 32, tiles.RDNA, "ocp"),
     )
 }
-HOPPER = Target("sm_90", 132, tiles.HOPPER, "ocp", True, lds_bytes=227 * 1024)
+# Hopper's FP8 product keeps about 14 bits of its sums, too few for the indexer's tolerance.
+HOPPER = Target("sm_90", 132, tiles.HOPPER, None, True, lds_bytes=227 * 1024)
 INTERPRETER = Target("interpreter", 4, tiles.INTERPRETER)
 
 

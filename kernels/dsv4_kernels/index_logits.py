@@ -61,7 +61,7 @@ def _logits_kernel(
     q_ptr, weights_ptr, cache_ptr, cache_stride, table_ptr, table_stride, spans_ptr,
     out_ptr, out_stride, tokens, heads,
     ROWS: tl.constexpr, DOT: tl.constexpr, CASTS: tl.constexpr, HEADS: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     first = tl.program_id(0).to(tl.int64) * QUERIES
     token = first + tl.arange(0, QUERIES)
@@ -84,15 +84,16 @@ def _logits_kernel(
     weights = tl.load(weights_ptr + row, used, 0.0)
     if DOT == "fnuz":
         weights *= 4.0  # Both operands are OCP bytes, read at half their value.
-    for done in range(start, tl.minimum(start + share, most), KEYS):
+    for done in tl.range(start, tl.minimum(start + share, most), KEYS, num_stages=STAGES):
         key = done + tl.arange(0, KEYS)
         live = key < most
         # Whole pages are read unmasked: a stale key spoils only its own column.
-        page = tl.minimum(key, most - 1)
+        page = done if ROWS % KEYS == 0 else tl.minimum(key, most - 1)
         page_ptrs = cache_layout.page_of(cache_ptr, cache_stride, table_ptr, page, ROWS)
-        k = tl.load((page_ptrs + key % ROWS * INDEX_HEAD)[:, None] + channel)
-        scale_ptrs = (page_ptrs + ROWS * INDEX_HEAD).to(tl.pointer_type(tl.float32)) + key % ROWS
-        scale = tl.load(scale_ptrs)
+        row_in_page = tl.arange(0, KEYS) % ROWS if KEYS % ROWS == 0 else key % ROWS
+        k = tl.load((page_ptrs + row_in_page * INDEX_HEAD)[:, None] + channel)
+        scale_ptrs = (page_ptrs + ROWS * INDEX_HEAD).to(tl.pointer_type(tl.float32))
+        scale = tl.load(scale_ptrs + row_in_page)
         if DOT == "fnuz":
             k = quant.without_negative_zero(k)
         scores = tl.maximum(tl.dot(_operand(k, DOT, CASTS), q), 0.0) * weights[None, :]

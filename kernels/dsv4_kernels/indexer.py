@@ -21,7 +21,7 @@ def choose_rows(
     index_logits: Callable[..., torch.Tensor],
     top_k: Callable[..., None],
 ) -> torch.Tensor:
-    """int32 [tokens, k]: each token's best request-local rows, ascending and then -1."""
+    """int32 [tokens, k]: each token's best request-local rows, and then -1."""
     picks = batch.spans.new_empty(len(batch.spans), k)
     for run in batch.runs:
         width = run.context // RATIO.value

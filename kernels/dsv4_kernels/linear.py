@@ -16,6 +16,7 @@ from dsv4_kernels.device import Target
 from dsv4_kernels.swiglu import swiglu, swiglu_reference, swiglu_tile
 
 _BLOCK = tl.constexpr(quant.FP8_BLOCK)
+_SUM_BLOCK = 512
 _SHAPES = {2048: "narrow", 4096: "medium", 8192: "wide"}
 """The tile table's name for a matrix, by the most outputs that it has."""
 
@@ -75,8 +76,9 @@ def _linear_kernel(
         acc = tl.zeros((SLICES, ROWS, TOKENS), tl.float32)
     else:
         acc = tl.zeros((ROWS, TOKENS), tl.float32)
+    part, steps = tl.program_id(2), inputs // _BLOCK // tl.num_programs(2)
     # Naming the stages here prefetches the scales too, not only what feeds the product.
-    for step in tl.range(0, inputs // _BLOCK, SLICES, num_stages=STAGES):
+    for step in tl.range(part * steps, (part + 1) * steps, SLICES, num_stages=STAGES):
         w = tl.load(w_ptrs + step * _BLOCK)
         x = tl.load(x_ptrs + step * _BLOCK, live, 0.0)
         if scale_ptr is None:
@@ -92,7 +94,17 @@ def _linear_kernel(
         first, outputs = first // 2, outputs // 2
     column = first + tl.arange(0, y.shape[1])[None, :]
     inside = (token[:, None] < tokens) & (column < outputs)
-    tl.store(out_ptr + token[:, None] * outputs + column, y, inside)
+    tl.store(out_ptr + (part * tokens + token[:, None]) * outputs + column, y, inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _sum_kernel(parts_ptr, out_ptr, tokens, outputs, PARTS: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    size = tokens * outputs
+    total = tl.zeros((BLOCK,), tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(parts_ptr + part * size + at, at < size)
+    tl.store(out_ptr + at, total, at < size)
 
 
 @triton.jit
@@ -140,14 +152,21 @@ def linear(
     if inputs % quant.FP8_BLOCK or (blocked and outputs % (groups * quant.FP8_BLOCK)):
         raise ValueError(f"widths must be multiples of 128: {groups} of [{outputs}, {inputs}]")
     shape = next((name for most, name in _SHAPES.items() if outputs <= most), "widest")
-    tile = target.tile(f"linear_{shape}", len(x))
+    tile = target.tile("linear_bf16" if weight.scales is None else f"linear_{shape}", len(x))
     if not tile:
         y = _through_blas(x, weight, groups, dtype, target)
         return y if limit is None else swiglu(y, limit)
-    tile = tile | {"SLICES": math.gcd(tile["SLICES"], inputs // quant.FP8_BLOCK)}
+    tile, blocks = dict(tile), inputs // quant.FP8_BLOCK
+    # Middling batches leave too few tiles to hide latency, so programs share the inputs too.
+    parts = math.gcd(tile.pop("parts"), blocks if limit is None else 1)
+    tile["SLICES"] = math.gcd(tile["SLICES"], blocks // parts)
     out = x.new_empty(len(x), outputs if limit is None else outputs // 2, dtype=dtype)
-    _linear_kernel[triton.cdiv(len(x), tile["TOKENS"]), triton.cdiv(outputs, tile["ROWS"])](
-        x, x.stride(0), weight.values, weight.scales, out, len(x), outputs, inputs,
+    sums = out if parts == 1 else out.new_empty(parts, *out.shape, dtype=torch.float32)
+    _linear_kernel[triton.cdiv(len(x), tile["TOKENS"]), triton.cdiv(outputs, tile["ROWS"]), parts](
+        x, x.stride(0), weight.values, weight.scales, sums, len(x), outputs, inputs,
         outputs // groups, limit, target.fp8_casts, **tile,
     )  # fmt: skip
+    if parts > 1:
+        grid = (triton.cdiv(out.numel(), _SUM_BLOCK),)
+        _sum_kernel[grid](sums, out, len(x), outputs, parts, _SUM_BLOCK)
     return out

@@ -1,18 +1,23 @@
-"""Compile launches for a GPU that is not there, and read what the compiler made.
+"""Compile launches without running them, even for an absent GPU, and read the result.
 
-Launches on CPU tensors pass through Triton's real specialisation, and stop before running.
+Launches pass through Triton's real specialisation, and stop before running.
 This needs a process without TRITON_INTERPRET, and uses Triton's private driver hooks.
 """
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 from unittest import mock
 
+from triton import AsyncCompileMode, FutureKernel
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
+
+_THREADS = 8
 
 
 class _AbsentGpu:
@@ -32,20 +37,32 @@ class _AbsentGpu:
 
 
 @contextlib.contextmanager
-def compiling_for(name: str) -> Iterator[dict[str, Any]]:
-    """Collect the distinct compiled kernels, by hash, of the launches in the block."""
-    built: dict[str, Any] = {}
-    launch = JITFunction.run
+def compiling_only() -> Iterator[dict[str, Any]]:
+    """Launches in the block compile side by side and never run, so their outputs are garbage.
 
-    def compile_only(function: Any, *args: Any, **options: Any) -> Any:
-        kernel = launch(function, *args, **options | {"warmup": True})
-        built[kernel.hash] = kernel
-        return kernel
+    On exit, the dictionary holds the distinct compiled kernels by hash.
+    """
+    built: dict[str, Any] = {}
+    kernels, launch = [], JITFunction.run
+
+    def compile_only(function: Any, *args: Any, **options: Any) -> None:
+        kernels.append(launch(function, *args, **options | {"warmup": True}))
 
     with (
-        mock.patch.object(driver, "_active", _AbsentGpu(name)),
+        ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool,
+        AsyncCompileMode(pool),
         mock.patch.object(JITFunction, "run", compile_only),
     ):
+        yield built
+    for kernel in kernels:
+        kernel = kernel.result() if isinstance(kernel, FutureKernel) else kernel
+        built[kernel.hash] = kernel
+
+
+@contextlib.contextmanager
+def compiling_for(name: str) -> Iterator[dict[str, Any]]:
+    """`compiling_only` for launches on CPU tensors, as if on the GPU `name`."""
+    with mock.patch.object(driver, "_active", _AbsentGpu(name)), compiling_only() as built:
         yield built
 
 

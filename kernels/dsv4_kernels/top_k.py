@@ -13,14 +13,16 @@ from dsv4_kernels.batch import END, SPAN
 from dsv4_kernels.device import Target
 from dsv4_kernels.index_logits import RATIO, ROW_STEP
 
-_LOWEST = tl.constexpr(-(2**31))
+_LOWEST = tl.constexpr(-(2**63))
+_MARKS = tl.constexpr(30)
 _SMALLEST_BLOCK = 4096
 
 
 def top_k_reference(logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor) -> None:
-    """Fill int32 `out` [tokens, k] with each token's best columns, ascending and then -1.
+    """Fill int32 `out` [tokens, k] with each token's best columns, and then -1.
 
-    The lower column wins a tie, and NaN counts as minus infinity.
+    The lower column wins a tie, and NaN counts as minus infinity. The order of the columns
+    is left to the implementation, but is the same for the same logits.
     """
     width = logits.shape[1]
     seen = spans[:, END.value, None] // RATIO.value
@@ -32,74 +34,87 @@ def top_k_reference(logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor
 
 
 @triton.jit
-def _rank(x, live):
-    """Integers in the order of the logits. What is not live ranks under everything."""
-    bits = tl.where(x == x, x, -float("inf")).to(tl.int32, bitcast=True)
-    return tl.where(live, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _LOWEST)
+def _flip(bits):
+    """Between a float's bits and an integer of the same order. Both zeros become one."""
+    return tl.where(bits < 0, tl.full((), -(2**31), tl.int32) - bits, bits)
 
 
 @triton.jit
-def _ranks(row_ptr, column, stop):
+def _keys(x, column):
+    """Distinct integers, in the order of preference."""
+    rank = _flip(tl.where(x == x, x, -float("inf")).to(tl.int32, bitcast=True))
+    return (rank.to(tl.int64) << 32) | (0x7FFFFFFF - column).to(tl.int64)
+
+
+@triton.jit
+def _load(row_ptr, column, stop):
     # Rows are padded, so the mask can keep to whole vectors.
     x = tl.load(row_ptr + column, column < tl.cdiv(stop, ROW_STEP) * ROW_STEP, 0.0)
-    return _rank(x, column < stop)
+    return tl.where(column < stop, x, -float("inf"))
 
 
 @triton.jit
-def _count(ranks, row_ptr, stop, floor):
-    """How many reach `floor`, among `ranks` and the row's later columns before `stop`."""
-    BLOCK: tl.constexpr = ranks.shape[0]
-    count = tl.sum((ranks >= floor).to(tl.int32))
-    for done in range(BLOCK, stop, BLOCK):
-        column = done + tl.arange(0, BLOCK)
-        count += tl.sum((_ranks(row_ptr, column, stop) >= floor).to(tl.int32))
-    return count
+def _cut(keys, row_ptr, stop, k, enough):
+    """A floor that k to `enough` reach, among `keys` and the row's later columns before `stop`."""
+    BLOCK: tl.constexpr = keys.shape[0]
+    floor = tl.full((), _LOWEST, tl.int64)
+    bit = tl.full((), 63, tl.int64)
+    while bit >= 0:
+        trial = floor ^ (tl.full((), 1, tl.int64) << bit)
+        count = tl.sum((keys >= trial).to(tl.int32))
+        if stop is not None:
+            for done in range(BLOCK, stop, BLOCK):
+                column = done + tl.arange(0, BLOCK)
+                count += tl.sum((_keys(_load(row_ptr, column, stop), column) >= trial).to(tl.int32))
+        floor = tl.where(count >= k, trial, floor)
+        bit = tl.where((count >= k) & (count <= enough), -1, bit - 1)
+    return floor
 
 
 @triton.jit
-def _cut(ranks, row_ptr, stop, k, enough):
-    """A floor that k to `enough` values reach, or else the highest that k reach; and its count."""
-    floor = tl.full((), _LOWEST, tl.int32)
-    count = tl.full((), 2**31 - 1, tl.int32)
-    bit = tl.full((), 31, tl.int32)
-    while (bit >= 0) & (count > enough):
-        trial = floor ^ (1 << bit)
-        reached = _count(ranks, row_ptr, stop, trial)
-        floor = tl.where(reached >= k, trial, floor)
-        count = tl.where(reached >= k, reached, count)
-        bit -= 1
-    return floor, count
-
-
-@triton.jit
-def _emit(out_ptr, columns, ranks, floor, ties, written):
-    """Append the columns above `floor`, and the first `ties` on it."""
-    level = (ranks == floor).to(tl.int32)
-    taken = ranks > floor
-    if tl.sum(level) > ties:
-        taken |= (level == 1) & (tl.cumsum(level, 0) <= ties)
-    else:
-        taken |= level == 1
-    tl.store(out_ptr + written + tl.cumsum(taken.to(tl.int32), 0) - 1, columns, taken)
-    return ties - tl.sum(level), written + tl.sum(taken.to(tl.int32))
+def _collect(row_ptr, out_ptr, stop, floor, room, BLOCK: tl.constexpr):
+    """List up to `room` columns whose logit, or else whose key, reaches `floor`. Count them all."""
+    lane = tl.arange(0, BLOCK)
+    total = 0
+    for first in range(0, stop, _MARKS * BLOCK):
+        # A prefix sum is dear, so each lane first marks its finds in the bits of an integer.
+        marks = tl.zeros((BLOCK,), tl.int32)
+        found = tl.zeros((BLOCK,), tl.int32)
+        for step in tl.range(tl.minimum(_MARKS, tl.cdiv(stop - first, BLOCK)), num_stages=3):
+            column = first + step * BLOCK + lane
+            x = _load(row_ptr, column, stop)
+            if floor.dtype == tl.int64:
+                kept = _keys(x, column) >= floor
+            else:
+                kept = x >= floor
+            marks |= tl.where(kept, 1 << step, 0)
+            found += kept.to(tl.int32)
+        place = total + tl.cumsum(found, 0) - found
+        for i in range(tl.max(found)):
+            lowest = marks & -marks
+            marked = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+            fits = (lowest != 0) & (place + i < room)
+            tl.store(out_ptr + place + i, first + marked * BLOCK + lane, fits)
+            marks ^= lowest
+        total += tl.sum(found)
+    return total
 
 
 @triton.jit
 def _thin(row_ptr, spare_ptr, seen, k, BLOCK: tl.constexpr):
     """List up to BLOCK columns that may be among the best, and count all such columns."""
     lane = tl.arange(0, BLOCK)
-    maxima = tl.full((BLOCK,), _LOWEST, tl.int32)
+    maxima = tl.full((BLOCK,), -float("inf"), tl.float32)
     for done in tl.range(0, seen, BLOCK, num_stages=3):
-        maxima = tl.maximum(maxima, _ranks(row_ptr, done + lane, seen))
-    floor, _ = _cut(maxima, row_ptr, 0, k, k + k // 2)
-    count = 0
-    for done in tl.range(0, seen, BLOCK, num_stages=3):
-        kept = _ranks(row_ptr, done + lane, seen) >= floor
-        place = count + tl.cumsum(kept.to(tl.int32), 0) - 1
-        tl.store(spare_ptr + place, done + lane, kept & (place < BLOCK))
-        count += tl.sum(kept.to(tl.int32))
+        x = _load(row_ptr, done + lane, seen)
+        maxima = tl.where(x > maxima, x, maxima)
+    rank = (_cut(_keys(maxima, lane), None, None, k, k + k // 2) >> 32).to(tl.int32)
+    count = _collect(
+        row_ptr, spare_ptr, seen, _flip(rank).to(tl.float32, bitcast=True), BLOCK, BLOCK
+    )
     tl.debug_barrier()
-    return count
+    # A floor of minus infinity would let in what lies past the row, and keep NaN out.
+    return tl.where(rank > -0x7F800000, count, BLOCK + 1)
 
 
 @triton.jit(do_not_specialize_on_alignment=["out_ptr"])
@@ -110,31 +125,27 @@ def _top_k_kernel(
     row_ptr = logits_ptr + token * width
     out_ptr += token * K
     seen = tl.minimum(tl.load(spans_ptr + token * SPAN + END) // RATIO, width)
-    columns = tl.arange(0, BLOCK)
+    lane = tl.arange(0, BLOCK)
     if seen <= K:
-        tl.store(out_ptr + columns, tl.where(columns < seen, columns, -1), columns < K)
+        tl.store(out_ptr + lane, tl.where(lane < seen, lane, -1), lane < K)
         return
 
-    ranks = _ranks(row_ptr, columns, seen)
-    stop = seen
-    if seen > BLOCK:
-        spare_ptr += token * tl.minimum(width, BLOCK)
+    if seen <= BLOCK:
+        keys = _keys(_load(row_ptr, lane, seen), lane)
+        count = seen
+    else:
+        spare_ptr += token * BLOCK
         count = _thin(row_ptr, spare_ptr, seen, K, BLOCK)
-        # Mass ties can defeat the floor. Each pass below then reads the whole row.
-        if count <= BLOCK:
-            live = columns < count
-            columns = tl.load(spare_ptr + columns, live, 0)
-            ranks = _rank(tl.load(row_ptr + columns), live)
-            stop = tl.zeros_like(seen)
-    floor, count = _cut(ranks, row_ptr, stop, K, K)
-    ties = count
-    if count > K:
-        ties = K - _count(ranks, row_ptr, stop, floor + 1)
-    ties, written = _emit(out_ptr, columns, ranks, floor, ties, 0)
-    for done in range(BLOCK, stop, BLOCK):
-        later = done + tl.arange(0, BLOCK)
-        later_ranks = _ranks(row_ptr, later, stop)
-        ties, written = _emit(out_ptr, later, later_ranks, floor, ties, written)
+        column = tl.load(spare_ptr + lane, lane < count, 0)
+        keys = _keys(tl.load(row_ptr + column, lane < count, -float("inf")), column)
+    if count <= BLOCK:
+        taken = keys >= _cut(keys, None, None, K, K)
+        place = tl.cumsum(taken.to(tl.int32), 0) - 1
+        tl.store(out_ptr + place, 0x7FFFFFFF - keys.to(tl.int32), taken)
+    else:
+        # Mass ties defeated the floor, so every step of the bisection reads the whole row.
+        floor = _cut(_keys(_load(row_ptr, lane, seen), lane), row_ptr, seen, K, K)
+        _collect(row_ptr, out_ptr, seen, floor, K, BLOCK)
 
 
 def top_k(logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor, *, target: Target) -> None:
@@ -144,5 +155,7 @@ def top_k(logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor, *, targe
     if width % ROW_STEP.value:
         raise ValueError(f"rows of logits come in multiples of {ROW_STEP.value}, not {width}")
     block = max(_SMALLEST_BLOCK, 4 * triton.next_power_of_2(k))
-    spare = out.new_empty(tokens, min(width, block))
-    _top_k_kernel[(tokens,)](logits, width, spans, out, spare, k, block, num_warps=8)
+    spare = out.new_empty(tokens if width > block else 1, block)
+    _top_k_kernel[(tokens,)](
+        logits, width, spans, out, spare, k, block, **target.tile("top_k", tokens)
+    )

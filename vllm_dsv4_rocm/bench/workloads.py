@@ -66,7 +66,9 @@ def _then_top_k(ops: dict[str, Callable[..., Any]], call: Call, logits: torch.Te
 
 
 def decode_indexer(tokens: int, keys: int, with_top_k: bool = True) -> Workload:
-    case = staged(attention.index_logits, f"T={tokens} keys={keys}", [(4 * keys, 1)] * tokens, 64)
+    """As in a graph captured under the 1M-token limit."""
+    name, shapes = f"T={tokens} keys={keys}", [(4 * keys, 1)] * tokens
+    case = staged(attention.index_logits, name, shapes, 64, 1 << 18)
     if with_top_k:
         return Workload("decode indexer", case, tokens * keys * 132, then=_then_top_k)
     return Workload("decode logits", case, tokens * keys * 132)

@@ -11,6 +11,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.forward_context import create_forward_context, override_forward_context
 
+from dsv4_kernels import offline
 from dsv4_kernels.batch import SPAN, Batch, Run
 from dsv4_kernels.mhc import Residual
 from vllm_dsv4_rocm import backends, compat
@@ -93,8 +94,7 @@ class WarmUp:
             )  # fmt: skip
         self.runtime.streams.wants_race = False
 
-    @torch.inference_mode()
-    def __call__(self) -> None:
+    def _launch_all(self) -> None:
         # Each tile and each number of splits serves a range that holds a power of two.
         most = self.config.scheduler_config.max_num_batched_tokens
         kinds = {(layer.attn.ratio, layer.ffn.gate.tid2eid is None): layer for layer in self.layers}
@@ -104,5 +104,13 @@ class WarmUp:
                 self.extra(*self._inputs(tokens)[:2])
             for layer in kinds.values():
                 self._compile_layer(layer, tokens)
+
+    @torch.inference_mode()
+    def __call__(self) -> None:
+        # Another backend's op could take a skipped kernel's garbage for indices.
+        if all(choice.backend == "triton" for choice in self.runtime.choices.values()):
+            with offline.compiling_only():
+                self._launch_all()
+        self._launch_all()
         if self.runtime.streams.wants_race:
             self._race_streams()

@@ -68,17 +68,17 @@ CASES = [
     staged(attention.index_query, "odd heads", DECODE, 5),
     staged(attention.index_query, "empty", NOTHING, 64),
     staged(attention.index_logits, "decode", DECODE, 64, padding=1),
-    staged(attention.index_logits, "long context", [(9001, 1)], 64),
+    staged(attention.index_logits, "long context", [(9001, 1)], 64, 4000),
     staged(attention.index_logits, "prefill", [(1000, 67)], 64),
     staged(attention.index_logits, "odd heads", FRESH, 5),
     staged(attention.index_logits, "past 4 GiB", FEW, 64, far=True),
     staged(attention.index_logits, "empty", NOTHING, 64),
     plain(attention.top_k, "around k", [0, 1, 511, 512, 513, 4096], 512),
-    plain(attention.top_k, "long rows", [4097, 20000], 1024),
+    plain(attention.top_k, "long rows", [4097, 20000, 130000], 1024),
     plain(attention.top_k, "odd k", [7, 300], 24),
     *(
         plain(attention.top_k, kind, [1500, 9000], 512, kind)
-        for kind in ("equal", "near ties", "not finite")
+        for kind in ("equal", "near ties", "not finite", "all NaN", "negative")
     ),
     plain(attention.top_k, "periodic", [40000], 1024, "periodic"),
     plain(attention.top_k, "empty", [], 512),

@@ -2,8 +2,8 @@
 
 import torch
 
-from dsv4_kernels import cache_layout, quant
-from dsv4_kernels.batch import END, REQUEST
+from dsv4_kernels import quant
+from dsv4_kernels.batch import END
 from dsv4_kernels.cache_layout import HEAD, INDEX_HEAD
 from dsv4_kernels.cases.case import BF16, EXACT, FLOAT32, FP8, FP8_SUMS, Call, Draw, Observed
 from dsv4_kernels.cases.scene import Scene, observe_rows
@@ -69,22 +69,18 @@ def index_query(scene: Scene, heads: int) -> Call:
     return Call((q, weights, scene.positions, scene.angles), observe)
 
 
-def index_logits(scene: Scene, heads: int) -> Call:
+def index_logits(scene: Scene, heads: int, limit: int = 0) -> Call:
+    """`limit` is the width that a graph would ask for, if that is more than the batch needs."""
     query = index_query_reference(*index_query(scene, heads).args)
     keys, spans = scene.compressed(4, INDEX_HEAD.value), scene.batch.spans
     width = max(scene.lengths) // 4
 
     def observe(logits: torch.Tensor) -> dict[str, Observed]:
-        rows = torch.arange(width, device=spans.device)
-        slots = keys.slots_of(spans[:, REQUEST.value, None], rows[None])
-        scales = cache_layout.parts(keys.data)[1].view(torch.float32)[..., 0].flatten()
-        # In units of each key's scale: a sum's error follows its terms, however they cancel.
-        scaled = logits[:, :width] / scales[slots]
-        seen = rows < spans[:, END.value, None] // 4
-        return {"logits": Observed(torch.where(seen, scaled, 0), FP8_SUMS)}
+        seen = torch.arange(width, device=spans.device) < spans[:, END.value, None] // 4
+        return {"logits": Observed(torch.where(seen, logits[:, :width], 0), FP8_SUMS)}
 
     shared = scene.batch.runs[0].request is not None if scene.tokens else False
-    return Call((query, keys, spans, width, shared), observe)
+    return Call((query, keys, spans, max(width, limit), shared), observe)
 
 
 def top_k(draw: Draw, seen: list[int], k: int, kind: str = "normal") -> Call:
@@ -97,13 +93,21 @@ def top_k(draw: Draw, seen: list[int], k: int, kind: str = "normal") -> Call:
         for start, value in enumerate((torch.nan, -torch.inf, -torch.nan)):
             logits[:, start::4] = value
         logits[:, 3::400] = torch.inf
+    elif kind == "all NaN":
+        logits[:, 7:] = torch.nan
+    elif kind == "negative":
+        logits -= 9
     elif kind == "periodic":
         logits[:, torch.arange(logits.shape[1]) % 4096 < k // 2] += 10
     spans = draw.tensor([(0, 0, 4 * count + 3, 0) for count in seen]).view(-1, 4)
     for row, count in zip(logits, seen, strict=True):
         row[count:] = torch.inf
     out = draw.integers(-9, 0, len(seen), k)
-    return Call((logits, spans, out), lambda _: {"picks": Observed(out, EXACT)})
+
+    def observe(_: None) -> dict[str, Observed]:
+        return {"picks": Observed(out.sort().values, EXACT), "padding": Observed(out < 0, EXACT)}
+
+    return Call((logits, spans, out), observe)
 
 
 def _picks(scene: Scene, k: int) -> torch.Tensor:

@@ -12,7 +12,7 @@ EXACT = 0.0
 FLOAT32 = 2**-13
 """Sums in another order, with weights held to 16 bits."""
 FP8_SUMS = 2**-9
-"""FP8 matrix units add with about 14 bits, and heads of both signs then cancel."""
+"""FP8 matrix units add with fewer bits than float32, and heads of both signs then cancel."""
 BF16 = 2**-7
 """One step of BF16: two right answers can round apart."""
 FP8 = 2**-3
