@@ -1,5 +1,7 @@
 """Tests use the GPU when there is one, and otherwise the CPU with Triton's interpreter."""
 
+import functools
+import json
 import os
 
 import pytest
@@ -22,3 +24,17 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda:0" if HAS_GPU else "cpu")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a tiny checkpoint, for the arguments of `tiny.config`."""
+    from vllm_dsv4_rocm.checkpoint import tiny
+
+    @functools.cache
+    def write(text):
+        folder = tmp_path_factory.mktemp("checkpoint")
+        tiny.write(folder, json.loads(text))
+        return folder
+
+    return lambda *args, **changes: write(json.dumps(tiny.config(*args, **changes)))

@@ -62,13 +62,14 @@ def pageds(heads: int) -> list[tiles.Tile]:
 
 
 _LINEAR_SHAPES = {
-    "linear_bf16": [(2048, 4096, "bf16"), (256, 4096, "bf16")],
+    "linear_bf16_thin": [(256, 4096, "bf16")],
+    "linear_bf16": [(2048, 4096, "bf16")],
     "linear_narrow": [(1536, 4096, "fp8"), (2048, 4096, "fp8")],
     "linear_medium": [(4096, 8192, "fp8"), (4096, 2048, "fp8")],
     "linear_wide": [(8192, 4096, "fp8"), (8192, 1024, "fp8")],
     "linear_widest": [(32768, 1024, "fp8"), (16384, 4096, "fp8")],
 }
-_LOGITS = ((64, 128), (4,), (2, 3, 5))
+_LOGITS = ((64, 128), (4,), (3, 5, 7, 9))
 PLAN: list[tuple[str, w.Workload, list[tiles.Tile]]] = [
     *(
         (kernel, w.linear(tokens, *shape), linears(tokens))

@@ -25,6 +25,7 @@ class Runtime:
     """What the layers of every model in a process share."""
 
     flags: settings.Settings
+    device: torch.device
     target: Target
     choices: dict[str, Choice]
     ops: dict[str, Callable[..., Any]]
@@ -41,7 +42,7 @@ class Runtime:
 
     def _stream_choice(self) -> Choice:
         wanted = self.flags.multi_stream
-        if self.target.name == "interpreter":
+        if self.device.type == "cpu":
             return Choice("serial", "a CPU has no streams")
         if wanted is None:
             return Choice("the faster way", "both are timed before graphs are captured")
@@ -73,7 +74,7 @@ def build(flags: settings.Settings, device: torch.device) -> Runtime:
         name: op.reference if choices[op.family].backend == "reference" else op.on(target)
         for name, op in OPS.items()
     }
-    return Runtime(flags, target, choices, ops, Streams(device, flags.multi_stream))
+    return Runtime(flags, device, target, choices, ops, Streams(device, flags.multi_stream))
 
 
 @functools.cache

@@ -17,8 +17,8 @@ from dsv4_kernels.swiglu import swiglu, swiglu_reference, swiglu_tile
 
 _BLOCK = tl.constexpr(quant.FP8_BLOCK)
 _SUM_BLOCK = 512
-_SHAPES = {2048: "narrow", 4096: "medium", 8192: "wide"}
-"""The tile table's name for a matrix, by the most outputs that it has."""
+# With fewer inputs, the launch that adds the parts costs more than sharing them saves.
+_SHARED_FROM = 4096
 
 
 class Weight(NamedTuple):
@@ -135,6 +135,14 @@ def _through_blas(
     return out.flatten(1).to(dtype)
 
 
+def _table_name(weight: Weight) -> str:
+    outputs = len(weight.values)
+    if weight.scales is None:
+        return "linear_bf16_thin" if outputs <= 512 else "linear_bf16"
+    shapes = {2048: "narrow", 4096: "medium", 8192: "wide"}
+    return "linear_" + next((name for most, name in shapes.items() if outputs <= most), "widest")
+
+
 def linear(
     x: torch.Tensor,
     weight: Weight,
@@ -151,14 +159,13 @@ def linear(
     blocked = groups > 1 or weight.scales is not None
     if inputs % quant.FP8_BLOCK or (blocked and outputs % (groups * quant.FP8_BLOCK)):
         raise ValueError(f"widths must be multiples of 128: {groups} of [{outputs}, {inputs}]")
-    shape = next((name for most, name in _SHAPES.items() if outputs <= most), "widest")
-    tile = target.tile("linear_bf16" if weight.scales is None else f"linear_{shape}", len(x))
+    tile = target.tile(_table_name(weight), len(x))
     if not tile:
         y = _through_blas(x, weight, groups, dtype, target)
         return y if limit is None else swiglu(y, limit)
     tile, blocks = dict(tile), inputs // quant.FP8_BLOCK
     # Middling batches leave too few tiles to hide latency, so programs share the inputs too.
-    parts = math.gcd(tile.pop("parts"), blocks if limit is None else 1)
+    parts = math.gcd(tile.pop("parts"), blocks if limit is None and inputs >= _SHARED_FROM else 1)
     tile["SLICES"] = math.gcd(tile["SLICES"], blocks // parts)
     out = x.new_empty(len(x), outputs if limit is None else outputs // 2, dtype=dtype)
     sums = out if parts == 1 else out.new_empty(parts, *out.shape, dtype=torch.float32)

@@ -46,19 +46,20 @@ def mhc(tokens: int, channels: int, warps: int, stages: int) -> Tile:
 # A batch is counted in tokens, but in rows an expert for experts, and in heads for gathered
 # attention. Timed with tools/tune.py on an H100 80GB, at the shapes listed there.
 HOPPER: Table = {
-    "linear_bf16": {8: linear(16, 8, 4, 4, 5), 16: linear(16, 16, 4, 4, 5), ANY: BLAS},
+    "linear_bf16_thin": {8: linear(16, 8, 4, 4, 5), 128: linear(16, 16, 4, 4, 3), ANY: BLAS},
+    "linear_bf16": {8: linear(16, 8, 4, 4, 5), 64: linear(64, 16, 1, 4, 6), ANY: BLAS},
     "linear_narrow": {
         8: linear(16, 8, 4, 4, 5),
         16: linear(16, 16, 4, 4, 5),
-        32: linear(32, 16, 4, 4, 3),
-        128: linear(64, 64, 1, 4, 3, parts=8),
+        32: linear(64, 32, 1, 4, 4, parts=4),
+        128: linear(64, 64, 1, 4, 4, parts=4),
         ANY: BLAS,
     },
     "linear_medium": {
         8: linear(16, 8, 4, 4, 3),
         16: linear(16, 16, 4, 4, 3),
-        32: linear(32, 16, 4, 4, 3),
-        128: linear(64, 64, 1, 4, 3, parts=4),
+        32: linear(64, 32, 1, 4, 3, parts=4),
+        64: linear(64, 64, 1, 4, 3, parts=4),
         256: linear(64, 64, 1, 4, 4),
         ANY: BLAS,
     },
@@ -91,9 +92,9 @@ HOPPER: Table = {
     "paged_few_heads": {128: paged(16, 32, 4, 3, 2), ANY: paged(16, 64, 4, 3, 2)},
     "paged_many_heads": {8: paged(16, 32, 4, 2, 2), ANY: paged(64, 64, 8, 3, 1)},
     "gathered_attention": {32: attention(16, 64, 4, 2), ANY: attention(64, 64, 8, 2)},
-    "decode_logits": {ANY: logits(1, 64, 4, 4)},
-    "prefill_logits": {ANY: logits(2, 64, 4, 4)},
-    "top_k": {256: {"num_warps": 16}, ANY: {"num_warps": 8}},
+    "decode_logits": {ANY: logits(1, 64, 4, 5)},
+    "prefill_logits": {ANY: logits(2, 64, 4, 5)},
+    "top_k": {256: {"num_warps": 8}, ANY: {"num_warps": 4}},
     "mhc": {16: mhc(16, 64, 4, 1), 256: mhc(16, 32, 2, 2), ANY: mhc(16, 64, 4, 3)},
 }
 
@@ -101,6 +102,7 @@ HOPPER: Table = {
 _THIN = {16: linear(16, 16, 4, 4, 2), 256: linear(64, 64, 1, 4, 2, parts=4), ANY: BLAS}
 _BROAD = {16: linear(64, 16, 1, 4, 2), 256: linear(64, 64, 1, 4, 2), ANY: BLAS}
 CDNA: Table = {
+    "linear_bf16_thin": {16: _THIN[16], ANY: BLAS},
     "linear_bf16": {16: _THIN[16], ANY: BLAS},
     "linear_narrow": _THIN,
     "linear_medium": _THIN,

@@ -1,7 +1,8 @@
 """The indexer's top-k: exact, with one program a row and no sort.
 
-A row that fits in registers is cut by bisecting on its values' bits. A longer one is first
-thinned: the k-th largest of its strided maxima is a floor that few values clear.
+A row that fits in registers is cut by searching for a floor that k values reach. A longer
+one is first thinned: the k-th largest of its strided maxima is a floor that few values clear.
+Ties and infinities fall to a slower bisection that cannot fail.
 """
 
 import torch
@@ -15,6 +16,7 @@ from dsv4_kernels.index_logits import RATIO, ROW_STEP
 
 _LOWEST = tl.constexpr(-(2**63))
 _MARKS = tl.constexpr(30)
+_GUESSES = tl.constexpr(24)
 _SMALLEST_BLOCK = 4096
 
 
@@ -34,15 +36,10 @@ def top_k_reference(logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor
 
 
 @triton.jit
-def _flip(bits):
-    """Between a float's bits and an integer of the same order. Both zeros become one."""
-    return tl.where(bits < 0, tl.full((), -(2**31), tl.int32) - bits, bits)
-
-
-@triton.jit
 def _keys(x, column):
     """Distinct integers, in the order of preference."""
-    rank = _flip(tl.where(x == x, x, -float("inf")).to(tl.int32, bitcast=True))
+    bits = tl.where(x == x, x, -float("inf")).to(tl.int32, bitcast=True)
+    rank = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
     return (rank.to(tl.int64) << 32) | (0x7FFFFFFF - column).to(tl.int64)
 
 
@@ -54,8 +51,27 @@ def _load(row_ptr, column, stop):
 
 
 @triton.jit
-def _cut(keys, row_ptr, stop, k, enough):
-    """A floor that k to `enough` reach, among `keys` and the row's later columns before `stop`."""
+def _guess(x, size, k, enough):
+    """Interpolate towards a floor that k to `enough` of `size` values reach. Say if it does."""
+    finite = tl.abs(x) < float("inf")
+    low = tl.min(tl.where(finite, x, float("inf")))
+    high = tl.max(tl.where(finite, x, -float("inf")))
+    at_low, at_high = size.to(tl.float32), tl.full((), 1.0, tl.float32)
+    guesses = tl.full((), _GUESSES, tl.int32)
+    while guesses > 0:
+        # Keeping off the ends stops a lopsided distribution from stalling the search.
+        share = tl.minimum(tl.maximum((at_low - (k + enough) / 2) / (at_low - at_high), 0.2), 0.8)
+        trial = low + (high - low) * share
+        count = tl.sum((x >= trial).to(tl.int32))
+        low, at_low = tl.where(count >= k, trial, low), tl.where(count >= k, count, at_low)
+        high, at_high = tl.where(count >= k, high, trial), tl.where(count >= k, at_high, count)
+        guesses = tl.where((count >= k) & (count <= enough), -1, guesses - 1)
+    return low, guesses < 0
+
+
+@triton.jit
+def _cut(keys, row_ptr, stop, k):
+    """A floor that exactly k reach, among `keys` and the row's later columns before `stop`."""
     BLOCK: tl.constexpr = keys.shape[0]
     floor = tl.full((), _LOWEST, tl.int64)
     bit = tl.full((), 63, tl.int64)
@@ -67,7 +83,7 @@ def _cut(keys, row_ptr, stop, k, enough):
                 column = done + tl.arange(0, BLOCK)
                 count += tl.sum((_keys(_load(row_ptr, column, stop), column) >= trial).to(tl.int32))
         floor = tl.where(count >= k, trial, floor)
-        bit = tl.where((count >= k) & (count <= enough), -1, bit - 1)
+        bit = tl.where(count == k, -1, bit - 1)
     return floor
 
 
@@ -108,13 +124,12 @@ def _thin(row_ptr, spare_ptr, seen, k, BLOCK: tl.constexpr):
     for done in tl.range(0, seen, BLOCK, num_stages=3):
         x = _load(row_ptr, done + lane, seen)
         maxima = tl.where(x > maxima, x, maxima)
-    rank = (_cut(_keys(maxima, lane), None, None, k, k + k // 2) >> 32).to(tl.int32)
-    count = _collect(
-        row_ptr, spare_ptr, seen, _flip(rank).to(tl.float32, bitcast=True), BLOCK, BLOCK
-    )
+    floor, _ = _guess(maxima, tl.full((), BLOCK, tl.int32), k, k + k // 2)
+    # What lies past the row reads as minus infinity, and must stay out.
+    floor = tl.where(floor > -float("inf"), floor, float("inf"))
+    count = _collect(row_ptr, spare_ptr, seen, floor, BLOCK, BLOCK)
     tl.debug_barrier()
-    # A floor of minus infinity would let in what lies past the row, and keep NaN out.
-    return tl.where(rank > -0x7F800000, count, BLOCK + 1)
+    return count
 
 
 @triton.jit(do_not_specialize_on_alignment=["out_ptr"])
@@ -131,21 +146,24 @@ def _top_k_kernel(
         return
 
     if seen <= BLOCK:
-        keys = _keys(_load(row_ptr, lane, seen), lane)
-        count = seen
+        x, column, count = _load(row_ptr, lane, seen), lane, seen
     else:
         spare_ptr += token * BLOCK
         count = _thin(row_ptr, spare_ptr, seen, K, BLOCK)
         column = tl.load(spare_ptr + lane, lane < count, 0)
-        keys = _keys(tl.load(row_ptr + column, lane < count, -float("inf")), column)
-    if count <= BLOCK:
-        taken = keys >= _cut(keys, None, None, K, K)
-        place = tl.cumsum(taken.to(tl.int32), 0) - 1
-        tl.store(out_ptr + place, 0x7FFFFFFF - keys.to(tl.int32), taken)
+        x = tl.load(row_ptr + column, lane < count, -float("inf"))
+    if (count >= K) & (count <= BLOCK):
+        floor, exact = _guess(x, count, K, K)
+        if exact:
+            taken = (x >= floor).to(tl.int32)
+        else:
+            keys = _keys(x, column)
+            taken = (keys >= _cut(keys, None, None, K)).to(tl.int32)
+        tl.store(out_ptr + tl.cumsum(taken, 0) - 1, column, taken == 1)
     else:
-        # Mass ties defeated the floor, so every step of the bisection reads the whole row.
-        floor = _cut(_keys(_load(row_ptr, lane, seen), lane), row_ptr, seen, K, K)
-        _collect(row_ptr, out_ptr, seen, floor, K, BLOCK)
+        # Thinning failed, so every step of the bisection reads the whole row.
+        key = _cut(_keys(_load(row_ptr, lane, seen), lane), row_ptr, seen, K)
+        _collect(row_ptr, out_ptr, seen, key, K, BLOCK)
 
 
 def top_k(logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor, *, target: Target) -> None:

@@ -4,9 +4,11 @@ import contextlib
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -43,7 +45,7 @@ class Engine:
             "OMP_NUM_THREADS": "1",
         }
         with self._log.open("w") as log:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 [sys.executable, "-m", __name__, self._job],
                 env=os.environ | environment | (env or {}),
                 cwd=ROOT, stdout=log, stderr=subprocess.STDOUT, start_new_session=True,
@@ -52,11 +54,11 @@ class Engine:
     def result(self):
         with self._scratch:
             try:
-                status = self._process.wait(TIMEOUT)
+                status = self.process.wait(TIMEOUT)
             except subprocess.TimeoutExpired:
                 status = "a time-out"
             finally:
-                stop(self._process)
+                stop(self.process)
                 self.log = self._log.read_text(errors="replace")
             if status:
                 raise EngineFailed(f"{self.log[-12000:]}\nThe engine ended with {status}.")
@@ -70,8 +72,29 @@ def stop(process):
     process.wait()
 
 
+def results(engines):
+    """Wait for engines that depend on one another. If one fails, stop them all."""
+    deadline = time.monotonic() + TIMEOUT
+    while time.monotonic() < deadline:
+        statuses = [engine.process.poll() for engine in engines]
+        if any(statuses) or None not in statuses:
+            break
+        time.sleep(0.2)
+    failed_first = sorted(engines, key=lambda engine: not engine.process.poll())
+    for engine in engines:
+        stop(engine.process)
+    values = {engine: engine.result() for engine in failed_first}
+    return [values[engine] for engine in engines]
+
+
 def in_engine(scenario, folder, *args, **options):
     return Engine(scenario, folder, *args, **options).result()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def prompt(length, seed=0):

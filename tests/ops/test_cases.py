@@ -13,10 +13,23 @@ def test_every_op_has_cases():
     assert {case.op for case in CASES} == set(OPS)
 
 
+def poisoned(launcher):
+    """Run with every new tensor full of NaN or of the largest integer."""
+
+    def run(*args):
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            return launcher(*args)
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    return run
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_kernel_matches_reference(case, device):
     target = detect(device)
-    assert not check(case, OPS[case.op].on(target), device, target.fnuz_window)
+    assert not check(case, poisoned(OPS[case.op].on(target)), device, target.fnuz_window)
 
 
 @pytest.mark.gpu

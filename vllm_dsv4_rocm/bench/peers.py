@@ -103,7 +103,7 @@ def prefill_logits(query: Any, keys: Any, spans: Any, width: int, shared: bool) 
     codes, scales = (part.flatten(0, 1)[slots] for part in cache_layout.parts(keys.data))
     k, ends = (_fp8(codes), scales.view(torch.float32)[:, 0]), spans[:, 2] // 4
     return partial(
-        rocm.fp8_mqa_logits_torch, _fp8(query.codes), k, query.weights, torch.zeros_like(ends), ends,
+        rocm.fp8_mqa_logits_torch, _fp8(query.codes), k, query.weights, ends * 0, ends,
     )  # fmt: skip
 
 

@@ -6,6 +6,9 @@ from importlib import metadata
 
 from vllm_dsv4_rocm import cpu, settings
 
+ARCHITECTURES = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201")
+"""The keys of `dsv4_kernels.device.AMD_TARGETS`, which takes seconds to import."""
+
 
 def positive(text: str) -> int:
     """An argument type."""

@@ -14,8 +14,7 @@ from vllm.v1.attention.backends.mla.sparse_swa import DeepseekV4SWACache
 from dsv4_kernels.cache_layout import Pages
 from vllm_dsv4_rocm.checkpoint.spec import HEAD
 from vllm_dsv4_rocm.layers import metadata
-
-CACHE_DTYPE = "fp8_ds_mla"
+from vllm_dsv4_rocm.limits import CACHE_DTYPE
 
 
 def step_metadata() -> dict[str, Any] | None:

@@ -11,6 +11,7 @@ from vllm.models import deepseek_v4
 
 from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.checkpoint.spec import foreign_format
+from vllm_dsv4_rocm.expert_parallel import preflight
 
 
 def reason(config: VllmConfig) -> str | None:
@@ -34,6 +35,8 @@ class Replacement(nn.Module):
 
     def __new__(cls, *, vllm_config: VllmConfig, prefix: str = "") -> Any:
         if why := reason(vllm_config):
+            if vllm_config.kernel_config.monokernel:
+                preflight.refuse_monokernel(vllm_config.parallel_config.all2all_backend)
             compat.logger().info_once("vllm-dsv4-rocm leaves %s to vLLM's own model class.", why)
             return getattr(deepseek_v4, cls.stock)(vllm_config=vllm_config, prefix=prefix)
         return super().__new__(cls)

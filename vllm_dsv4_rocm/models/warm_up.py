@@ -37,7 +37,8 @@ class WarmUp:
         """`extra` runs a draft's other ops on some hidden states and their positions."""
         self.extra = extra
         self.config, self.spec, self.layers, self.head = config, spec, layers, head
-        self.runtime, self.device = backends.runtime(), head.weights.base.device
+        self.runtime = backends.runtime()
+        self.device = self.runtime.device
 
     def _zeros(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)

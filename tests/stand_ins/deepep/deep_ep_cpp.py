@@ -1,0 +1,3 @@
+"""Stands in for ROCm DeepEP's compiled module."""
+
+AITER_MOE = False

@@ -1,0 +1,15 @@
+"""List the recipes that `serve --recipe` takes."""
+
+import argparse
+
+from vllm_dsv4_rocm.recipes import book
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """There are none."""
+
+
+def run(args: argparse.Namespace) -> int:
+    for name, recipe in book.load().items():
+        print(f"{name:<15}{recipe.about}")
+    return 0

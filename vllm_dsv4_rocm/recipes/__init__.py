@@ -1,0 +1,1 @@
+"""Named deployments, and the `vllm serve` command that each one stands for."""
