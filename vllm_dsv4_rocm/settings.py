@@ -22,12 +22,13 @@ BACKEND_CHOICES = {
     "sparse_mla": _BACKENDS,
     "mhc": _BACKENDS,
     "linear": _BACKENDS,
-    "moe": _BACKENDS,
+    "moe": (*_BACKENDS, "aiter"),
 }
 CHOICES = {
     "enable": ("1", "0"),
     "woa_bmm": ("1", "0"),
     "multi_stream": ("auto", "0", "1"),
+    "self_check": ("1", "0"),
     "cpu": ("0", "1"),
     **BACKEND_CHOICES,
 }
@@ -47,7 +48,10 @@ class Settings:
     woa_bmm: bool
     multi_stream: bool | None
     """None times both ways at start-up."""
+    self_check: bool
     cpu: bool
+    aiter: bool
+    """Whether vLLM's own VLLM_ROCM_USE_AITER is on."""
     backends: Mapping[str, str]
     """The requested backend of each family of ops."""
 
@@ -61,15 +65,21 @@ def _read(flag: str, environment: Mapping[str, str]) -> str:
     return value
 
 
+def values(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Each flag's value, as `CHOICES` spells it. An empty variable means the default."""
+    return {flag: _read(flag, environment) for flag in CHOICES}
+
+
 def load(environment: Mapping[str, str] = os.environ) -> Settings:
-    """Parse every flag. An empty variable means the default."""
-    values = {flag: _read(flag, environment) for flag in CHOICES}
+    given = values(environment)
     return Settings(
-        enable=values["enable"] == "1",
-        woa_bmm=values["woa_bmm"] == "1",
-        multi_stream={"auto": None, "0": False, "1": True}[values["multi_stream"]],
-        cpu=values["cpu"] == "1",
-        backends={family: values[family] for family in BACKEND_CHOICES},
+        enable=given["enable"] == "1",
+        woa_bmm=given["woa_bmm"] == "1",
+        multi_stream={"auto": None, "0": False, "1": True}[given["multi_stream"]],
+        self_check=given["self_check"] == "1",
+        cpu=given["cpu"] == "1",
+        aiter=environment.get("VLLM_ROCM_USE_AITER", "").lower() in ("1", "true"),
+        backends={family: given[family] for family in BACKEND_CHOICES},
     )
 
 

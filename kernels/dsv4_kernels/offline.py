@@ -72,6 +72,8 @@ class Resources(NamedTuple):
     spills: int
     lds_bytes: int
     matrix_instructions: int
+    products: int
+    """The matrix products in its source."""
 
 
 def resources(kernel: Any) -> Resources:
@@ -84,4 +86,5 @@ def resources(kernel: Any) -> Resources:
         int(counts["vgpr_spill_count"]),
         kernel.metadata.shared,
         len(re.findall(r"^\s+v_(?:mfma|wmma)", isa, re.MULTILINE)),
+        len(re.findall(r"= tt\.dot", kernel.asm["ttir"])),
     )

@@ -1,4 +1,4 @@
-"""What we rely on in `deep_ep`. It runs on the stand-in, and on the real library if that imports."""
+"""What we rely on in `deep_ep`. Run on the stand-in, and on the real library if it imports."""
 
 import importlib.util
 import os

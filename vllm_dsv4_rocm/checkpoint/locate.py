@@ -1,5 +1,6 @@
 """Find the config of a model that is named by folder or by hub id."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -37,3 +38,13 @@ def config(model: str, revision: str | None = None) -> dict[str, Any]:
             f"({one_line(error)}). Check the name, or name a local folder."
         ) from None
     return read_json(Path(path))
+
+
+def downloaded(model: str) -> Path:
+    """The folder in which the hub's cache holds a model."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(ValueError):
+        if isinstance(path := try_to_load_from_cache(model, "config.json"), str):
+            return Path(path).parent
+    raise SetupError(f"{model} is neither a folder nor a downloaded hub model. Check the path.")

@@ -5,10 +5,17 @@ import sys
 from collections.abc import Sequence
 
 from vllm_dsv4_rocm import settings
-from vllm_dsv4_rocm.cli import bench, demo, recipes, serve, tiny
+from vllm_dsv4_rocm.cli import bench, demo, doctor, recipes, serve, tiny
 from vllm_dsv4_rocm.errors import SetupError
 
-_COMMANDS = {"demo": demo, "tiny": tiny, "serve": serve, "recipes": recipes, "bench": bench}
+_COMMANDS = {
+    "demo": demo,
+    "tiny": tiny,
+    "serve": serve,
+    "recipes": recipes,
+    "doctor": doctor,
+    "bench": bench,
+}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """Check a deployment, set its environment, and become `vllm serve`.
 
-Flags that are not listed here go to vLLM, after MODEL. They and your variables win over the recipe's.
+Flags that are not listed here go to vLLM, after MODEL.
+They and your variables win over the recipe's.
 """
 
 import argparse

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from vllm_dsv4_rocm import backends, compat
 from vllm_dsv4_rocm.checkpoint.spec import BLOCK, ModelSpec
 from vllm_dsv4_rocm.layers import linear
-from vllm_dsv4_rocm.layers.routed_experts import Dsv4ExpertsMethod
+from vllm_dsv4_rocm.layers.routed_experts import experts_method
 from vllm_dsv4_rocm.layers.router import GateLayer, Router
 
 
@@ -65,9 +65,7 @@ class MoE(nn.Module):
             router=Router(self.gate),
             shared_experts=self.shared_experts,
             is_sequence_parallel=self.splits_tokens,
-            quant_config=linear.FixedMethod(
-                lambda layer: Dsv4ExpertsMethod(spec, layer.moe_config)
-            ),
+            quant_config=linear.FixedMethod(lambda layer: experts_method(spec, layer.moe_config)),
             prefix=f"{prefix}.experts",
         )
         compat.keep_shared_expert_on_main_stream(self.experts)

@@ -15,11 +15,30 @@ from vllm.platforms import current_platform
 from dsv4_kernels.experts import Experts
 from dsv4_kernels.linear import Weight
 from dsv4_kernels.quant import FP4_BLOCK
+from vllm_dsv4_rocm import backends, compat, settings
 from vllm_dsv4_rocm.checkpoint.spec import BLOCK, ModelSpec
+from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.expert_parallel.experts import BatchedExperts, StandardExperts
 from vllm_dsv4_rocm.layers.parameters import parameter
 
 SCALE_NAMES = {"fp4": "weight_scale", "fp8": "weight_scale_inv"}
+
+
+def experts_method(spec: ModelSpec, moe_config: Any) -> FusedMoEMethodBase:
+    """AITER's where it was chosen and can serve this layer, and otherwise ours."""
+    runtime = backends.runtime()
+    if runtime.choices["moe"].backend == "aiter":
+        from vllm_dsv4_rocm.expert_parallel import aiter_experts
+
+        if not isinstance(found := aiter_experts.method(spec, moe_config), str):
+            return found
+        if runtime.flags.backends["moe"] == "aiter":
+            flag = settings.variable("moe")
+            raise SetupError(
+                f"{flag}=aiter cannot be used: {found}. Choose auto, triton, reference."
+            )
+        compat.logger().info_once("Using the plugin's Triton experts: %s.", found)
+    return Dsv4ExpertsMethod(spec, moe_config)
 
 
 class Dsv4ExpertsMethod(FusedMoEMethodBase):

@@ -49,4 +49,5 @@ def admit(config: VllmConfig) -> ModelSpec:
     # vLLM's cache modules read these.
     config.cache_config.cache_dtype = limits.CACHE_DTYPE
     config.cache_config.block_size = limits.BLOCK_SIZE
+    config.attention_config.indexer_kv_dtype = "fp8"
     return spec

@@ -54,7 +54,7 @@ def _attend(q, acc, peak, total, rows_ptr, picks_ptr, count, seen, KEYS: tl.cons
 def _gathered_kernel(
     q_ptr, q_stride, sinks_ptr, positions_ptr, angles_ptr, spans_ptr, picks_ptr, rows_ptr,
     out_ptr, out_stride, start, oldest, window_rows, heads,
-    RATIO: tl.constexpr, PICKS: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
+    RATIO: tl.constexpr, most_picks, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     blocks = tl.cdiv(heads, HEADS)
     token = start + (tl.program_id(0) // blocks).to(tl.int64)
@@ -74,8 +74,8 @@ def _gathered_kernel(
         seen = end // RATIO
         count = seen
         if picks_ptr is not None:
-            count = tl.minimum(seen, PICKS)
-            picks_ptr += token * PICKS
+            count = tl.minimum(seen, most_picks)
+            picks_ptr += token * most_picks
         far_ptr = rows_ptr + window_rows.to(tl.int64) * HEAD
         acc, peak, total = _attend(q, acc, peak, total, far_ptr, picks_ptr, count, seen, KEYS)
     y = acc * softmax.final_gain(peak, total, tl.load(sinks_ptr + head, used, 0.0))[:, None]

@@ -54,7 +54,7 @@ def _paged_kernel(
     cache_ptr, cache_stride, table_ptr, table_stride,
     out_ptr, out_stride, parts_ptr, states_ptr, start, heads,
     WINDOW_ROWS: tl.constexpr, WINDOW_FNUZ: tl.constexpr, ROWS: tl.constexpr, FNUZ: tl.constexpr,
-    RATIO: tl.constexpr, PICKS: tl.constexpr, CASTS: tl.constexpr,
+    RATIO: tl.constexpr, most_picks, CASTS: tl.constexpr,
     HEADS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     blocks = tl.cdiv(heads, HEADS)
@@ -70,8 +70,8 @@ def _paged_kernel(
     if cache_ptr is not None:
         count = end // RATIO
     if picks_ptr is not None:
-        count = tl.minimum(count, PICKS)
-        picks_ptr += token * PICKS
+        count = tl.minimum(count, most_picks)
+        picks_ptr += token * most_picks
 
     # Whole tiles, the window's and then the compressed ones, are dealt out evenly.
     near = tl.cdiv(end - first, KEYS) * KEYS

@@ -1,0 +1,1 @@
+"""The checks behind `dsv4-rocm doctor`."""

@@ -1,0 +1,41 @@
+"""AITER's MXFP4 experts, through vLLM's own method.
+
+Its block-FP8 experts are never used: AITER passes the SwiGLU clamp to only some kernels.
+"""
+
+from typing import Any
+
+from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterMxfp4Experts
+from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
+from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
+
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.errors import one_line
+
+
+class CountedAiterExperts(AiterMxfp4Experts):
+    def apply(self, *, expert_tokens_meta: Any, **arguments: Any) -> Any:
+        # High-throughput DeepEP counts rows by expert, and AITER would read the first count as
+        # the total. Every row it sends is real. MoRI's single count is the total, and stays.
+        if self.moe_config.use_deepep_ht_kernels:
+            expert_tokens_meta = None
+        return super().apply(expert_tokens_meta=expert_tokens_meta, **arguments)
+
+    def warm_up(self, *_: Any) -> None:
+        """vLLM's profile run has built AITER's kernels."""
+
+
+def method(spec: ModelSpec, moe_config: Any) -> Mxfp4MoEMethod | str:
+    """vLLM's method on AITER's kernel, or the reason why it cannot serve this layer."""
+    if spec.format != "fp4":
+        return f"AITER's {spec.format} experts may drop the SwiGLU clamp"
+    if moe_config.use_deepep_ll_kernels:
+        return "AITER has no experts for low-latency DeepEP"
+    try:
+        chosen = Mxfp4MoEMethod(moe_config, activation_key=kMxfp8Dynamic)
+    except (ImportError, ValueError, NotImplementedError) as error:
+        return f"vLLM refused AITER's experts ({one_line(error)})"
+    if chosen.experts_cls is not AiterMxfp4Experts:
+        return "vLLM did not select AITER's MXFP4 experts"
+    chosen.experts_cls = CountedAiterExperts
+    return chosen
