@@ -6,12 +6,16 @@ import os
 
 import pytest
 import torch
+from hypothesis import settings
 
 from vllm_dsv4_rocm import cpu
 
 HAS_GPU = torch.cuda.is_available()
 # Triton reads these when it is first imported.
 os.environ.update(cpu.LOCAL_ENVIRONMENT if HAS_GPU else cpu.ENVIRONMENT | cpu.LOCAL_ENVIRONMENT)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

@@ -1,21 +1,21 @@
 """Which implementation serves each op, and why. It is decided once in each process."""
 
 import functools
-import importlib.util
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 
+from dsv4_kernels import flydsl_ops
+from dsv4_kernels.cases import Case
 from dsv4_kernels.device import INTERPRETER, Target, detect
 from dsv4_kernels.ops import OPS
-from vllm_dsv4_rocm import compat, self_check, settings
+from vllm_dsv4_rocm import aiter_ops, compat, self_check, settings
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.self_check import Check, Functions
 from vllm_dsv4_rocm.streams import Streams
-
-Functions = dict[str, Callable[..., Any]]
 
 
 class Choice(NamedTuple):
@@ -53,45 +53,55 @@ class Runtime:
         return Choice("overlapped in graphs" if wanted else "serial", reason)
 
 
-def _aiter_problem(target: Target) -> str | None:
-    if target.name != "gfx950":
-        return f"vLLM uses AITER's MXFP4 experts on gfx950, not on {target.name}"
-    from vllm._aiter_ops import rocm_aiter_ops
-
-    if importlib.util.find_spec("aiter") is None:
-        return "AITER is not installed"
-    if not rocm_aiter_ops.is_fused_moe_enabled():
-        return "VLLM_ROCM_USE_AITER or VLLM_ROCM_USE_AITER_MOE is off"
-    return None
-
-
 def unavailable(family: str, backend: str, device: torch.device, target: Target) -> str | None:
     """Why `backend` cannot run here, if it cannot."""
     if backend == "aiter":
-        return _aiter_problem(target)
+        return aiter_ops.problem(family, target)
+    if backend == "flydsl":
+        return flydsl_ops.problem(target)
     if backend == "triton" and device.type == "cpu" and not triton.knobs.runtime.interpret:
         return "Triton needs a GPU or TRITON_INTERPRET=1"
     return None
 
 
 def own_ops(family: str, backend: str, target: Target) -> Functions:
-    """The ops of `family` that `backend` implements. Triton serves those that it leaves out.
+    """The ops of `family` that `backend` implements. Triton serves those that it leaves out."""
+    if backend == "aiter":
+        return aiter_ops.adapter(family).ops(target)
+    if backend == "flydsl":
+        return flydsl_ops.ops(target)
+    return {
+        name: op.reference if backend == "reference" else op.on(target)
+        for name, op in OPS.items()
+        if op.family == family
+    }
 
-    AITER's experts rearrange their weights, so they replace a layer's method and no op.
-    """
-    members = {name: op for name, op in OPS.items() if op.family == family}
-    if backend == "reference":
-        return {name: op.reference for name, op in members.items()}
-    return {name: op.on(target) for name, op in members.items()} if backend == "triton" else {}
+
+def own_checks(family: str, backend: str, target: Target, cases: Sequence[Case]) -> list[Check]:
+    """Those of `cases` that fall to `backend`. AITER takes few shapes, so it brings its own."""
+    if backend == "aiter":
+        return aiter_ops.adapter(family).checks(target)
+    ops = own_ops(family, backend, target)
+    return [(case, ops[case.op]) for case in cases if case.op in ops]
+
+
+def _failure(
+    family: str, backend: str, flags: settings.Settings, device: torch.device, target: Target
+) -> str | None:
+    """Other projects' kernels change under us, so they are checked whatever the flag says."""
+    checked = ["triton"] * flags.self_check + [backend] * (backend != "triton")
+    for name in checked if backend != "reference" else ():
+        checks = own_checks(family, name, target, self_check.CASES)
+        if wrong := self_check.first_problem(checks, device, target):
+            return f"{name} failed the self-check on {wrong}"
+    return None
 
 
 def _candidates(family: str, flags: settings.Settings, target: Target) -> list[str]:
     if (wanted := flags.backends[family]) != "auto":
         return [wanted]
-    if target.tiles is INTERPRETER.tiles:
-        return ["reference"]
     with_aiter = flags.aiter and "aiter" in settings.BACKEND_CHOICES[family]
-    return ["aiter"] * with_aiter + ["triton", "reference"]
+    return ["aiter"] * with_aiter + ["triton"] * (target.tiles is not INTERPRETER.tiles) + ["reference"]
 
 
 def _choose(
@@ -101,13 +111,11 @@ def _choose(
     flag, automatic = settings.variable(family), flags.backends[family] == "auto"
     reason = "there is no GPU" if device.type == "cpu" else f"the default on {target.name}"
     for backend in _candidates(family, flags, target):
-        ops = own_ops(family, "triton", target) | own_ops(family, backend, target)
         why = unavailable(family, backend, device, target)
-        checked = flags.self_check and backend != "reference" and not why
-        if checked and (wrong := self_check.first_problem(ops, device, target)):
-            why = f"{backend} failed the self-check on {wrong}"
+        if why is None and (why := _failure(family, backend, flags, device, target)):
             compat.logger().warning("%s: %s", flag, why)
         if why is None:
+            ops = own_ops(family, "triton", target) | own_ops(family, backend, target)
             return Choice(backend, reason if automatic else f"{flag}={backend}"), ops
         reason = why
     others = ", ".join(name for name in settings.BACKEND_CHOICES[family] if name != backend)

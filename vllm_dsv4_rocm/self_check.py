@@ -1,7 +1,7 @@
 """A few cases that each chosen backend must pass on the user's own GPU before it serves."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +10,10 @@ from dsv4_kernels import cases, offline
 from dsv4_kernels.device import Target
 from dsv4_kernels.ops import OPS
 from vllm_dsv4_rocm.errors import one_line
+
+Functions = dict[str, Callable[..., Any]]
+Check = tuple[cases.Case, Callable[..., Any]]
+"""A case, and the function that must pass it."""
 
 _NAMES = {
     "rms_norm": ["query and KV"],
@@ -53,10 +57,8 @@ def problem(
     return wrong[0] if wrong else None
 
 
-def first_problem(
-    ops: Mapping[str, Callable[..., Any]], device: torch.device, target: Target
-) -> str | None:
-    for case in CASES:
-        if case.op in ops and (found := problem(case, ops[case.op], device, target)):
+def first_problem(checks: Iterable[Check], device: torch.device, target: Target) -> str | None:
+    for case, function in checks:
+        if found := problem(case, function, device, target):
             return f"{case}: {found}"
     return None

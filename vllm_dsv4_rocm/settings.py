@@ -16,13 +16,9 @@ _SPELLINGS = {
 _BACKENDS = ("auto", "triton", "reference")
 
 BACKEND_CHOICES = {
-    "kv_insert": _BACKENDS,
+    "kv_insert": (*_BACKENDS, "flydsl"),
     "compressor": _BACKENDS,
-    "indexer": _BACKENDS,
-    "sparse_mla": _BACKENDS,
-    "mhc": _BACKENDS,
-    "linear": _BACKENDS,
-    "moe": (*_BACKENDS, "aiter"),
+    **dict.fromkeys(("indexer", "sparse_mla", "mhc", "linear", "moe"), (*_BACKENDS, "aiter")),
 }
 CHOICES = {
     "enable": ("1", "0"),

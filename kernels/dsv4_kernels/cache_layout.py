@@ -129,10 +129,15 @@ def store_row(
 
 
 @triton.jit
-def load_kv(page_ptrs, rows, ROWS: tl.constexpr, FNUZ: tl.constexpr, CASTS: tl.constexpr):
+def load_kv(
+    page_ptrs, rows, ROWS: tl.constexpr, FNUZ: tl.constexpr, CASTS: tl.constexpr,
+    PINNED: tl.constexpr = False,
+):  # fmt: skip
     """`read_rows` as a tuple of eight BF16 [n, 64] tiles.
 
     Masks are costly here, so callers point their spare lanes at some row that is written.
+    `PINNED` adds a select that is always true. Triton moves no layout change above a select;
+    without one, AMD GPUs shuffle single bytes through LDS and widen them for each product.
     """
     i = rows % ROWS
     row_ptrs = tl.multiple_of(page_ptrs + i * KV_DATA, 16)
@@ -144,7 +149,10 @@ def load_kv(page_ptrs, rows, ROWS: tl.constexpr, FNUZ: tl.constexpr, CASTS: tl.c
         codes = tl.load(row_ptrs[:, None] + group * GROUP + channel)
         scale = quant.power_of_two((exponents >> (8 * group)) & 0xFF) * (0.5 if FNUZ else 1.0)
         values = quant.widen_fp8(codes, CASTS and not FNUZ) * scale[:, None]
-        tiles += (quant.exact_bf16(values),)
+        values = quant.exact_bf16(values)
+        if PINNED:
+            values = tl.where(tl.program_id(0) >= 0, values, tl.zeros_like(values))
+        tiles += (values,)
     rotary_ptrs = tl.multiple_of((row_ptrs + PLAIN).to(tl.pointer_type(tl.bfloat16)), 16)
     tiles += (tl.load(rotary_ptrs[:, None] + channel),)
     return tiles

@@ -73,7 +73,8 @@ def rehearse(target: Target, device: torch.device) -> Target:
     """
     actual = detect(device)
     if device.type == "cpu":
-        return target
+        # The interpreter runs programs one by one, so work is not split to fill a GPU.
+        return replace(target, compute_units=actual.compute_units)
     return replace(
         target,
         fp8_dot=target.fp8_dot if target.fp8_dot == actual.fp8_dot else None,

@@ -43,7 +43,7 @@ def _kind(weight: Weight, target: Target) -> int:
 
 def staging(weight: Weight, target: Target) -> Staging:
     kind = _kind(weight, target)
-    dtype = torch.float16 if kind in (_FP8.value, _FP4.value) else torch.bfloat16
+    dtype = torch.bfloat16 if kind == _BF16.value else torch.float16
     return Staging(dtype, 4 if kind == _FP4.value else 1)
 
 
@@ -107,20 +107,26 @@ def _product(
         w_ptrs = w_ptr + row * (INPUTS // 2)
         acc = _fp4_product(w_ptrs, scale_ptrs, peak_ptr + row, x_ptrs, live, acc, INPUTS, DEPTH)
     else:
+        if KIND == _FP4_DOT:
+            top = tl.load(peak_ptr + row).to(tl.int32)
         for done in tl.range(0, INPUTS, DEPTH, num_stages=STAGES):
             x = tl.load(x_ptrs + done + k[:, None], live, 0.0)
             if KIND == _FP4_DOT:
                 at = row * INPUTS + done
                 w = tl.load(w_ptr + at // 2 + tl.arange(0, DEPTH // 2)[None, :])
                 group = tl.arange(0, DEPTH // _FP4_BLOCK)[None, :]
-                scale = tl.load(scale_ptr + at // _FP4_BLOCK + group)
-                acc = tl.dot_scaled(w, scale, "e2m1", x, None, "bf16", acc)
+                scale = tl.load(scale_ptr + at // _FP4_BLOCK + group).to(tl.int32)
+                # As in `_fp4_product`, counting from the row's largest: here that is 2**13.
+                scale = tl.maximum(scale - top + 127 + 13, 0).to(tl.uint8)
+                acc = tl.dot_scaled(w, scale, "e2m1", x, None, "fp16", acc)
             elif KIND == _FP8:
                 w = quant.widen_fp8_half(tl.load(w_ptr + row * INPUTS + done + k[None, :]), CASTS)
                 block = row // _FP8_BLOCK * (INPUTS // _FP8_BLOCK) + done // _FP8_BLOCK
                 acc += tl.dot(w, x) * tl.load(scale_ptr + block)
             else:
                 acc = tl.dot(tl.load(w_ptr + row * INPUTS + done + k[None, :]), x, acc)
+        if KIND == _FP4_DOT:
+            acc = acc * 2.0**-13 * quant.power_of_two(top)
     return acc
 
 

@@ -19,7 +19,7 @@ _REFERENCE_VALUES = 1 << 26
 _PROGRAMS_PER_UNIT = 4
 
 
-def _padded(width: int) -> int:
+def padded_width(width: int) -> int:
     return triton.cdiv(max(width, 1), ROW_STEP.value) * ROW_STEP.value
 
 
@@ -31,7 +31,7 @@ def index_logits_reference(
     Columns that a token cannot see are undefined. `shared` promises a single request.
     """
     q = quant.decode_fp8(query.codes)
-    rows = torch.arange(_padded(width), device=q.device)
+    rows = torch.arange(padded_width(width), device=q.device)
     out = q.new_empty(len(q), len(rows))
     step = max(1, _REFERENCE_VALUES // (len(rows) * INDEX_HEAD.value))
     for start in range(0, len(q), step):
@@ -108,7 +108,7 @@ def index_logits(
     checks.shaped("the keys", keys.data, torch.uint8, None, None, cache_layout.INDEX_ROW_BYTES)
     checks.dense(codes=query.codes, weights=query.weights, spans=spans)
     tokens, heads = query.weights.shape
-    out = query.weights.new_empty(tokens, _padded(width))
+    out = query.weights.new_empty(tokens, padded_width(width))
     tile = target.tile("prefill_logits" if shared else "decode_logits", tokens)
     blocks = triton.cdiv(tokens, tile["QUERIES"])
     splits = triton.cdiv(_PROGRAMS_PER_UNIT * target.compute_units, max(blocks, 1))

@@ -2,7 +2,7 @@
 
 Triton 3.8 truncates float32 to BF16, misrounds FP8, and multiplies BF16 bit patterns as
 integers in `tl.dot`. This module replaces those steps through private names.
-Remove it when `tests/ops/test_interpreter.py` passes without it.
+Remove them when `tests/ops/test_number_formats.py` passes without them.
 """
 
 import functools
@@ -30,8 +30,30 @@ def _cast(handle: Any, dtype: Any) -> Any:
     return interpreter.TensorHandle(data, dtype)
 
 
+def _patch_once_a_launch() -> None:
+    """Triton patches its language again on every device-function call, half of a run's time."""
+    patch, modules = interpreter._patch_lang, set[str]()
+
+    def once(function: Any) -> Any:
+        if function.__module__ in modules:
+            return None
+        scope = patch(function)
+        restore = scope.restore
+
+        def end_of_launch() -> None:
+            modules.clear()
+            restore()
+
+        scope.restore = end_of_launch
+        modules.add(function.__module__)
+        return scope
+
+    interpreter._patch_lang = once
+
+
 @functools.cache
 def mend() -> None:
+    _patch_once_a_launch()
     builder = interpreter.InterpreterBuilder
     dot = builder.create_dot
 

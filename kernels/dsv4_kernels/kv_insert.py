@@ -59,6 +59,16 @@ def _insert_kernel(
         tl.store(q_ptrs, rope.rotate_tile(q, angles_ptr, position), head < heads)
 
 
+def check_arguments(
+    q: torch.Tensor | None, kv: torch.Tensor, positions: torch.Tensor, cache: Pages
+) -> None:
+    checks.shaped("kv", kv, torch.bfloat16, len(positions), HEAD.value)
+    checks.shaped("the cache", cache.data, torch.uint8, None, None, cache_layout.KV_ROW_BYTES)
+    checks.dense_rows(q=q, kv=kv, cache=cache.data)
+    if q is not None:
+        checks.shaped("q", q, torch.bfloat16, len(kv), None, HEAD.value)
+
+
 def kv_insert(
     q: torch.Tensor | None,
     kv: torch.Tensor,
@@ -69,13 +79,8 @@ def kv_insert(
     *,
     target: Target,
 ) -> None:
-    checks.shaped("kv", kv, torch.bfloat16, len(positions), HEAD.value)
-    checks.shaped("the cache", cache.data, torch.uint8, None, None, cache_layout.KV_ROW_BYTES)
-    checks.dense_rows(q=q, kv=kv, cache=cache.data)
-    heads, q_stride = 0, 0
-    if q is not None:
-        checks.shaped("q", q, torch.bfloat16, len(kv), None, HEAD.value)
-        heads, q_stride = q.shape[1], q.stride(0)
+    check_arguments(q, kv, positions, cache)
+    heads, q_stride = (0, 0) if q is None else (q.shape[1], q.stride(0))
     _insert_kernel[(len(kv) * (triton.cdiv(heads, _HEADS) + 1),)](
         q, q_stride, kv, kv.stride(0), positions, angles,
         cache.data, cache.data.stride(0), cache.slots, len(cache.slots), heads, eps,

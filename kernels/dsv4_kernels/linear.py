@@ -29,7 +29,7 @@ class Weight(NamedTuple):
     scales: torch.Tensor | None = None
     """float32 for each 128 x 128 block of FP8; UE8M0 bytes for each 32 columns of FP4."""
     peaks: torch.Tensor | None = None
-    """With FP4, `scales.amax(-1)`."""
+    """With FP4, the result of `quant.fp4_peaks`."""
 
 
 def linear_reference(

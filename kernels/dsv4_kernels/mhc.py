@@ -15,8 +15,7 @@ from dsv4_kernels.device import Target
 from dsv4_kernels.norm import unit_rms
 
 STREAMS = tl.constexpr(4)
-# A token's mix: a weight for the sublayer's output in each stream, then the 4 x 4 matrix.
-_MIX = tl.constexpr(20)
+_ENTRIES = tl.constexpr(16)
 # A partial sum: up to 24 projections, and in the last place the row's sum of squares.
 _SUMS = tl.constexpr(32)
 _FEW_SPLITS, _MOST_SPLITS = 8, 128
@@ -37,15 +36,17 @@ class MhcWeights(NamedTuple):
 class Residual(NamedTuple):
     streams: torch.Tensor
     """BF16 [tokens, 4, width]."""
-    mix: torch.Tensor | None = None
-    """float32 [tokens, 20], while a sublayer's output is still to be added."""
+    post: torch.Tensor | None = None
+    """float32 [tokens, 4], while a sublayer's output is still to be added: its weight in each."""
+    matrix: torch.Tensor | None = None
+    """float32 [tokens, 4, 4], along with `post`: how the streams then mix."""
 
 
 def mhc_post_reference(y: torch.Tensor, residual: Residual) -> torch.Tensor:
     """The streams with a sublayer's output y mixed in."""
-    assert residual.mix is not None
-    post, matrix = residual.mix[:, :4], residual.mix[:, 4:].unflatten(1, (4, 4))
-    mixed = torch.einsum("tij,tid->tjd", matrix, residual.streams.float())
+    streams, post, matrix = residual
+    assert post is not None
+    mixed = torch.einsum("tij,tid->tjd", matrix, streams.float())
     return (mixed + post[:, :, None] * y[:, None].float()).to(y.dtype)
 
 
@@ -66,23 +67,25 @@ def mhc_step_reference(
     matrix = logits[:, 8:].unflatten(1, (4, 4)).softmax(2) + weights.eps
     for axis in [1] + [2, 1] * (weights.iterations - 1):
         matrix = matrix / (matrix.sum(axis, keepdim=True) + weights.eps)
-    return x, Residual(streams, torch.cat((2 * logits[:, 4:8].sigmoid(), matrix.flatten(1)), 1))
+    return x, Residual(streams, 2 * logits[:, 4:8].sigmoid(), matrix)
 
 
 @triton.jit(do_not_specialize=["tokens", "steps"])
 def _mix_kernel(
-    y_ptr, streams_ptr, mix_ptr, out_ptr, projection_ptr, sums_ptr, tokens, width, steps,
-    OUTPUTS: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
+    y_ptr, streams_ptr, post_ptr, matrix_ptr, out_ptr, projection_ptr, sums_ptr,
+    tokens, width, steps, OUTPUTS: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     live = token < tokens
     output = tl.arange(0, _SUMS)[None, :]
     sums = tl.zeros((TOKENS, _SUMS), tl.float32)
     squares = tl.zeros((TOKENS, CHANNELS), tl.float32)
-    mix = ()
+    post, matrix = (), ()
     if y_ptr is not None:
-        for i in tl.static_range(_MIX):
-            mix += (tl.load(mix_ptr + token * _MIX + i, live, 0.0),)
+        for i in tl.static_range(STREAMS):
+            post += (tl.load(post_ptr + token * STREAMS + i, live, 0.0),)
+        for i in tl.static_range(_ENTRIES):
+            matrix += (tl.load(matrix_ptr + token * _ENTRIES + i, live, 0.0),)
     first = tl.program_id(0) * steps
     for step in range(first, tl.minimum(first + steps, width // CHANNELS)):
         channel = step * CHANNELS + tl.arange(0, CHANNELS)
@@ -99,9 +102,9 @@ def _mix_kernel(
         for j in tl.static_range(STREAMS):
             stream = old[j]
             if y_ptr is not None:
-                mixed = mix[j] * y
+                mixed = post[j] * y
                 for i in tl.static_range(STREAMS):
-                    mixed += mix[STREAMS + i * STREAMS + j] * old[i].to(tl.float32)
+                    mixed += matrix[i * STREAMS + j] * old[i].to(tl.float32)
                 # The select stops Triton from doing all this again in the dot's layout.
                 stream = tl.where(live, mixed, 0.0).to(tl.bfloat16)
                 tl.store(out_ptr + at + j * width, stream, live)
@@ -151,7 +154,7 @@ def _normalize(matrix, eps, AXIS: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens", "splits"])
 def _gate_kernel(
     streams_ptr, sums_ptr, scale_ptr, base_ptr, norm_ptr, norm_eps, eps, iterations,
-    x_ptr, mix_ptr, tokens, width, splits,
+    x_ptr, post_ptr, matrix_ptr, tokens, width, splits,
     BLOCK: tl.constexpr, SPLITS: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
     # Sinkhorn is a long serial chain, so it runs in programs of its own, which start first.
@@ -180,7 +183,7 @@ def _gate_kernel(
             x = x.to(tl.bfloat16).to(tl.float32)
             x *= tl.rsqrt(tl.sum(x * x) / width + norm_eps) * norm.to(tl.float32)
         tl.store(x_ptr + token * width + channel, x, inside)
-    elif mix_ptr is not None:
+    elif post_ptr is not None:
         some = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
         live, sums_ptrs = some < tokens, sums_ptr + some * splits * _SUMS
         post = _logits(sums_ptrs, live, splits, scale_ptr, base_ptr, width, norm_eps, 1, 4, SPLITS)
@@ -190,19 +193,18 @@ def _gate_kernel(
         matrix = _normalize(_normalize(matrix, 0.0, 2) + eps, eps, 1)
         for _ in range(iterations - 1):
             matrix = _normalize(_normalize(matrix, eps, 2), eps, 1)
-        mix_ptrs = mix_ptr + some[:, None] * _MIX
-        tl.store(mix_ptrs + stream, 2 * tl.sigmoid(post), live[:, None])
-        entry = STREAMS + tl.arange(0, STREAMS * STREAMS)[None, :]
-        tl.store(mix_ptrs + entry, tl.reshape(matrix, flat.shape), live[:, None])
+        tl.store(post_ptr + some[:, None] * STREAMS + stream, 2 * tl.sigmoid(post), live[:, None])
+        entry = some[:, None] * _ENTRIES + tl.arange(0, _ENTRIES)[None, :]
+        tl.store(matrix_ptr + entry, tl.reshape(matrix, flat.shape), live[:, None])
 
 
 def _mix(
     y: torch.Tensor | None, residual: Residual, projection: torch.Tensor | None, target: Target
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The new streams, and their partial sums [tokens, splits, 32]."""
-    streams, mix = residual
+    streams, post, matrix = residual
     checks.shaped("streams", streams, torch.bfloat16, None, STREAMS.value, None)
-    checks.dense(y=y, streams=streams, mix=mix, projection=projection)
+    checks.dense(y=y, streams=streams, post=post, matrix=matrix, projection=projection)
     tokens, _, width = streams.shape
     if width % 128:
         raise ValueError(f"the width must be a multiple of 128, not {width}")
@@ -214,7 +216,7 @@ def _mix(
     out = streams if y is None else torch.empty_like(streams)
     sums = streams.new_empty(tokens, splits, _SUMS.value, dtype=torch.float32)
     _mix_kernel[splits, blocks](
-        y, streams, mix, out, projection, sums, tokens, width, steps,
+        y, *residual, out, projection, sums, tokens, width, steps,
         0 if projection is None else len(projection), **tile,
     )  # fmt: skip
     return out, sums
@@ -230,11 +232,13 @@ def mhc_step(
     streams, sums = _mix(y, residual, weights.projection, target)
     tokens, _, width = streams.shape
     x = streams.new_empty(tokens, width)
-    mix = None if len(weights.base) == STREAMS.value else sums.new_empty(tokens, _MIX.value)
+    post = matrix = None
+    if len(weights.base) > STREAMS.value:
+        post, matrix = sums.new_empty(tokens, 4), sums.new_empty(tokens, 4, 4)
     most, together = (_FEW_SPLITS, 16) if sums.shape[1] <= _FEW_SPLITS else (_MOST_SPLITS, 1)
-    chains = 0 if mix is None else triton.cdiv(tokens, together)
+    chains = 0 if post is None else triton.cdiv(tokens, together)
     _gate_kernel[(chains + tokens,)](
-        streams, sums, *weights[1:], x, mix, tokens, width, sums.shape[1],
+        streams, sums, *weights[1:], x, post, matrix, tokens, width, sums.shape[1],
         triton.next_power_of_2(width), most, together, num_warps=8,
     )  # fmt: skip
-    return x, Residual(streams, mix)
+    return x, Residual(streams, post, matrix)

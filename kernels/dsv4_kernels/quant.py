@@ -13,10 +13,10 @@ FP8_BLOCK = 128
 FP4_BLOCK = 32
 """Columns that share one exponent of an MXFP4 weight."""
 
-_SMALLEST_PEAK = tl.constexpr(1e-4)
+SMALLEST_PEAK = tl.constexpr(1e-4)
 # The mantissa bits of 448 = 1.75 * 2**8. Adding the complement carries into the exponent
 # exactly when a peak's mantissa is larger, which rounds log2(peak / 448) up.
-_CARRY = tl.constexpr(0x7FFFFF - 0x600000)
+CARRY = tl.constexpr(0x7FFFFF - 0x600000)
 # Between the exponent biases of float32 and FP8.
 _REBIAS = tl.constexpr(2.0**120)
 
@@ -30,7 +30,7 @@ def quantize_fp8(x: torch.Tensor, fnuz: bool = False) -> tuple[torch.Tensor, tor
     """Round to BF16, then give FP8 bytes and one UE8M0 byte for each group on the last axis."""
     dtype, largest = (torch.float8_e4m3fnuz, 224) if fnuz else (torch.float8_e4m3fn, 448)
     x = x.bfloat16().float()
-    peak = x.abs().amax(-1).clamp(min=_SMALLEST_PEAK.value)
+    peak = x.abs().amax(-1).clamp(min=SMALLEST_PEAK.value)
     fraction, exponent = torch.frexp(peak.double() / largest)
     exponents = (exponent - (fraction == 0.5).int() + 127).clamp(0, 254).to(torch.uint8)
     scaled = (x / powers_of_two(exponents)[..., None]).clamp(-largest, largest)
@@ -62,6 +62,14 @@ def dequantize(values: torch.Tensor, scales: torch.Tensor | None) -> torch.Tenso
     return decode_fp8(values) * spread
 
 
+def fp4_peaks(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Each row's largest exponent. Groups of zeros may hold any, so theirs are first cleared."""
+    for packed, exponents in zip(values, scales, strict=True):
+        sizes = packed.view(torch.int64).unflatten(-1, (-1, 2)) & 0x7777777777777777
+        exponents.mul_(sizes.any(-1))
+    return scales.amax(-1)
+
+
 @triton.jit
 def power_of_two(exponents):
     return (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
@@ -89,8 +97,8 @@ def exact_bf16(x):
 def encode_fp8(x, FNUZ: tl.constexpr, CASTS: tl.constexpr):
     """`quantize_fp8` for a [groups, width] tile."""
     x = x.to(tl.bfloat16).to(tl.float32)
-    peak = tl.maximum(tl.max(tl.abs(x), 1), _SMALLEST_PEAK)
-    exponents = ((peak.to(tl.int32, bitcast=True) + _CARRY) >> 23) - 8
+    peak = tl.maximum(tl.max(tl.abs(x), 1), SMALLEST_PEAK)
+    exponents = ((peak.to(tl.int32, bitcast=True) + CARRY) >> 23) - 8
     scaled = tl.minimum(tl.maximum(x * power_of_two(254 - exponents)[:, None], -448.0), 448.0)
     if CASTS:
         codes = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)

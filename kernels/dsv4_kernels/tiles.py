@@ -30,9 +30,11 @@ def attention(heads: int, keys: int, warps: int, stages: int) -> Tile:
     return _options(warps, stages, HEADS=heads, KEYS=keys)
 
 
-def paged(heads: int, keys: int, warps: int, stages: int, resident: int) -> Tile:
-    """Keys are split until each compute unit has `resident` programs."""
-    return attention(heads, keys, warps, stages) | {"resident": resident}
+def paged(
+    heads: int, keys: int, warps: int, stages: int, resident: int, pinned: bool = False
+) -> Tile:
+    """Keys are split until each compute unit has `resident` programs. `load_kv` takes `pinned`."""
+    return attention(heads, keys, warps, stages) | {"resident": resident, "PINNED": pinned}
 
 
 def logits(queries: int, keys: int, warps: int, stages: int) -> Tile:
@@ -110,8 +112,8 @@ CDNA: Table = {
     "linear_widest": _BROAD,
     "experts_fp4": {16: experts(64, 16, 256, 4, 2), ANY: experts(128, 64, 128, 4, 2)},
     "experts": {16: experts(64, 16, 128, 4, 2), ANY: experts(128, 64, 128, 4, 2)},
-    "paged_few_heads": {ANY: paged(16, 32, 4, 1, 2)},
-    "paged_many_heads": {ANY: paged(16, 32, 4, 1, 2)},
+    "paged_few_heads": {ANY: paged(16, 32, 4, 1, 2, pinned=True)},
+    "paged_many_heads": {ANY: paged(16, 32, 4, 1, 2, pinned=True)},
     "gathered_attention": {16: attention(16, 32, 4, 1), ANY: attention(32, 32, 4, 1)},
     "decode_logits": {ANY: logits(1, 64, 4, 2)},
     "prefill_logits": {ANY: logits(2, 64, 4, 2)},
@@ -119,9 +121,16 @@ CDNA: Table = {
     "mhc": {ANY: mhc(16, 64, 4, 1)},
 }
 
+# Cut further, until only attention spills: a lane has 256 registers and holds whole operands.
+_SMALL_EXPERTS = {16: experts(64, 16, 128, 4, 2), ANY: experts(128, 64, 64, 8, 2)}
 RDNA: Table = CDNA | {
-    "paged_few_heads": {ANY: paged(16, 16, 4, 1, 2)},
-    "paged_many_heads": {ANY: paged(16, 16, 4, 1, 2)},
+    "experts_fp4": _SMALL_EXPERTS,
+    "experts": _SMALL_EXPERTS | {16: experts(64, 16, 64, 4, 2)},
+    "decode_logits": {ANY: logits(1, 32, 4, 1)},
+    "prefill_logits": {ANY: logits(1, 32, 4, 1)},
+    "mhc": {ANY: mhc(16, 16, 2, 1)},
+    "paged_few_heads": {ANY: paged(16, 16, 4, 1, 2, pinned=True)},
+    "paged_many_heads": {ANY: paged(16, 16, 4, 1, 2, pinned=True)},
     "gathered_attention": {ANY: attention(16, 16, 8, 1)},
 }
 

@@ -14,6 +14,8 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parents[2]
+SHARED = ROOT.parent / "shared"
+"""Published configs and headers, which are not ours to commit. Tests skip without them."""
 TIMEOUT = 900
 DEFAULTS = {
     "max_model_len": 2048,
@@ -32,12 +34,16 @@ class EngineFailed(Exception):
 
 
 class Engine:
-    """`scenario(llm, *args)`, started at once. `result()` waits for its value."""
+    """`scenario(llm, *args)`, started at once. `result()` waits for its value.
 
-    def __init__(self, scenario, folder, *args, env=None, **options):
+    `before()` runs first, in the same process.
+    """
+
+    def __init__(self, scenario, folder, *args, env=None, before=None, **options):
         self._scratch = tempfile.TemporaryDirectory()
         self._job, self._log = Path(self._scratch.name, "job"), Path(self._scratch.name, "log")
-        self._job.write_bytes(pickle.dumps((scenario, str(folder), args, DEFAULTS | options)))
+        job = (before, scenario, str(folder), args, DEFAULTS | options)
+        self._job.write_bytes(pickle.dumps(job))
         environment = {
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
@@ -105,7 +111,9 @@ def prompt(length, seed=0):
 def _main(job):
     from vllm import LLM
 
-    scenario, folder, args, options = pickle.loads(job.read_bytes())
+    before, scenario, folder, args, options = pickle.loads(job.read_bytes())
+    if before is not None:
+        before()
     llm = LLM(folder, **options)
     job.write_bytes(pickle.dumps(scenario(llm, *args)))
     sys.stdout.flush()

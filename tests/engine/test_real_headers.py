@@ -4,10 +4,10 @@ import runpy
 
 import pytest
 
-from tests.engine.harness import ROOT, in_engine, prompt
+from tests.engine.harness import SHARED, in_engine, prompt
 from vllm_dsv4_rocm.scoring import score
 
-HOLLOW = ROOT.parent / "shared/checkpoints/hollow.py"
+HOLLOW = SHARED / "checkpoints/hollow.py"
 pytestmark = pytest.mark.skipif(not HOLLOW.exists(), reason="needs ../shared/checkpoints")
 
 

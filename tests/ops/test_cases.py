@@ -3,10 +3,14 @@
 import pytest
 import torch
 
+from dsv4_kernels import flydsl_ops
 from dsv4_kernels.cases import CASES, Draw, check
 from dsv4_kernels.cases.case import differences
-from dsv4_kernels.device import detect
+from dsv4_kernels.cases.large import LARGE_CASES
+from dsv4_kernels.device import AMD_TARGETS, detect, rehearse
 from dsv4_kernels.ops import OPS
+from tests.conftest import HAS_GPU
+from vllm_dsv4_rocm import self_check
 
 
 def test_every_op_has_cases():
@@ -26,10 +30,26 @@ def poisoned(launcher):
     return run
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + LARGE_CASES * HAS_GPU, ids=str)
 def test_kernel_matches_reference(case, device):
     target = detect(device)
     assert not check(case, poisoned(OPS[case.op].on(target)), device, target.fnuz_window)
+
+
+@pytest.mark.parametrize("case", self_check.CASES, ids=str)
+@pytest.mark.parametrize("architecture", AMD_TARGETS)
+def test_each_amd_targets_path_matches_reference(architecture, case, device):
+    target = rehearse(AMD_TARGETS[architecture], device)
+    assert not check(case, poisoned(OPS[case.op].on(target)), device, target.fnuz_window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [case for case in CASES if case.op == "kv_insert"], ids=str)
+def test_flydsl_matches_reference(case, device):
+    target = detect(device)
+    if problem := flydsl_ops.problem(target):
+        pytest.skip(problem)
+    assert not check(case, flydsl_ops.ops(target)[case.op], device, target.fnuz_window)
 
 
 @pytest.mark.gpu

@@ -1,10 +1,13 @@
 """Our cache writers against vLLM's own, byte for byte."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from dsv4_kernels import rope
-from dsv4_kernels.cases import Draw, Scene, attention
+from dsv4_kernels.cases import DECODE, Draw, Scene, attention
+from dsv4_kernels.cases.case import differences
 from dsv4_kernels.device import detect
 from dsv4_kernels.ops import OPS
 
@@ -48,3 +51,30 @@ def test_insert_equals_the_triton_writer(device, fnuz, monkeypatch):
     rows = rope.rotate(kv, positions, angles).bfloat16()
     quantize_and_insert_k_cache(rows, cache.data.flatten(1), cache.slots, cache.rows, use_fnuz=fnuz)
     assert ours[4].data.equal(cache.data)
+
+
+@pytest.mark.parametrize(("ratio", "width"), [(4, 512), (128, 512), (4, 128)])
+def test_compressed_rows_equal_the_triton_writer(device, ratio, width):
+    """From the same state. Its sums run in another order, which the case allows for."""
+    from vllm.models.deepseek_v4.common.ops import fused_compress_quant_cache
+
+    scenes = [Scene(Draw(device), DECODE) for _ in range(2)]
+    ours, theirs = (attention.compress(scene, ratio, width) for scene in scenes)
+    OPS["compress"].on(detect(device))(*ours.args)
+    _, weights, _, angles, state, cache = theirs.args
+    state.data.copy_(ours.args[4].data)
+    fused_compress_quant_cache.compress_norm_rope_store_triton(
+        state_cache=state.data, num_actual=scenes[1].tokens, positions=scenes[1].positions,
+        token_to_req_indices=scenes[1].owners.int(), slot_mapping=state.slots,
+        block_table=state.table, block_size=state.rows, state_width=state.data.shape[2] // 2,
+        cos_sin_cache=angles, kv_cache=cache.data, pdl_kwargs={}, head_dim=width, rope_head_dim=64,
+        k_cache_metadata=SimpleNamespace(slot_mapping=cache.slots // ratio),
+        compress_ratio=ratio, overlap=ratio == 4, use_fp4_cache=False, fp8_scale=None,
+        rms_norm_weight=weights.norm, rms_norm_eps=weights.eps,
+        **(
+            {"quant_block": 64, "token_stride": 576, "scale_dim": 8}
+            if width == 512
+            else {"quant_block": 128, "token_stride": 128, "scale_dim": 4}
+        ),
+    )  # fmt: skip
+    assert not differences(ours.observe(None), theirs.observe(None))

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from vllm_dsv4_rocm import settings
-from vllm_dsv4_rocm.cli import bench, demo, doctor, recipes, serve, tiny
+from vllm_dsv4_rocm.cli import bench, demo, doctor, needle, recipes, serve, tiny
 from vllm_dsv4_rocm.errors import SetupError
 
 _COMMANDS = {
@@ -15,6 +15,7 @@ _COMMANDS = {
     "recipes": recipes,
     "doctor": doctor,
     "bench": bench,
+    "needle": needle,
 }
 
 

@@ -17,6 +17,7 @@ from vllm_dsv4_rocm.cli.support import ARCHITECTURES, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError
 
 _SHOWN = 20
+_FIELDS = ("name", "vgprs", "spills", "lds_bytes", "matrix_instructions")
 # Only these are reported, since other variables may hold secrets.
 _OTHER_VARIABLES = (
     "VLLM_ROCM_USE_AITER",
@@ -40,7 +41,7 @@ def _compile(architecture: str, as_json: bool) -> int:
 
     kernels = compile_gate.build(architecture)
     if as_json:
-        print(json.dumps({"kernels": [kernel._asdict() for kernel in kernels]}, indent=1))
+        print(json.dumps({"kernels": [{f: getattr(k, f) for f in _FIELDS} for k in kernels]}))
     else:
         print(f"{'VGPRs':>6}{'spills':>8}{'LDS':>8}{'matrix':>8}  kernel")
         for k in kernels:

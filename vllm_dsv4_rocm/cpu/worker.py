@@ -1,11 +1,14 @@
 """vLLM's CPU worker, with PyTorch in the place of each compiled or uninterpretable call."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+import triton.language as tl
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
 # The library must outlive its registrations.
 _LIBRARY = torch.library.Library("_C", "FRAGMENT")
@@ -25,4 +28,6 @@ class InterpretedWorker(CPUWorker):
         layer_utils.check_cpu_sgl_kernel = lambda *_: False
         # The Triton form fails in the interpreter.
         topk_topp_sampler.apply_top_k_top_p_triton = _filter_logits
+        # The interpreter has no device library. Sampled drafts need this one function of it.
+        rejection_sampler_utils.tldevice = SimpleNamespace(log1p=lambda x: tl.log(1 + x))
         super().__init__(*args, **kwargs)

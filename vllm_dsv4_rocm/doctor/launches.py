@@ -72,7 +72,8 @@ class _Step:
 
     def connections(self) -> None:
         width, y = self.spec.width, self.rows(_BF16, self.spec.width)
-        residual = Residual(self.rows(_BF16, STREAMS, width), self.rows(_F32, 20))
+        mix = self.rows(_F32, STREAMS), self.rows(_F32, STREAMS, STREAMS)
+        residual = Residual(self.rows(_BF16, STREAMS, width), *mix)
         for previous, outputs in ((None, 24), (y, 24), (y, STREAMS)):
             weights = MhcWeights(
                 _empty(_F32, outputs, STREAMS * width), _empty(_F32, 3), _empty(_F32, outputs),

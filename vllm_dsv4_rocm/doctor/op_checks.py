@@ -93,8 +93,6 @@ def run(device: torch.device) -> Iterator[Finding]:
             if why := backends.unavailable(family, backend, device, target):
                 yield Finding(family, backend, "skipped", why)
                 continue
-            own = backends.own_ops(family, backend, target)
-            for case in cases:
-                if case.op in own:
-                    yield _check(case, backend, own[case.op], device)
+            for case, function in backends.own_checks(family, backend, target, cases):
+                yield _check(case, backend, function, device)
     yield _graph_replay(device)

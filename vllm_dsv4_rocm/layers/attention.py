@@ -10,7 +10,6 @@ from vllm.model_executor.utils import set_weight_attrs
 from vllm.models.deepseek_v4.common.rope import build_deepseek_v4_rope
 
 from dsv4_kernels import rope
-from dsv4_kernels.index_query import IndexQuery
 from dsv4_kernels.scratch import scratch_bytes
 from dsv4_kernels.sparse_mla import Keys, Queries
 from vllm_dsv4_rocm import backends
@@ -70,7 +69,7 @@ class Attention(nn.Module):
         # vLLM groups caches in the order of their creation, which is therefore its own.
         self.indexer = self.compressed = self.compressor = None
         if ratio == indexer.RATIO:
-            self.indexer = indexer.Indexer(config, spec, f"{prefix}.indexer")
+            self.indexer = indexer.build(config, spec, f"{prefix}.indexer")
         self.window = WindowCache(
             config, spec.window, f"{prefix}.swa_cache", runtime.target.fnuz_window
         )
@@ -89,9 +88,10 @@ class Attention(nn.Module):
 
     def prepare(
         self, x: torch.Tensor, positions: torch.Tensor
-    ) -> tuple[torch.Tensor, IndexQuery | None]:
+    ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
         """Write this step's tokens to every cache, and give both kinds of query."""
-        step, angles, index_query = step_metadata(), self.angles, None
+        step, angles, rotary = step_metadata(), self.angles, self.rotary_emb
+        index_query: tuple[torch.Tensor, ...] = ()
         spans = None if step is None else step[self.window.prefix].batch.spans
         with self.streams.fork(len(x)) as fork:
             if self.compressor is not None:
@@ -99,13 +99,13 @@ class Attention(nn.Module):
                     self.compressor(x, angles, self.compressed, spans, step)
             if self.indexer is not None:
                 with fork.side(1):
-                    self.indexer.compressor(x, angles, self.indexer.k_cache, spans, step)
+                    self.indexer.write_keys(x, positions, rotary, spans, step)
                 with fork.side(2):
-                    head_weights = self.indexer.weights_proj(x)
+                    head_weights = self.indexer.head_weights(x)
             qr, kv = self.project(x)
             if self.indexer is not None:
                 with fork.side(2):
-                    index_query = self.indexer.query(head_weights, qr, positions, angles)
+                    index_query = self.indexer.query(head_weights, qr, positions, rotary)
             q = self.wq_b(qr).unflatten(1, (-1, HEAD))
             if step is not None:
                 window = self.window.pages(step)
@@ -123,6 +123,8 @@ class Attention(nn.Module):
             spec = self.spec
             size = scratch_bytes(len(q), self.context_limit, spec.window, spec.index_topk)
             q.new_empty(size, dtype=torch.uint8)
+            if self.indexer is not None:
+                self.indexer.reserve(index)
             out.zero_()
             return
         batch = step[self.window.prefix].batch
@@ -130,7 +132,7 @@ class Attention(nn.Module):
             self.window.pages(step),
             None if self.compressed is None else self.compressed.pages(step),
             self.ratio,
-            None if self.indexer is None else self.indexer.choose(IndexQuery(*index), batch, step),
+            None if self.indexer is None else self.indexer.choose(index, batch, step),
         )
         self.ops["sparse_mla"](Queries(q, self.attn_sink, positions, self.angles), keys, batch, out)
         if len(batch.spans) < len(out):
@@ -139,5 +141,5 @@ class Attention(nn.Module):
     def forward(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         q, index_query = self.prepare(x, positions)
         out = torch.empty_like(q)
-        self.attend(q, positions, out, *(index_query or ()))
+        self.attend(q, positions, out, *index_query)
         return self.wo_b(self.wo_a(out.flatten(1)))

@@ -35,14 +35,40 @@ class Indexer(nn.Module):
         self.count = spec.index_topk
         self.ops = backends.runtime().ops
 
-    def query(
-        self, weights: torch.Tensor, qr: torch.Tensor, positions: torch.Tensor, angles: torch.Tensor
-    ) -> IndexQuery:
-        q = self.wq_b(qr).unflatten(1, (-1, INDEX_HEAD))
-        return self.ops["index_query"](q, weights, positions, angles)
+    def write_keys(
+        self,
+        x: torch.Tensor,
+        positions: torch.Tensor,
+        rotary: Any,
+        spans: torch.Tensor | None,
+        step: dict[str, Any] | None,
+    ) -> None:
+        self.compressor(x, rotary.cos_sin_cache, self.k_cache, spans, step)
 
-    def choose(self, query: IndexQuery, batch: Batch, step: dict[str, Any]) -> torch.Tensor:
-        keys = self.k_cache.pages(step)
+    def head_weights(self, x: torch.Tensor) -> torch.Tensor:
+        return self.weights_proj(x)
+
+    def query(
+        self, weights: torch.Tensor, qr: torch.Tensor, positions: torch.Tensor, rotary: Any
+    ) -> tuple[torch.Tensor, ...]:
+        q = self.wq_b(qr).unflatten(1, (-1, INDEX_HEAD))
+        return self.ops["index_query"](q, weights, positions, rotary.cos_sin_cache)
+
+    def choose(
+        self, query: tuple[torch.Tensor, ...], batch: Batch, step: dict[str, Any]
+    ) -> torch.Tensor:
+        keys, ops = self.k_cache.pages(step), self.ops
         return choose_rows(
-            query, keys, batch, self.count, self.ops["index_logits"], self.ops["top_k"]
+            IndexQuery(*query), keys, batch, self.count, ops["index_logits"], ops["top_k"]
         )
+
+    def reserve(self, query: tuple[torch.Tensor, ...]) -> None:
+        """Nothing: `scratch_bytes` covers this indexer."""
+
+
+def build(config: VllmConfig, spec: ModelSpec, prefix: str) -> Indexer:
+    if config.attention_config.indexer_kv_dtype == "mxfp4":
+        from vllm_dsv4_rocm.aiter_ops.mxfp4_indexer import Mxfp4Indexer
+
+        return Mxfp4Indexer(config, spec, prefix)
+    return Indexer(config, spec, prefix)

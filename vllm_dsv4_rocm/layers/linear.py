@@ -15,7 +15,7 @@ from vllm.model_executor.parameter import BlockQuantScaleParameter, ModelWeightP
 
 from dsv4_kernels import quant
 from dsv4_kernels.linear import Weight
-from vllm_dsv4_rocm import backends
+from vllm_dsv4_rocm import aiter_ops, backends
 from vllm_dsv4_rocm.checkpoint.spec import BLOCK, ModelSpec
 
 
@@ -96,9 +96,25 @@ class Dsv4EinsumMethod(Dsv4LinearMethod):
         return y.flatten(1).contiguous()
 
 
-def method(spec: ModelSpec, **options: Any) -> Dsv4LinearMethod:
+@register_weight_loader_v2_supported_method
+class Dsv4AiterMethod(Dsv4LinearMethod):
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        self.aiter = aiter_ops.adapter("linear")
+        ready = self.aiter.prepare(self.stored(layer), backends.runtime().target)
+        if hasattr(self, "ready"):
+            self.ready.scales.copy_(ready.scales)  # Captured graphs hold its address.
+        else:
+            self.ready: Any = ready
+
+    def apply(self, layer: nn.Module, x: torch.Tensor, bias: None = None) -> torch.Tensor:
+        return self.aiter.product(x, self.ready, self.limit)
+
+
+def method(spec: ModelSpec, limit: float | None = None) -> Dsv4LinearMethod:
     """The method of a matrix that quantised checkpoints store as FP8."""
-    return Dsv4LinearMethod(spec.format != "bf16", **options)
+    fp8 = spec.format != "bf16"
+    with_aiter = fp8 and backends.runtime().choices["linear"].backend == "aiter"
+    return (Dsv4AiterMethod if with_aiter else Dsv4LinearMethod)(fp8, limit=limit)
 
 
 def _options(how: Dsv4LinearMethod, prefix: str, sharded: bool) -> dict[str, Any]:

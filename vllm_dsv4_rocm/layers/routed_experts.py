@@ -14,7 +14,7 @@ from vllm.platforms import current_platform
 
 from dsv4_kernels.experts import Experts
 from dsv4_kernels.linear import Weight
-from dsv4_kernels.quant import FP4_BLOCK
+from dsv4_kernels.quant import FP4_BLOCK, fp4_peaks
 from vllm_dsv4_rocm import backends, compat, settings
 from vllm_dsv4_rocm.checkpoint.spec import BLOCK, ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
@@ -28,7 +28,7 @@ def experts_method(spec: ModelSpec, moe_config: Any) -> FusedMoEMethodBase:
     """AITER's where it was chosen and can serve this layer, and otherwise ours."""
     runtime = backends.runtime()
     if runtime.choices["moe"].backend == "aiter":
-        from vllm_dsv4_rocm.expert_parallel import aiter_experts
+        from vllm_dsv4_rocm.aiter_ops import experts as aiter_experts
 
         if not isinstance(found := aiter_experts.method(spec, moe_config), str):
             return found
@@ -103,9 +103,9 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.spec.format == "fp4":
-            for _, scales, peaks in self.bank(layer)[:2]:
+            for values, scales, peaks in self.bank(layer)[:2]:
                 assert scales is not None and peaks is not None
-                peaks.copy_(scales.amax(-1))
+                peaks.copy_(fp4_peaks(values, scales))
         if not self.dispatches or self.supports_internal_mk:
             return
         wire = self.moe_quant_config = self.get_fused_moe_quant_config(layer)

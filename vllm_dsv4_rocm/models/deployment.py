@@ -49,5 +49,8 @@ def admit(config: VllmConfig) -> ModelSpec:
     # vLLM's cache modules read these.
     config.cache_config.cache_dtype = limits.CACHE_DTYPE
     config.cache_config.block_size = limits.BLOCK_SIZE
-    config.attention_config.indexer_kv_dtype = "fp8"
+    # vLLM asks for MXFP4 index keys on gfx950 with AITER. No other backend reads them.
+    with_aiter = backends.runtime().choices["indexer"].backend == "aiter"
+    if not (with_aiter and config.attention_config.indexer_kv_dtype == "mxfp4"):
+        config.attention_config.indexer_kv_dtype = "fp8"
     return spec

@@ -16,6 +16,7 @@ from dsv4_kernels.batch import SPAN, Batch, Run
 from dsv4_kernels.mhc import Residual
 from vllm_dsv4_rocm import backends, compat
 from vllm_dsv4_rocm.checkpoint.spec import STREAMS, ModelSpec
+from vllm_dsv4_rocm.layers.caches import Paged
 from vllm_dsv4_rocm.layers.decoder import DecoderLayer
 from vllm_dsv4_rocm.layers.metadata import WindowMetadata
 from vllm_dsv4_rocm.layers.mhc import Connection
@@ -55,7 +56,8 @@ class WarmUp:
         slots = self._zeros(run.stop, dtype=torch.int64) - 1
         batch = Batch(self._zeros(run.stop, SPAN.value), (run,), self.spec.window)
         metadata = WindowMetadata(self._zeros(1, run.context + 1), slots, batch, ())
-        step = dict.fromkeys(self.config.compilation_config.static_forward_context, metadata)
+        caches = self.config.compilation_config.static_forward_context
+        step = {name: metadata for name, cache in caches.items() if isinstance(cache, Paged)}
         with override_forward_context(create_forward_context(step, self.config)):
             yield
 

@@ -47,6 +47,7 @@ class Flags:
         self._values: dict[str, str | bool] = {}
         self._keys: dict[str, set[str]] = {}
         """For JSON flags, the keys that were given one by one, as in --flag.key=value."""
+        self._spellings: dict[str, str] = {}
         for word, following in zip(words, [*words[1:], None], strict=False):
             if not (flag := _FLAG.fullmatch(word)):
                 continue
@@ -55,6 +56,7 @@ class Flags:
             name, value = _setting(flag[1], given)
             if flag[2]:
                 self._keys.setdefault(name, set()).add(flag[2].partition(".")[0])
+                self._spellings[name] = word.partition(".")[0]
             else:
                 self._values[name] = value
         if path := self.text("config"):
@@ -85,10 +87,11 @@ class Flags:
             if name in self._values:
                 continue
             if name in self._keys:
-                # vLLM drops a whole JSON value once any key is given alone.
+                # vLLM drops a whole JSON value once any key is given alone, and joins only
+                # keys whose flag is spelled alike.
                 for key, item in json.loads(str(value)).items():
                     if key not in self._keys[name]:
-                        words += [f"--{name}.{key}", str(item)]
+                        words += [f"{self._spellings[name]}.{key}", str(item)]
             else:
                 words += [f"--{spelled}"] if value is True else [f"--{spelled}", str(value)]
         return Flags(words + self.words)

@@ -1,5 +1,6 @@
 """A seeded call of one op, and the judgement of an implementation against the reference."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,19 +20,28 @@ FP8 = 2**-3
 """One step of FP8."""
 
 _PAST_4_GIB = 9 << 29
+_SMALL = 1 << 21
 
 
 class Draw:
-    """Seeded tensors on one device."""
+    """Seeded tensors on one device.
+
+    Small ones are drawn on the CPU, so that a user's GPU is judged on the inputs that we tested.
+    """
 
     def __init__(self, device: torch.device, fnuz_window: bool = False, seed: int = 0) -> None:
         self.device, self.fnuz_window = device, fnuz_window
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._small, self._large = (torch.Generator(d).manual_seed(seed) for d in ("cpu", device))
+
+    def _drawn(
+        self, fill: Callable[..., torch.Tensor], shape: Sequence[int], dtype: torch.dtype, *args: int
+    ) -> torch.Tensor:
+        source = self._small if math.prod(shape) <= _SMALL else self._large
+        values = torch.empty(shape, dtype=dtype, device=source.device)
+        return fill(values, *args, generator=source).to(self.device)
 
     def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device).normal_(
-            generator=self._generator
-        )
+        return self._drawn(torch.Tensor.normal_, shape, dtype)
 
     def floats(self, *shape: int) -> torch.Tensor:
         return self.normal(*shape, dtype=torch.float32)
@@ -43,11 +53,10 @@ class Draw:
     def integers(
         self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.int32
     ) -> torch.Tensor:
-        out = torch.empty(shape, dtype=dtype, device=self.device)
-        return out.random_(low, high, generator=self._generator)
+        return self._drawn(torch.Tensor.random_, shape, dtype, low, high)
 
     def shuffled(self, count: int) -> torch.Tensor:
-        return torch.randperm(count, device=self.device, generator=self._generator)
+        return torch.randperm(count, device="cpu", generator=self._small).to(self.device)
 
     def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.int32) -> torch.Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)

@@ -25,7 +25,7 @@ def weight(draw: Draw, kind: str, *shape: int) -> Weight:
         packed = draw.integers(0, 256, *experts, outputs, inputs // 2, dtype=torch.uint8)
         groups = (*experts, outputs, inputs // quant.FP4_BLOCK)
         exponents = draw.integers(123 - shift, 127 - shift, *groups, dtype=torch.uint8)
-        return Weight(packed, exponents, exponents.amax(-1))
+        return Weight(packed, exponents, quant.fp4_peaks(packed, exponents))
     codes = draw.integers(0, 256, *shape, dtype=torch.uint8)
     codes.masked_fill_(codes & 0x7F == 0x7F, 0x80)
     blocks = (*experts, outputs // quant.FP8_BLOCK, inputs // quant.FP8_BLOCK)
@@ -65,8 +65,13 @@ def linear(
 
 
 def _residual(draw: Draw, tokens: int, width: int) -> tuple[torch.Tensor, Residual]:
-    streams, mix = draw.normal(tokens, 4, width) * 3, draw.floats(tokens, 20).sigmoid()
-    return draw.normal(tokens, width), Residual(streams, mix)
+    post, matrix = draw.floats(tokens, 4).sigmoid(), draw.floats(tokens, 4, 4).sigmoid()
+    return draw.normal(tokens, width), Residual(draw.normal(tokens, 4, width) * 3, post, matrix)
+
+
+def _on_grid(x: torch.Tensor | None, steps: int) -> torch.Tensor:
+    assert x is not None
+    return x.mul(steps).round() / steps
 
 
 def mhc_post(draw: Draw, tokens: int, width: int) -> Call:
@@ -78,11 +83,7 @@ def mhc_step(
 ) -> Call:
     y, residual = _residual(draw, tokens, width)
     # On a coarse grid the mixing is exact, so both sides project the very same streams.
-    assert residual.mix is not None
-    y, residual = (
-        y.mul(8).round() / 8,
-        Residual(residual.streams.mul(8).round() / 8, residual.mix.mul(64).round() / 64),
-    )
+    y, residual = _on_grid(y, 8), Residual(*map(_on_grid, residual, (8, 64, 64)))
     outputs = 4 if head else 24
     weights = MhcWeights(
         draw.floats(outputs, 4 * width) / (2 * width**0.5), draw.floats(1 if head else 3) / 4 + 1,
@@ -90,10 +91,12 @@ def mhc_step(
     )  # fmt: skip
 
     def observe(result: tuple[torch.Tensor, Residual]) -> dict[str, Observed]:
-        x, (streams, mix) = result
+        x, (streams, post, matrix) = result
         # x is rounded before its norm and again after it.
         observed = {"x": Observed(x, 2 * BF16), "streams": Observed(streams, EXACT)}
-        return observed if mix is None else observed | {"mix": Observed(mix, FLOAT32)}
+        if post is not None and matrix is not None:
+            observed["mix"] = Observed(torch.cat((post, matrix.flatten(1)), 1), FLOAT32)
+        return observed
 
     args = (None, Residual(residual.streams)) if first else (y, residual)
     return Call((*args, weights), observe)

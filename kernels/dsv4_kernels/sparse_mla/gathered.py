@@ -95,17 +95,23 @@ def gathered_rows(tokens: int, context: int, window: int, ratio: int) -> tuple[i
     return min(context, tokens + window - 1), context // ratio if ratio > 1 else 0
 
 
-def attend_gathered(
-    queries: Queries, keys: Keys, batch: Batch, run: Run, out: torch.Tensor, target: Target
-) -> None:
+def gather(keys: Keys, batch: Batch, run: Run, target: Target) -> tuple[torch.Tensor, int]:
+    """A run's window rows and then its compressed rows, as BF16, and the number of the former."""
     assert run.request is not None
-    q, sinks, positions, angles = queries
-    tokens, heads = run.stop - run.start, len(sinks)
-    near, far = gathered_rows(tokens, run.context, batch.window, keys.ratio)
-    rows = q.new_empty(near + far, HEAD.value)
+    near, far = gathered_rows(run.stop - run.start, run.context, batch.window, keys.ratio)
+    rows = batch.spans.new_empty(near + far, HEAD.value, dtype=torch.bfloat16)
     _gather(keys.window, run.request, run.context - near, rows[:near], target)
     if keys.compressed is not None:
         _gather(keys.compressed, run.request, 0, rows[near:], target)
+    return rows, near
+
+
+def attend_gathered(
+    queries: Queries, keys: Keys, batch: Batch, run: Run, out: torch.Tensor, target: Target
+) -> None:
+    q, sinks, positions, angles = queries
+    tokens, heads = run.stop - run.start, len(sinks)
+    rows, near = gather(keys, batch, run, target)
     tile = target.tile("gathered_attention", heads)
     _gathered_kernel[(tokens * triton.cdiv(heads, tile["HEADS"]),)](
         q, q.stride(0), sinks, positions, angles, batch.spans, keys.picks, rows,

@@ -22,6 +22,7 @@ _MOST_SPLITS = 32
 def _attend(
     q, acc, peak, total, cache_ptr, stride, table_ptr, picks_ptr, start, stop, seen,
     ROWS: tl.constexpr, FNUZ: tl.constexpr, CASTS: tl.constexpr, KEYS: tl.constexpr,
+    PINNED: tl.constexpr,
 ):  # fmt: skip
     """Take in one cache's rows from `start` to `stop`, or the rows that those picks name."""
     for done in range(start, stop, KEYS):
@@ -32,7 +33,7 @@ def _attend(
             picked = (rows >= 0) & (rows < seen)
             rows = tl.where(picked, rows, 0)
         page_ptrs = cache_layout.page_of(cache_ptr, stride, table_ptr, rows, ROWS)
-        kv = cache_layout.load_kv(page_ptrs, rows, ROWS, FNUZ, CASTS)
+        kv = cache_layout.load_kv(page_ptrs, rows, ROWS, FNUZ, CASTS, PINNED)
         scores = tl.zeros((peak.shape[0], KEYS), tl.float32)
         for i in tl.static_range(_TILES):
             scores = tl.dot(q[i], tl.trans(kv[i]), scores)
@@ -55,7 +56,7 @@ def _paged_kernel(
     out_ptr, out_stride, parts_ptr, states_ptr, start, heads,
     WINDOW_ROWS: tl.constexpr, WINDOW_FNUZ: tl.constexpr, ROWS: tl.constexpr, FNUZ: tl.constexpr,
     RATIO: tl.constexpr, most_picks, CASTS: tl.constexpr,
-    HEADS: tl.constexpr, KEYS: tl.constexpr,
+    HEADS: tl.constexpr, KEYS: tl.constexpr, PINNED: tl.constexpr,
 ):  # fmt: skip
     blocks = tl.cdiv(heads, HEADS)
     local = (tl.program_id(0) // blocks).to(tl.int64)
@@ -87,14 +88,14 @@ def _paged_kernel(
         q, acc, peak, total,
         window_ptr, window_stride, window_table_ptr + request * window_table_stride, None,
         first + low, tl.minimum(first + low + share, end), end,
-        WINDOW_ROWS, WINDOW_FNUZ, CASTS, KEYS,
+        WINDOW_ROWS, WINDOW_FNUZ, CASTS, KEYS, PINNED,
     )  # fmt: skip
     if cache_ptr is not None:
         acc, peak, total = _attend(
             q, acc, peak, total,
             cache_ptr, cache_stride, table_ptr + request * table_stride, picks_ptr,
             tl.maximum(low - near, 0), tl.minimum(low + share - near, count), end // RATIO,
-            ROWS, FNUZ, CASTS, KEYS,
+            ROWS, FNUZ, CASTS, KEYS, PINNED,
         )  # fmt: skip
 
     if parts_ptr is None:

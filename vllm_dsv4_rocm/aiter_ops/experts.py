@@ -9,8 +9,10 @@ from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterMxf
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
 
+from dsv4_kernels.device import Target
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.errors import one_line
+from vllm_dsv4_rocm.self_check import Check, Functions
 
 
 class CountedAiterExperts(AiterMxfp4Experts):
@@ -39,3 +41,13 @@ def method(spec: ModelSpec, moe_config: Any) -> Mxfp4MoEMethod | str:
         return "vLLM did not select AITER's MXFP4 experts"
     chosen.experts_cls = CountedAiterExperts
     return chosen
+
+
+def ops(target: Target) -> Functions:
+    """None: AITER rearranges the weights, so it replaces a layer's whole `method`."""
+    return {}
+
+
+def checks(target: Target) -> list[Check]:
+    """None: that method cannot run outside a loaded layer."""
+    return []

@@ -1,0 +1,97 @@
+"""Every limit of ROCm DeepEP is refused with its cause and its remedy."""
+
+import dataclasses
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from vllm_dsv4_rocm.checkpoint import released
+from vllm_dsv4_rocm.checkpoint.spec import parse
+from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.expert_parallel import preflight
+from vllm_dsv4_rocm.expert_parallel.preflight import HIGH_THROUGHPUT, LOW_LATENCY
+
+FLASH, PRO = (parse(released.config(name)) for name in released.NAMES)
+HT = {"backend": HIGH_THROUGHPUT}
+
+
+def deployment(**changes):
+    sound = preflight.Deployment(PRO, LOW_LATENCY, True, 8, 1, 256, "gfx942", 304, 192 << 30)
+    return dataclasses.replace(sound, **changes)
+
+
+def shaped(**changes):
+    return {"spec": dataclasses.replace(PRO, **changes)}
+
+
+def check(plan, given):
+    preflight.check(plan, preflight.variables(plan, {}) | given)
+
+
+@pytest.mark.parametrize(
+    ("changes", "heap"),
+    [
+        ({}, "11286884608"),
+        ({"spec": FLASH}, "4303364352"),
+        (shaped(experts=256), "7524589824"),  # As published for DeepSeek-V3.
+        ({"data_ranks": 4, "tensor_ranks": 4, "architecture": "gfx950"}, "11286884608"),
+        (HT | {"tokens": 8192}, None),
+    ],
+)
+def test_sound_deployments_pass_with_our_variables(changes, heap):
+    check(deployment(**changes), {})
+    assert preflight.variables(deployment(**changes), {}).get("ROCSHMEM_HEAP_SIZE") == heap
+
+
+@pytest.mark.parametrize(
+    ("changes", "given", "message"),
+    [
+        ({"architecture": "gfx1201"}, {}, "not on gfx1201. Use --all2all-backend"),
+        ({"data_ranks": 1}, {}, "would ignore .* --data-parallel-size of 2"),
+        ({"expert_parallel": False}, {}, "would ignore .* --enable-expert-parallel"),
+        ({"monokernel": True}, {}, "--monokernel .* Drop it"),
+        ({"backend": "deepep_v2"}, {}, "no deepep_v2. Use"),
+        ({"data_ranks": 5}, {}, "cannot share 384 experts evenly. Choose"),
+        ({"data_ranks": 6}, {}, "2, 4 or a multiple of 8 ranks, not 6"),
+        (shaped(width=6144), {}, "not 6144. Use --all2all-backend deepep_high"),
+        (shaped(picks=10), {}, "9 experts a token, not 10"),
+        ({"data_ranks": 2, "tokens": 255}, {}, "must be even"),
+        ({"tokens": 512}, {}, "511 batched tokens, not 512.* NVSHMEM_QP_DEPTH to 1026"),
+        ({"compute_units": 80}, {}, "192 workgroups .* 80 compute units"),
+        ({"moe_backend": "aiter"}, {}, "Drop --moe-backend aiter"),
+        ({}, {"ROCSHMEM_HEAP_SIZE": "1073741824"}, "Set ROCSHMEM_HEAP_SIZE=11286884608"),
+        ({}, {"ROCSHMEM_HEAP_SIZE": "12G"}, "not a whole number"),
+        ({"tokens": 8192}, {"NVSHMEM_QP_DEPTH": "32768"}, "does not fit this GPU"),
+        ({"data_ranks": 16}, {"ROCSHMEM_MAX_NUM_CONTEXTS": "32"}, "NUM_CONTEXTS=192"),
+        (HT | {"data_ranks": 2}, {}, "128 experts a rank on one node, not 192"),
+        (HT | {"data_ranks": 24}, {}, "power of two .* not 24"),
+        (HT | shaped(picks=65), {}, "64 experts a token"),
+        (HT, {"VLLM_DEEPEP_BUFFER_SIZE_MB": "64"}, "BUFFER_SIZE_MB to 321"),
+    ],
+)
+def test_each_limit_is_refused(changes, given, message):
+    with pytest.raises(SetupError, match=message):
+        check(deployment(**changes), given)
+
+
+@pytest.mark.parametrize("backend", ["allgather_reducescatter", "mori_low_latency"])
+def test_other_backends_need_no_deepep(backend, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deep_ep", None)
+    assert preflight.check(deployment(backend=backend, architecture="gfx90a"), {}) is None
+    assert preflight.check_library(backend) is None
+
+
+@pytest.mark.parametrize(
+    ("library", "aiter_build", "message"),
+    [
+        (None, False, "does not import"),
+        (SimpleNamespace(Buffer=lambda explicitly_destroy: None), True, "--aiter-moe"),
+        (SimpleNamespace(Buffer=lambda group: None), False, "too old"),
+    ],
+)
+def test_a_wrong_build_is_refused(library, aiter_build, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deep_ep", library)
+    monkeypatch.setitem(sys.modules, "deep_ep_cpp", SimpleNamespace(AITER_MOE=aiter_build))
+    with pytest.raises(SetupError, match=message):
+        preflight.check_library(LOW_LATENCY)

@@ -1,0 +1,84 @@
+"""The start-up self-check and `doctor`, with a wrong kernel planted."""
+
+import json
+
+import pytest
+
+from dsv4_kernels.device import AMD_TARGETS, detect, rehearse
+from dsv4_kernels.ops import OPS
+from vllm_dsv4_rocm import backends, cli, compat, self_check, settings
+from vllm_dsv4_rocm.doctor import op_checks
+from vllm_dsv4_rocm.errors import SetupError
+
+
+@pytest.fixture
+def planted(monkeypatch):
+    """Our mHC, with its output 3% too large."""
+    op = OPS["mhc_post"]
+    wrong = op._replace(triton=lambda *args, target: op.triton(*args, target=target) * 1.03)
+    monkeypatch.setitem(OPS, "mhc_post", wrong)
+
+
+def build(device, **flags):
+    """As on a GPU, with every family but mHC left to its reference."""
+    given = dict.fromkeys(settings.BACKEND_CHOICES, "reference") | {"mhc": "auto"} | flags
+    target = rehearse(AMD_TARGETS["gfx90a"], device)
+    return backends.build(
+        settings.load({settings.variable(flag): value for flag, value in given.items()}), device, target
+    )
+
+
+def test_every_op_is_checked():
+    assert {case.op for case in self_check.CASES} == set(OPS)
+
+
+def test_a_right_kernel_is_kept(device):
+    assert build(device).choices["mhc"].backend == "triton"
+
+
+def test_auto_moves_on_with_a_warning(planted, device, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(compat.logger(), "warning", lambda *args: warnings.append(args[0] % args[1:]))
+    runtime = build(device)
+    assert runtime.choices["mhc"].backend == "reference"
+    assert runtime.ops["mhc_post"] is OPS["mhc_post"].reference
+    (warning,) = warnings
+    assert warning.startswith("VLLM_DSV4_ROCM_MHC: triton failed the self-check on mhc_post")
+
+
+def test_an_explicit_choice_stops_start_up(planted, device):
+    with pytest.raises(SetupError, match=r"_MHC=triton cannot be used: .* Choose auto, reference"):
+        build(device, mhc="triton")
+
+
+def test_the_check_can_be_switched_off(planted, device):
+    assert build(device, self_check="0").choices["mhc"].backend == "triton"
+
+
+def test_flydsl_is_refused_by_name_on_other_gpus(device):
+    with pytest.raises(SetupError, match=r"_KV_INSERT=flydsl .* gfx942 and gfx950, not gfx90a"):
+        build(device, kv_insert="flydsl")
+
+
+def test_flydsl_is_checked_whatever_the_flag_says(device, monkeypatch):
+    monkeypatch.setattr(backends.flydsl_ops, "problem", lambda target: None)
+    monkeypatch.setattr(backends.flydsl_ops, "ops", lambda target: {"kv_insert": lambda *_: None})
+    with pytest.raises(SetupError, match="flydsl failed the self-check on kv_insert"):
+        build(device, kv_insert="flydsl", self_check="0")
+
+
+def test_doctor_names_the_failure_and_the_flag_and_no_secret(planted, device, monkeypatch, capsys):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    monkeypatch.setenv("VLLM_API_KEY", "hf_secret")
+    few = [case for case in self_check.CASES if case.op in ("mhc_post", "route")]
+    monkeypatch.setattr(op_checks, "_cases", lambda _: few)
+    assert cli.main(["doctor"]) == 1
+    text = capsys.readouterr().out
+    assert "failed: mhc_post: ragged [triton]" in text and "VLLM_DSV4_ROCM_MHC=reference" in text
+    assert cli.main(["doctor", "--json"]) == 1
+    output = capsys.readouterr().out
+    report = json.loads(output)
+    statuses = {check["check"]: check["status"] for check in report["checks"]}
+    assert (statuses["mhc_post: ragged"], statuses["route: hash"]) == ("failed", "passed")
+    assert not report["ok"] and "hf_secret" not in text + output
+    assert device.type == "cpu" or detect(device).name in report["device"]

@@ -1,0 +1,73 @@
+"""AITER's OPUS attention for long prefills on gfx950. Everything shorter stays with Triton."""
+
+import functools
+
+import torch
+from vllm.v1.attention.ops import rocm_aiter_mla_sparse as rocm
+
+from dsv4_kernels import rope
+from dsv4_kernels.batch import Batch, Run
+from dsv4_kernels.cache_layout import HEAD
+from dsv4_kernels.cases import attention, staged
+from dsv4_kernels.device import Target
+from dsv4_kernels.ops import OPS
+from dsv4_kernels.sparse_mla import Keys, Queries
+from dsv4_kernels.sparse_mla.gathered import gather
+from vllm_dsv4_rocm.self_check import Check, Functions
+
+_FEWEST = rocm._GFX950_AITER_SPARSE_PREFILL_OPUS_MIN_QUERIES
+_LIST_ENTRIES = 1 << 23
+
+
+def _row_lists(keys: Keys, batch: Batch, run: Run, some: slice, near: int) -> torch.Tensor:
+    """The gathered rows that each token sees, with -1 for the others."""
+    _, first, end, _ = batch.spans[some, :, None].unbind(1)
+    steps = functools.partial(torch.arange, dtype=torch.int32, device=end.device)
+    window = first + steps(batch.window)
+    far = steps(keys.most_compressed(run)) if keys.picks is None else keys.picks[some]
+    window = torch.where(window < end, window - (run.context - near), -1)
+    far = torch.where((far >= 0) & (far < end // keys.ratio), far + near, -1)
+    return torch.cat((window, far), 1)
+
+
+def _attend(
+    queries: Queries, keys: Keys, batch: Batch, run: Run, out: torch.Tensor, target: Target
+) -> None:
+    rows, near = gather(keys, batch, run, target)
+    step = max(1, _LIST_ENTRIES // (batch.window + keys.most_compressed(run)))
+    for start in range(run.start, run.stop, step):
+        some = slice(start, min(start + step, run.stop))
+        lists = _row_lists(keys, batch, run, some, near)
+        ragged = rocm.build_ragged_indices_from_dense(
+            lists, lists.new_full(lists.shape[:1], lists.shape[1])
+        )
+        if not rocm._rocm_sparse_attn_prefill_ragged_aiter_opus(
+            queries.q[some], rows, *ragged, HEAD.value**-0.5, queries.sinks, out[some]
+        ):
+            raise ImportError("this AITER has no pa_sparse_prefill_opus")
+        rocm.rocm_inverse_rope_rows_(
+            out[some], queries.positions[some], queries.angles, rope.ROTARY.value
+        )
+
+
+def sparse_mla(
+    queries: Queries, keys: Keys, batch: Batch, out: torch.Tensor, *, target: Target
+) -> None:
+    for run in batch.runs:
+        if run.request is not None and run.stop - run.start >= _FEWEST:
+            _attend(queries, keys, batch, run, out, target)
+        else:
+            OPS["sparse_mla"].triton(queries, keys, batch._replace(runs=(run,)), out, target=target)
+
+
+def ops(target: Target) -> Functions:
+    return {"sparse_mla": functools.partial(sparse_mla, target=target)}
+
+
+def checks(target: Target) -> list[Check]:
+    requests = [(300, 1), (500, _FEWEST)]
+    cases = [
+        staged(attention.sparse_mla, "C4, a long prefill", requests, 8, 4, 64),
+        staged(attention.sparse_mla, "C128, a long prefill", requests, 8, 128),
+    ]
+    return [(case, ops(target)[case.op]) for case in cases]
