@@ -101,7 +101,11 @@ def _candidates(family: str, flags: settings.Settings, target: Target) -> list[s
     if (wanted := flags.backends[family]) != "auto":
         return [wanted]
     with_aiter = flags.aiter and "aiter" in settings.BACKEND_CHOICES[family]
-    return ["aiter"] * with_aiter + ["triton"] * (target.tiles is not INTERPRETER.tiles) + ["reference"]
+    return (
+        ["aiter"] * with_aiter
+        + ["triton"] * (target.tiles is not INTERPRETER.tiles)
+        + ["reference"]
+    )
 
 
 def _choose(

@@ -95,3 +95,23 @@ def rocm_kernels_on_cuda() -> Iterator[None]:
             capturing = {"_is_capturing_or_compiling": torch.cuda.is_current_stream_capturing}
             patches.enter_context(mock.patch.multiple(fused_batched_moe, **capturing))
         yield
+
+
+@contextlib.contextmanager
+def timing_full_graphs(llm: Any) -> Iterator[list[tuple[int, Any, Any]]]:
+    """For benchmarks: the tokens, start event and end event of each replay of the target."""
+    import torch
+
+    (manager,) = llm.collective_rpc(lambda worker: worker.model_runner.cudagraph_manager)
+    replay, events = manager.run_fullgraph, []
+
+    def timed(batch: Any, *args: Any, **kwargs: Any) -> Any:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        result = replay(batch, *args, **kwargs)
+        end.record()
+        events.append((batch.num_tokens, start, end))
+        return result
+
+    with mock.patch.object(manager, "run_fullgraph", timed):
+        yield events

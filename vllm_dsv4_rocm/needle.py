@@ -16,7 +16,6 @@ _WHO = ("ferryman", "baker", "surveyor", "night nurse", "beekeeper", "archivist"
 _DID = ("painted", "counted", "repaired", "borrowed", "measured", "forgot", "polished", "sold")
 _WHAT = ("a lantern", "the ladders", "an old map", "some barrels", "the east gate", "a violin")
 _WHEN = ("at dawn", "before the storm", "on market day", "after supper", "in late spring")
-_SAMPLE = 100
 
 
 class Trial(NamedTuple):
@@ -40,7 +39,6 @@ class Server:
         self._client = self._ask(
             openai.OpenAI, base_url=self.url, api_key=key, timeout=timeout, max_retries=0
         )
-        self._sentence_tokens = 0.0
 
     def _ask(self, call: Any, **arguments: Any) -> Any:
         try:
@@ -67,14 +65,13 @@ class Server:
         return self._ask(call)
 
     def trial(self, model: str, length: int, depth: int) -> Trial:
-        """A prompt of just under `length` tokens, with the passcode `depth` percent of the way in."""
-        if not self._sentence_tokens:
-            sample = " ".join(_filler(_SAMPLE, random.Random(0)))
-            self._sentence_tokens = self._complete(model, sample, 1)[0] / _SAMPLE
+        """A prompt of just under `length` tokens, with the passcode at `depth` percent."""
+        sample = _filler(min(length // 64 + 1, 400), random.Random(0))
+        each = self._complete(model, " ".join(sample), 1)[0] / len(sample)
         source = random.Random(f"{length} {depth}")
         code = str(source.randrange(10**6, 10**7))
         # The margin covers the question, the reply and the sample's error.
-        text = _filler(max(int(0.96 * length / self._sentence_tokens) - 8, 0), source)
+        text = _filler(max(int(0.96 * length / each) - 8, 0), source)
         text.insert(len(text) * depth // 100, f"The passcode of the vault is {code}.")
         question = "\n\nQuestion: What is the passcode of the vault?\nAnswer: The passcode is"
         tokens, reply = self._complete(model, " ".join(text) + question, REPLY)

@@ -118,7 +118,8 @@ def _product(
                 scale = tl.load(scale_ptr + at // _FP4_BLOCK + group).to(tl.int32)
                 # As in `_fp4_product`, counting from the row's largest: here that is 2**13.
                 scale = tl.maximum(scale - top + 127 + 13, 0).to(tl.uint8)
-                acc = tl.dot_scaled(w, scale, "e2m1", x, None, "fp16", acc)
+                # No scale is NaN now, and the test for one would double the loop.
+                acc = tl.dot_scaled(w, scale, "e2m1", x, None, "fp16", acc, fast_math=True)
             elif KIND == _FP8:
                 w = quant.widen_fp8_half(tl.load(w_ptr + row * INPUTS + done + k[None, :]), CASTS)
                 block = row // _FP8_BLOCK * (INPUTS // _FP8_BLOCK) + done // _FP8_BLOCK

@@ -53,6 +53,20 @@ def _operand(codes, DOT: tl.constexpr, CASTS: tl.constexpr):
     return values
 
 
+@triton.jit
+def _load_keys(row_ptrs, DOT: tl.constexpr):
+    if DOT == "fnuz":
+        # OCP's -0 is fnuz's NaN. Four bytes at a time, keep a sign only where a size carries.
+        word_ptrs = tl.multiple_of(row_ptrs.to(tl.pointer_type(tl.int32)), 16)
+        words = tl.load(word_ptrs[:, None] + tl.arange(0, INDEX_HEAD // 4))
+        words &= ((words & 0x7F7F7F7F) + 0x7F7F7F7F) | 0x7F7F7F7F
+        bytes_ = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24))
+        codes = tl.reshape(bytes_.to(tl.uint8), (words.shape[0], INDEX_HEAD))
+    else:
+        codes = tl.load(row_ptrs[:, None] + tl.arange(0, INDEX_HEAD))
+    return codes
+
+
 @triton.jit(
     do_not_specialize=["tokens", "table_stride"],
     do_not_specialize_on_alignment=["table_ptr", "weights_ptr"],
@@ -91,11 +105,9 @@ def _logits_kernel(
         page = done if ROWS % KEYS == 0 else tl.minimum(key, most - 1)
         page_ptrs = cache_layout.page_of(cache_ptr, cache_stride, table_ptr, page, ROWS)
         row_in_page = tl.arange(0, KEYS) % ROWS if KEYS % ROWS == 0 else key % ROWS
-        k = tl.load((page_ptrs + row_in_page * INDEX_HEAD)[:, None] + channel)
+        k = _load_keys(page_ptrs + row_in_page * INDEX_HEAD, DOT)
         scale_ptrs = (page_ptrs + ROWS * INDEX_HEAD).to(tl.pointer_type(tl.float32))
         scale = tl.load(scale_ptrs + row_in_page)
-        if DOT == "fnuz":
-            k = quant.without_negative_zero(k)
         scores = tl.maximum(tl.dot(_operand(k, DOT, CASTS), q), 0.0) * weights[None, :]
         logits = tl.sum(tl.reshape(scores, (KEYS, QUERIES, HEADS)), 2) * scale[:, None]
         inside = live[:, None] & (token < tokens)[None, :]

@@ -41,7 +41,9 @@ def only(family):
 
 
 @pytest.mark.parametrize(("architecture", "family"), REACHED)
-def test_auto_prefers_aiter_once_it_matches_the_reference(architecture, family, device, monkeypatch):
+def test_auto_prefers_aiter_once_it_matches_the_reference(
+    architecture, family, device, monkeypatch
+):
     aiter.install(monkeypatch, architecture)
     # The interpreter would take minutes over the thousand queries at which OPUS starts.
     monkeypatch.setattr(aiter_ops.adapter("sparse_mla"), "_FEWEST", 64)

@@ -18,7 +18,9 @@ def turn(x, positions):
     """RoPE on [tokens, heads, 512], as complex numbers."""
     angles = positions[:, None, None] * 10000 ** -(torch.arange(32) / 32)
     pairs = torch.view_as_complex(x[..., 448:].unflatten(-1, (32, 2)).contiguous())
-    return torch.cat((x[..., :448], torch.view_as_real(pairs * (1j * angles).exp()).flatten(-2)), -1)
+    return torch.cat(
+        (x[..., :448], torch.view_as_real(pairs * (1j * angles).exp()).flatten(-2)), -1
+    )
 
 
 class Stage:

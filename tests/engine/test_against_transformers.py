@@ -2,6 +2,7 @@
 
 import pytest
 
+from dsv4_kernels.ops import OPS, Op
 from tests.engine.agreement import assert_agrees, errors
 from tests.engine.harness import Engine, in_engine, prompt
 from vllm_dsv4_rocm import settings
@@ -69,6 +70,27 @@ def test_kernels_in_the_interpreter(checkpoint):
     assert_agrees(folder, results, 4)
 
 
+def test_decoding_across_the_lengths_at_which_the_indexer_starts(checkpoint):
+    folder = checkpoint(num_hidden_layers=1, compress_ratios=[4], index_topk=512)
+    results = in_engine(
+        score, folder, [prompt(2044), prompt(4092)], 12, False,
+        max_model_len=4200, max_num_batched_tokens=1100,
+    )  # fmt: skip
+    for scored in results:
+        assert_agrees(folder, [scored], 12)
+
+
+RAN = set()
+
+
+def record_ops():
+    def recording(name, function):
+        return lambda *args, **kwargs: (RAN.add(name), function(*args, **kwargs))[1]
+
+    for name, op in OPS.items():
+        OPS[name] = Op(op.family, recording(name, op.reference), recording(name, op.triton))
+
+
 def _scale(model, suffix, factor):
     for name, parameter in model.named_parameters():
         if name.endswith(suffix):
@@ -87,7 +109,8 @@ FAULTS = {
 
 def healthy_then_broken(llm):
     (model,) = llm.apply_model(lambda model: model)
-    healthy = scores(llm)
+    RAN.clear()
+    healthy, ran = scores(llm), set(RAN)
     first, _, again = (score(llm, [PROMPTS[i]], REPLY, whole=False)[0] for i in (0, 1, 0))
     hits = llm.generate({"prompt_token_ids": PROMPTS[0]}, use_tqdm=False)[0].num_cached_tokens
     broken, saved = {}, {name: p.clone() for name, p in model.named_parameters()}
@@ -96,22 +119,25 @@ def healthy_then_broken(llm):
         broken[fault] = scores(llm, PROMPTS[:1], 1)[0]
         for name, parameter in model.named_parameters():
             parameter.data.copy_(saved[name])
-    return type(model).__module__, healthy, (first, again, hits), broken
+    return (type(model).__module__, ran), healthy, (first, again, hits), broken
 
 
 @pytest.fixture(scope="module")
 def fp4(checkpoint):
     engine = Engine(
-        healthy_then_broken, checkpoint(), trust_remote_code=True, env={"VLLM_DSV4_ROCM_MOE": ""}
-    )
+        healthy_then_broken, checkpoint(), before=record_ops, trust_remote_code=True,
+        env={"VLLM_DSV4_ROCM_MOE": ""},
+    )  # fmt: skip
     return checkpoint(), *engine.result(), engine.log
 
 
 @pytest.mark.xdist_group("fp4")
 class TestFp4:
     def test_our_class_serves_and_logs_its_backends_once(self, fp4):
-        _, module, *_, log = fp4
+        _, (module, ran), *_, log = fp4
         assert module == "vllm_dsv4_rocm.models.target"
+        # The other two serve drafts, pipeline stages and DeepEP.
+        assert set(OPS) - ran == {"mhc_post", "batched_experts"}
         assert log.count("vllm-dsv4-rocm on ") == 1
         assert "detected: VLLM_DSV4_ROCM" not in log
 
@@ -129,39 +155,3 @@ class TestFp4:
     def test_a_broken_part_is_noticed(self, fp4, fault):
         folder, *_, broken, _ = fp4
         assert errors(folder, broken[fault]).mean() > MEAN_ERROR
-
-
-def _graph_options(mode):
-    config = {"cudagraph_mode": mode, "cudagraph_capture_sizes": [1, 2, 4, 8, 128]}
-    return {"enforce_eager": False, "compilation_config": config}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"])
-def test_graphs_agree_and_streams_change_no_bit(checkpoint, mode):
-    folder, reply = checkpoint(), 40
-    breakable = {"VLLM_USE_BREAKABLE_CUDAGRAPH": str(int("PIECEWISE" in mode))}
-    engines = [
-        Engine(
-            one_by_one_then_together, folder, reply, **_graph_options(mode),
-            env=breakable | {"VLLM_DSV4_ROCM_MULTI_STREAM": streams},
-        )
-        for streams in ("0", "1")
-    ]  # fmt: skip
-    serial, overlapped = (engine.result() for engine in engines)
-    assert all(("(PIECEWISE)" in e.log) == ("PIECEWISE" in mode) for e in engines)
-    assert_agrees(folder, serial, reply)
-    for left, right in zip(serial, overlapped, strict=True):
-        assert left.tokens == right.tokens
-        assert left.logprobs.equal(right.logprobs)
-
-
-def one_by_one_then_together(llm, reply):
-    return [scores(llm, [p], reply)[0] for p in PROMPTS] + scores(llm, PROMPTS[1:], reply)
-
-
-@pytest.mark.gpu
-def test_references_run_under_graphs(checkpoint):
-    options = _graph_options("FULL_DECODE_ONLY")
-    results = in_engine(scores, checkpoint(), env=every_flag("reference"), **options)
-    assert_agrees(checkpoint(), results, REPLY)

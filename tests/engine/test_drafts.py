@@ -59,7 +59,9 @@ def first_proposal(llm, draft, tokens):
 
         return call
 
-    names = [n for n in ("compute_logits", "compute_draft_logits", "markov_bias") if hasattr(draft, n)]
+    names = [
+        n for n in ("compute_logits", "compute_draft_logits", "markov_bias") if hasattr(draft, n)
+    ]
     vars(draft).update({name: recording(name) for name in names})
     (scored,) = score(llm, [tokens], 2, whole=False)
     for name in names:

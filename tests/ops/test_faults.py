@@ -37,7 +37,9 @@ def compress_in_chunks(compress, call, cuts):
 def test_where_a_prompt_is_cut_changes_no_cache_byte(ratio, width, ops, device):
     whole, *others = (
         compress_in_chunks(
-            ops["compress"], attention.compress(Scene(Draw(device), [(110, 22)]), ratio, width), cuts
+            ops["compress"],
+            attention.compress(Scene(Draw(device), [(110, 22)]), ratio, width),
+            cuts,
         )
         for cuts in ([], [1, 2, 7], [17, 18], [10])
     )
@@ -99,7 +101,9 @@ def test_scratch_ignores_the_size_of_the_cache(ops, device):
     data = keys.compressed.data.new_empty(100_000, *keys.compressed.data.shape[1:])
     data[: len(keys.compressed.data)] = keys.compressed.data
     large = keys._replace(compressed=keys.compressed._replace(data=data))
-    peaks = [peak_bytes(lambda k=k: ops["sparse_mla"](queries, k, step, out)) for k in (keys, large)]
+    peaks = [
+        peak_bytes(lambda k=k: ops["sparse_mla"](queries, k, step, out)) for k in (keys, large)
+    ]
     assert peaks[0] == peaks[1]
 
 
@@ -140,7 +144,9 @@ def test_contiguous_rows_past_4_gib(op, ops, device):
         return isinstance(x, torch.Tensor) and len(x) == 2 and x is not angles
 
     copies = (9 << 29) // max(x.nbytes for x in pytree.tree_leaves(large.args) if batched(x))
-    args = pytree.tree_map(lambda x: x.repeat(copies, *[1] * (x.ndim - 1)) if batched(x) else x, large.args)
+    args = pytree.tree_map(
+        lambda x: x.repeat(copies, *[1] * (x.ndim - 1)) if batched(x) else x, large.args
+    )
     result = pytree.tree_map(lambda x: x if x is None else x[-2:], ops[op](*args))
     if op == "top_k":
         large.args[2].copy_(args[2][-2:])

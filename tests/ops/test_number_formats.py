@@ -47,7 +47,9 @@ def test_every_code_widens_exactly(casts, device):
 @pytest.mark.parametrize("fnuz", [False, True], ids=["OCP", "fnuz"])
 def test_every_bf16_in_range_rounds_as_torch_does(casts, fnuz, device):
     """Down to values that round to zero, whose sign fnuz must drop."""
-    sizes = torch.arange(0x43E0 - 64 * 63 + 1, 0x43E0 + 1, device=device).short().view(torch.bfloat16)
+    sizes = (
+        torch.arange(0x43E0 - 64 * 63 + 1, 0x43E0 + 1, device=device).short().view(torch.bfloat16)
+    )
     x = torch.nn.functional.pad(torch.cat((sizes, -sizes)).view(128, 63), (0, 1), value=448).float()
     expected = quant.quantize_fp8(x, fnuz)
     codes, exponents = map(torch.empty_like, expected)

@@ -14,7 +14,9 @@ few = settings(max_examples=8)
 seeds = st.integers(0, 99)
 widths = st.integers(1, 4).map(lambda blocks: 128 * blocks)
 pasts = st.builds(
-    lambda edge, shift: max(0, edge + shift), st.sampled_from([0, 64, 128, 256, 2048]), st.integers(-5, 3)
+    lambda edge, shift: max(0, edge + shift),
+    st.sampled_from([0, 64, 128, 256, 2048]),
+    st.integers(-5, 3),
 )
 requests = st.lists(st.tuples(pasts, st.integers(0, 5)), min_size=1, max_size=3)
 paddings = st.integers(0, 2)
@@ -45,7 +47,9 @@ def test_index_logits(device, seed, batch, padding, heads):
 
 
 @few
-@given(seeds, st.lists(st.integers(0, 9000), max_size=3), st.sampled_from([1, 40, 512]), st.booleans())
+@given(
+    seeds, st.lists(st.integers(0, 9000), max_size=3), st.sampled_from([1, 40, 512]), st.booleans()
+)
 def test_top_k(device, seed, lengths, k, ties):
     kind = "near ties" if ties else "normal"
     assert_matches(plain(attention.top_k, "", lengths, k, kind), seed, device)
@@ -78,6 +82,11 @@ def test_route(device, seed, tokens, experts, kind):
 
 
 @few
-@given(seeds, st.sampled_from(["fp4", "fp8"]), st.lists(st.integers(0, 20), min_size=1, max_size=4), widths)
+@given(
+    seeds,
+    st.sampled_from(["fp4", "fp8"]),
+    st.lists(st.integers(0, 20), min_size=1, max_size=4),
+    widths,
+)
 def test_batched_experts(device, seed, kind, counts, width):
     assert_matches(plain(dense.batched_experts, "", kind, counts, 20, width, 128), seed, device)

@@ -18,7 +18,9 @@ from vllm_dsv4_rocm.errors import SetupError
 SHARD = "model.safetensors"
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 600) | st.floats() | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=4), inner, max_size=2),
+    lambda inner: (
+        st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=4), inner, max_size=2)
+    ),
     max_leaves=5,
 )
 
@@ -59,8 +61,12 @@ DAMAGE = {
     "no .safetensors file": lambda f: (f / SHARD).unlink(),
     "model-00002.safetensors is missing": with_index,
     "norm.weight is missing": lambda f: edit_tensors(f, lambda t: t.pop("norm.weight")),
-    "extra is not implied": lambda f: edit_tensors(f, lambda t: t.update(extra=t["norm.weight"] + 1)),
-    "is I64 [384, 6], but the config implies I64 [512, 6]": lambda f: edit_config(f, vocab_size=512),
+    "extra is not implied": lambda f: edit_tensors(
+        f, lambda t: t.update(extra=t["norm.weight"] + 1)
+    ),
+    "is I64 [384, 6], but the config implies I64 [512, 6]": lambda f: edit_config(
+        f, vocab_size=512
+    ),
     "model_type is 'llama'": lambda f: edit_config(f, model_type="llama"),
     "awq quantisation": lambda f: edit_config(f, quantization_config={"quant_method": "awq"}),
     "a positive multiple of 128": lambda f: edit_config(f, hidden_size=200),
@@ -79,11 +85,15 @@ def test_damage_is_named(cause, folder, capsys):
 @pytest.mark.parametrize("kind", ["fp4", "fp8", "bf16"])
 @pytest.mark.parametrize("draft", [None, "mtp", "dspark"])
 def test_what_tiny_writes_is_whole(kind, draft, tmp_path, capsys):
-    assert cli.main(["tiny", str(tmp_path), "--format", kind, *["--draft", draft] * bool(draft)]) == 0
+    assert (
+        cli.main(["tiny", str(tmp_path), "--format", kind, *["--draft", draft] * bool(draft)]) == 0
+    )
     capsys.readouterr()
     report = doctor(tmp_path, capsys)
     assert (report["problems"], report["format"]) == ([], kind)
-    assert any(name.startswith("mtp.") for name in headers.read_header(tmp_path / SHARD)) == bool(draft)
+    assert any(name.startswith("mtp.") for name in headers.read_header(tmp_path / SHARD)) == bool(
+        draft
+    )
 
 
 def test_tiny_overwrites_only_its_own(folder, capsys):

@@ -74,7 +74,9 @@ def test_mi355x_equals_the_published_commands(plan):
     assert len(points) == 9
     for point in points:
         del point["env"]["VLLM_USE_V2_MODEL_RUNNER"]
-        command = plan(point["argv"][2], "mi355x-agentx", "--concurrency", str(point["concurrency"]))
+        command = plan(
+            point["argv"][2], "mi355x-agentx", "--concurrency", str(point["concurrency"])
+        )
         assert command == {"env": point["env"], "argv": point["argv"]}
 
 
@@ -149,7 +151,9 @@ def test_the_container_gets_the_same_command(pro, plan):
     assert f'type=bind,"src={pro}","dst={pro}",readonly' in argv
 
 
-@given(st.lists(st.sampled_from(["-tp", "--no-x", "--x=1", "--x.y", "4", "1k"]) | st.text(max_size=6)))
+@given(
+    st.lists(st.sampled_from(["-tp", "--no-x", "--x=1", "--x.y", "4", "1k"]) | st.text(max_size=6))
+)
 def test_the_users_words_pass_through_untouched(words):
     try:
         merged = Flags(words).over({"block-size": "256"})
@@ -160,7 +164,9 @@ def test_the_users_words_pass_through_untouched(words):
 
 
 def test_help_and_dry_runs_import_nothing_heavy(pro):
-    probe = "import sys; from vllm_dsv4_rocm import cli; cli.main(sys.argv[1:]); print(*sys.modules)"
+    probe = (
+        "import sys; from vllm_dsv4_rocm import cli; cli.main(sys.argv[1:]); print(*sys.modules)"
+    )
     flags = ["serve", pro, "--recipe", "deepep-ll", "--arch", "gfx950", "--dry-run"]
     output = subprocess.check_output([sys.executable, "-c", probe, *flags], text=True)
     modules = output.splitlines()[-1].split()

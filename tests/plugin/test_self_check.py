@@ -24,7 +24,9 @@ def build(device, **flags):
     given = dict.fromkeys(settings.BACKEND_CHOICES, "reference") | {"mhc": "auto"} | flags
     target = rehearse(AMD_TARGETS["gfx90a"], device)
     return backends.build(
-        settings.load({settings.variable(flag): value for flag, value in given.items()}), device, target
+        settings.load({settings.variable(flag): value for flag, value in given.items()}),
+        device,
+        target,
     )
 
 
@@ -38,7 +40,9 @@ def test_a_right_kernel_is_kept(device):
 
 def test_auto_moves_on_with_a_warning(planted, device, monkeypatch):
     warnings = []
-    monkeypatch.setattr(compat.logger(), "warning", lambda *args: warnings.append(args[0] % args[1:]))
+    monkeypatch.setattr(
+        compat.logger(), "warning", lambda *args: warnings.append(args[0] % args[1:])
+    )
     runtime = build(device)
     assert runtime.choices["mhc"].backend == "reference"
     assert runtime.ops["mhc_post"] is OPS["mhc_post"].reference

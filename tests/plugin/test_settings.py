@@ -23,7 +23,9 @@ def test_defaults():
 )
 def test_booleans_take_the_usual_spellings(words, value):
     for word in words.split():
-        flags = settings.load(dict.fromkeys(map(settings.variable, ("woa_bmm", "multi_stream")), word))
+        flags = settings.load(
+            dict.fromkeys(map(settings.variable, ("woa_bmm", "multi_stream")), word)
+        )
         assert flags.woa_bmm is value and flags.multi_stream is value
 
 
@@ -49,6 +51,8 @@ def test_a_misspelling_gets_the_nearest_flag():
 
 
 def test_the_manuals_table_equals_the_code():
-    rows = re.findall(r"^\| `(VLLM_DSV4_ROCM_\w+)` \| (.*?) \|", (ROOT / "docs/flags.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `(VLLM_DSV4_ROCM_\w+)` \| (.*?) \|", (ROOT / "docs/flags.md").read_text(), re.M
+    )
     listed = {name: tuple(re.findall(r"`(\w+)`", values)) for name, values in rows}
     assert listed == {settings.variable(flag): values for flag, values in settings.CHOICES.items()}

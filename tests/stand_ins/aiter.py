@@ -139,7 +139,9 @@ def install(patch, architecture):
         "aiter.ops.pa_sparse_prefill_opus": [pa_sparse_prefill_opus],
     }
     for name, functions in modules.items():
-        patch.setitem(sys.modules, name, module(name, **{f.__name__: _counted(f) for f in functions}))
+        patch.setitem(
+            sys.modules, name, module(name, **{f.__name__: _counted(f) for f in functions})
+        )
     sys.modules["aiter"].QuantType = types.SimpleNamespace(per_1x128="per_1x128")
     sys.modules["aiter"].get_hip_quant = {"per_1x128": per_group_quant}.__getitem__
     sys.modules["aiter.ops.flydsl"].flydsl_fp8_mqa_logits = _counted(fp8_mqa_logits)

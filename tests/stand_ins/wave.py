@@ -15,7 +15,12 @@ import torch
 from llvmlite import binding
 
 LANES = 64
-_TYPES = {"i64": ctypes.c_int64, "i32": ctypes.c_int32, "float": ctypes.c_float, "i1": ctypes.c_bool}
+_TYPES = {
+    "i64": ctypes.c_int64,
+    "i32": ctypes.c_int32,
+    "float": ctypes.c_float,
+    "i1": ctypes.c_bool,
+}
 # x86 would call a library for this.
 _ROUND = """
 define bfloat @round_to_bfloat(float %x) {
@@ -99,7 +104,9 @@ class Kernel:
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(ir), machine)
         self._engine.finalize_object()
         name, types = re.search(r"define void @(\w+)\((.*)\)", ir).groups()
-        signature = ctypes.CFUNCTYPE(None, *(_TYPES[kind] for kind in re.findall(r"(\w+) %", types)))
+        signature = ctypes.CFUNCTYPE(
+            None, *(_TYPES[kind] for kind in re.findall(r"(\w+) %", types))
+        )
         self._function = signature(self._engine.get_function_address(name))
 
     def _exchange(self, value, source):

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import random
+import statistics
 import subprocess
 import sys
 import time
@@ -16,7 +17,7 @@ from typing import Any
 
 import torch
 
-from vllm_dsv4_rocm import cpu
+from vllm_dsv4_rocm import compat, cpu
 from vllm_dsv4_rocm.bench.report import Result
 from vllm_dsv4_rocm.bench.timing import Ceilings
 from vllm_dsv4_rocm.checkpoint import released, schema, tiny
@@ -27,6 +28,9 @@ EXPERTS = 32
 _STEPS, _CHUNK = 128, 8192
 # Between decoding and prefilling the same tokens. Flipped experts give about 0.1.
 _DRIFT = 0.2
+_STEP = "decode step, batch {batch}, context {context}"
+_GRAPH = "its layers alone, batch {batch}, context {context}"
+_PREFILL = "prefill, a token, context {context}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Slice:
     batches: tuple[int, ...] = (1, 8, 64)
     limit: int | None = None
     """vLLM's --max-model-len. The default just holds the longest context."""
+    drafted: int = 0
+    """Tokens that a DSpark draft proposes in each step. Random weights get none accepted."""
 
 
 def _weights(spec: ModelSpec, experts: float) -> tuple[float, float]:
@@ -55,11 +61,10 @@ def _keys(spec: ModelSpec, context: float) -> tuple[float, float]:
     return sum(spec.window + far[r] for r in spec.ratios), spec.ratios.count(4) * context / 4
 
 
-def decode_floor(spec: ModelSpec, batch: int, context: int, ceilings: Ceilings) -> float:
-    touched = spec.experts * (1 - (1 - spec.picks / spec.experts) ** batch)
+def layers_floor(spec: ModelSpec, tokens: int, context: int, ceilings: Ceilings) -> float:
+    touched = spec.experts * (1 - (1 - spec.picks / spec.experts) ** tokens)
     rows, keys = _keys(spec, context)
-    head = 2 * spec.vocabulary * spec.width
-    return ceilings.floor(_weights(spec, touched)[0] + head + batch * (584 * rows + 132 * keys), 0)
+    return ceilings.floor(_weights(spec, touched)[0] + tokens * (584 * rows + 132 * keys), 0)
 
 
 def prefill_floor(spec: ModelSpec, context: int, ceilings: Ceilings) -> float:
@@ -84,37 +89,43 @@ def _in_child(folder: Path, shape: Slice, ours: bool) -> dict[str, Any]:
     return json.loads(reply.read_text())
 
 
+def slice_config(shape: Slice) -> dict[str, Any]:
+    draft = "dspark" if shape.drafted else None
+    return released.config("flash", shape.layers, draft, n_routed_experts=EXPERTS)
+
+
 def benchmark(shape: Slice, scratch: Path, ceilings: Ceilings, with_vllm: bool) -> list[Result]:
-    config, folder = (
-        released.config("flash", shape.layers, n_routed_experts=EXPERTS),
-        scratch / "slice",
-    )
+    config, folder = slice_config(shape), scratch / "slice"
     tiny.write(folder, config, device="cuda")
     torch.cuda.empty_cache()
-    spec, ours = parse(config), _in_child(folder, shape, True)
-    theirs = _in_child(folder, shape, False) if with_vllm else {}
+    ours = _in_child(folder, shape, True)
+    return results(shape, ceilings, ours, _in_child(folder, shape, False) if with_vllm else {})
+
+
+def results(
+    shape: Slice, ceilings: Ceilings, ours: dict[str, Any], theirs: dict[str, Any]
+) -> list[Result]:
     if ours.get("drift", 0) > _DRIFT:
         ours = {"error": f"WRONG RESULT: decode and prefill differ by {ours['drift']:.2f}"}
-    results = []
+    spec, floors = parse(slice_config(shape)), {}
+    head = ceilings.floor(2 * spec.vocabulary * spec.width, 0)
     for context in shape.contexts:
-        floors = {
-            f"decode {batch}": decode_floor(spec, batch, context, ceilings)
-            for batch in shape.batches
-        }
-        for step, floor in (floors | {"prefill": prefill_floor(spec, context, ceilings)}).items():
-            name = step.replace("decode ", "decode step, batch ").replace(
-                "prefill", "prefill, a token"
-            )
-            key = f"{step} {context}"
-            results.append(
-                Result(
-                    "engine", f"{name}, context {context}", floor, ours.get(key), theirs.get(key)
-                )
-            )
-    notes = [ours["error"] if "error" in ours else f"{ours['launches']:.0f} launches in a step"]
+        for batch in shape.batches:
+            layers = layers_floor(spec, batch * (1 + shape.drafted), context, ceilings)
+            floors[_STEP.format(batch=batch, context=context)] = layers + head
+            floors[_GRAPH.format(batch=batch, context=context)] = layers
+        floors[_PREFILL.format(context=context)] = prefill_floor(spec, context, ceilings)
+    rows = [
+        Result("engine", name, floor, ours.get(name), theirs.get(name))
+        for name, floor in floors.items()
+    ]
+    notes = [ours["error"]] if "error" in ours else []
     notes += [f"vLLM's class failed: {theirs['error']}"] if "error" in theirs else []
-    results[0].note = "; ".join(notes)
-    return results
+    for row in rows:
+        if count := ours.get(f"launches in {row.shape}"):
+            row.note = f"{count:.0f} launches"
+    rows[0].note = "; ".join(filter(None, [rows[0].note, *notes]))
+    return rows
 
 
 def _arrivals(llm: Any, prompts: list[list[int]], steps: int) -> list[float]:
@@ -131,20 +142,32 @@ def _arrivals(llm: Any, prompts: list[list[int]], steps: int) -> list[float]:
     return times
 
 
-def _launches(llm: Any, prompt: list[int]) -> float:
+def _launches(llm: Any, prompts: list[list[int]]) -> float:
     counts = []
+    _arrivals(llm, prompts, 1)
     for steps in (4, 20):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            _arrivals(llm, [prompt], steps)
+            _arrivals(llm, prompts, steps)
         counts.append(
             sum(event.count for event in profile.key_averages() if event.device_time_total)
         )
     return (counts[1] - counts[0]) / 16
 
 
+def _graph_time(llm: Any, prompts: list[list[int]]) -> float:
+    """The GPU's time in the target's graph: no scheduler, output head, sampler or draft."""
+    with compat.timing_full_graphs(llm) as events:
+        _arrivals(llm, prompts, _STEPS // 2)
+    torch.cuda.synchronize()
+    largest = max(tokens for tokens, _, _ in events)
+    times = [start.elapsed_time(end) for tokens, start, end in events if tokens == largest]
+    return statistics.median(times) * 1e3
+
+
 def _measure(folder: str, shape: Slice) -> dict[str, float]:
     from vllm import LLM
 
+    speculation = {"method": "dspark", "num_speculative_tokens": shape.drafted}
     llm = LLM(
         folder,
         skip_tokenizer_init=True,
@@ -154,9 +177,10 @@ def _measure(folder: str, shape: Slice) -> dict[str, float]:
         max_num_seqs=max(shape.batches),
         max_num_batched_tokens=_CHUNK,
         gpu_memory_utilization=0.8,
+        speculative_config=speculation if shape.drafted else None,
         compilation_config={
             "cudagraph_mode": "FULL_DECODE_ONLY",
-            "cudagraph_capture_sizes": list(shape.batches),
+            "cudagraph_capture_sizes": [batch * (1 + shape.drafted) for batch in shape.batches],
         },
     )
 
@@ -167,17 +191,24 @@ def _measure(folder: str, shape: Slice) -> dict[str, float]:
     (decoded,) = score(llm, prompts(1, 4096), 64, whole=False)
     (prefilled,) = score(llm, [decoded.tokens], 1)
     figures = {"drift": float((decoded.logprobs - prefilled.logprobs[-65:-1]).abs().median())}
-    figures["launches"] = _launches(llm, decoded.tokens)
+    batches = {}
     for context in shape.contexts:
         fresh = prompts(max(1, 4 * _CHUNK // context), context)
         start = time.perf_counter()
         _arrivals(llm, fresh, 1)
-        figures[f"prefill {context}"] = (time.perf_counter() - start) * 1e6 / len(fresh) / context
+        each = (time.perf_counter() - start) * 1e6 / len(fresh) / context
+        figures[_PREFILL.format(context=context)] = each
         for batch in shape.batches:
             chosen = (fresh + prompts(batch - len(fresh), context))[:batch]
             _arrivals(llm, chosen, 1)  # From now on they hit the prefix cache and start together.
             times = _arrivals(llm, chosen, _STEPS)[8:]
-            figures[f"decode {batch} {context}"] = (times[-1] - times[0]) * 1e6 / (len(times) - 1)
+            step = (times[-1] - times[0]) * 1e6 / (len(times) - 1)
+            name = _STEP.format(batch=batch, context=context)
+            figures[name], batches[name] = step, chosen
+            figures[_GRAPH.format(batch=batch, context=context)] = _graph_time(llm, chosen)
+    # Last, since the profiler slows whatever runs after it.
+    for name, chosen in list(batches.items())[-len(shape.batches) :]:
+        figures[f"launches in {name}"] = _launches(llm, chosen)
     return figures
 
 

@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     engine.add_argument("--context", type=positive, nargs="+", default=[8192], help="(8192)")
     engine.add_argument("--batch", type=positive, nargs="+", default=[1, 8, 64], help="(1 8 64)")
     engine.add_argument("--max-model-len", type=positive, help="(just over the longest context)")
+    engine.add_argument("--drafted", type=positive, default=0, help="DSpark tokens a step (none)")
     engine.add_argument("--ours-only", action="store_true", help="skip vLLM's own model class")
 
 
@@ -66,7 +67,9 @@ def run(args: argparse.Namespace) -> int:
         results.append(ops.benchmark(work, device, ceilings))
     if with_engine:
         print(f"[{steps}/{steps}] engine, which takes a few minutes", file=sys.stderr, flush=True)
-        shape = engine.Slice(args.layers, args.context, args.batch, args.max_model_len)
+        shape = engine.Slice(
+            args.layers, args.context, args.batch, args.max_model_len, args.drafted
+        )
         with tempfile.TemporaryDirectory() as scratch:
             results += engine.benchmark(shape, Path(scratch), ceilings, not args.ours_only)
     print(report.table(results))

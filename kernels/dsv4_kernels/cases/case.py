@@ -34,7 +34,11 @@ class Draw:
         self._small, self._large = (torch.Generator(d).manual_seed(seed) for d in ("cpu", device))
 
     def _drawn(
-        self, fill: Callable[..., torch.Tensor], shape: Sequence[int], dtype: torch.dtype, *args: int
+        self,
+        fill: Callable[..., torch.Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        *args: int,
     ) -> torch.Tensor:
         source = self._small if math.prod(shape) <= _SMALL else self._large
         values = torch.empty(shape, dtype=dtype, device=source.device)

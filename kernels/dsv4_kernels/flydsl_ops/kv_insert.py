@@ -25,7 +25,9 @@ _PLAIN_LANES, _GROUP_LANES = _PLAIN // _EACH, cache_layout.GROUP.value // _EACH
 
 def _pointer(address, dtype, count):
     alignment = count * dtype.width // 8
-    return fx.inttoptr(fx.PointerType.get(dtype.ir_type, fx.AddressSpace.Global, alignment), address)
+    return fx.inttoptr(
+        fx.PointerType.get(dtype.ir_type, fx.AddressSpace.Global, alignment), address
+    )
 
 
 def _load(address, dtype, count=1):
@@ -83,7 +85,9 @@ def _launcher(rows: int, fnuz: bool) -> Any:
         token, head, lane = Int64(fx.block_idx.x), Int32(fx.block_idx.y), Int32(fx.thread_idx.x)
         angles_row = angles + _load(positions + token * 8, Int64) * (4 * _ROTARY)
         is_query = head < heads
-        start = is_query.select(q + token * q_stride + Int64(head) * (2 * _HEAD), kv + token * kv_stride)
+        start = is_query.select(
+            q + token * q_stride + Int64(head) * (2 * _HEAD), kv + token * kv_stride
+        )
         mine = start + Int64(lane) * (2 * _EACH)
         loaded = _load(mine, fx.BFloat16, _EACH).to(Float32)
         x = [loaded[i] for i in range_constexpr(_EACH)]
@@ -104,7 +108,9 @@ def _launcher(rows: int, fnuz: bool) -> Any:
                 else:
                     _store(data + _PLAIN + Int64(lane - _PLAIN_LANES) * 16, fx.BFloat16, row)
                 if lane % _GROUP_LANES == 0:
-                    scale = page + rows * _DATA + slot % rows * _SCALES + Int64(lane // _GROUP_LANES)
+                    scale = (
+                        page + rows * _DATA + slot % rows * _SCALES + Int64(lane // _GROUP_LANES)
+                    )
                     _store(scale, fx.Int8, [plain.select(exponent, Int32(0)).to(fx.Int8)])
 
     @flyc.jit
