@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UV := $(or $(shell command -v uv),.uv/bin/uv)
 # Two engines fill two cores. On a GPU, more workers compile faster.
 JOBS ?= 2
 
 # Every engine start imports vLLM, which takes twice as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint check-install
 
 setup: .venv/installed
 
@@ -21,7 +22,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-UV := $(or $(shell command -v uv),.uv/bin/uv)
+# A clean environment outside the checkout gets the wheel, or SOURCE if that is set.
+check-install: setup
+	UV=$(abspath $(UV)) PYTHON=$(PYTHON) tools/check_install.sh $(SOURCE)
 
 .uv/bin/uv:
 	$(PYTHON) -m venv .uv

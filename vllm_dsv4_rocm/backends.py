@@ -130,7 +130,8 @@ def build(flags: settings.Settings, device: torch.device, target: Target) -> Run
     if flags.self_check:
         wanted = [c for c in self_check.CASES if flags.backends[OPS[c.op].family] != "reference"]
         self_check.compile_ahead(wanted, device, target)
-    choices, ops = {}, {}
+    choices: dict[str, Choice] = {}
+    ops: Functions = {}
     for family in flags.backends:
         choices[family], chosen = _choose(family, flags, device, target)
         ops |= chosen

@@ -89,11 +89,11 @@ def rocm_kernels_on_cuda() -> Iterator[None]:
 
     with contextlib.ExitStack() as patches:
         if current_platform.is_cuda():
-            switches = {"_ON_GFX942": True, "_USE_FUSED_PAGED_MQA_LOGITS": True}
-            patches.enter_context(mock.patch.multiple(rocm_aiter_mla_sparse, **switches))
+            for switch in ("_ON_GFX942", "_USE_FUSED_PAGED_MQA_LOGITS"):
+                patches.enter_context(mock.patch.object(rocm_aiter_mla_sparse, switch, True))
             # The same question, asked in a way that PyTorch 2.11 understands too.
-            capturing = {"_is_capturing_or_compiling": torch.cuda.is_current_stream_capturing}
-            patches.enter_context(mock.patch.multiple(fused_batched_moe, **capturing))
+            name, capturing = "_is_capturing_or_compiling", torch.cuda.is_current_stream_capturing
+            patches.enter_context(mock.patch.object(fused_batched_moe, name, capturing))
         yield
 
 

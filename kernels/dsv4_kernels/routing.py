@@ -13,14 +13,14 @@ _TINY = tl.constexpr(1e-20)
 
 
 class Gate(NamedTuple):
-    count: int
+    picks: int
     """Experts a token."""
     scale: float
     normalize: bool
     bias: torch.Tensor | None = None
     """float32 [experts]. It sways the choice, but not the weights."""
     table: torch.Tensor | None = None
-    """int32 [vocabulary, count], in a hash-routed layer."""
+    """int32 [vocabulary, picks], in a hash-routed layer."""
 
 
 def route_reference(
@@ -30,7 +30,7 @@ def route_reference(
     padding: torch.Tensor | None = None,
     dtype: torch.dtype = torch.int32,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """float32 weights and expert ids, both [tokens, count].
+    """float32 weights and expert ids, both [tokens, picks].
 
     The lower id wins a tie, a NaN logit scores zero, and `padding` rows get the id -1.
     """
@@ -40,7 +40,7 @@ def route_reference(
         ids = gate.table[token_ids.clamp(0, len(gate.table) - 1)].long()
     else:
         swayed = scores if gate.bias is None else scores + gate.bias
-        ids = swayed.sort(dim=1, descending=True, stable=True).indices[:, : gate.count]
+        ids = swayed.sort(dim=1, descending=True, stable=True).indices[:, : gate.picks]
     weights = scores.gather(1, ids)
     if gate.normalize:
         weights = weights / (weights.sum(1, keepdim=True) + _TINY.value)
@@ -104,12 +104,12 @@ def route(
     if gate.table is not None and token_ids is None:
         raise ValueError("a hash-routed layer needs token ids")
     tokens, experts = logits.shape
-    weights = logits.new_empty(tokens, gate.count)
-    ids = logits.new_empty(tokens, gate.count, dtype=dtype)
+    weights = logits.new_empty(tokens, gate.picks)
+    ids = logits.new_empty(tokens, gate.picks, dtype=dtype)
     table, vocabulary = gate.table, 0 if gate.table is None else len(gate.table)
     _route_kernel[(tokens,)](
         logits, gate.bias, table, token_ids if vocabulary else None, padding, weights, ids,
-        experts, vocabulary, gate.scale, gate.count, gate.normalize,
-        triton.next_power_of_2(gate.count), triton.next_power_of_2(experts), num_warps=1,
+        experts, vocabulary, gate.scale, gate.picks, gate.normalize,
+        triton.next_power_of_2(gate.picks), triton.next_power_of_2(experts), num_warps=1,
     )  # fmt: skip
     return weights, ids

@@ -7,8 +7,8 @@ from tools import load_test
 def test_mixed_load_with_aborts_and_preemption(checkpoint):
     folder = checkpoint(num_hidden_layers=2, compress_ratios=[4, 128], num_hash_layers=1)
     report = in_engine(
-        load_test.run, folder, 12, 520, 16,
-        max_model_len=576, max_num_batched_tokens=128, num_gpu_blocks_override=112,
+        load_test.run, folder, 12, 100, 32,
+        max_model_len=384, max_num_batched_tokens=48, num_gpu_blocks_override=56,
     )  # fmt: skip
     assert report.finished + report.aborted == 12
     assert not report.problems(load_test.TINY_DIFFERENCE), report

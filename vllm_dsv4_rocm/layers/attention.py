@@ -1,5 +1,7 @@
 """V4's attention: a window, plus compressed rows in C4 and C128 layers."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
@@ -21,7 +23,7 @@ from vllm_dsv4_rocm.layers.compressor import Compressor
 from vllm_dsv4_rocm.layers.parameters import NormWeight, parameter
 
 
-def _rotary_embedding(config: VllmConfig, ratio: int) -> nn.Module:
+def _rotary_embedding(config: VllmConfig, ratio: int) -> Any:
     """vLLM's table, shared among layers, so that cached rows equal vLLM's bit for bit."""
     model = config.model_config
     embedding = build_deepseek_v4_rope(

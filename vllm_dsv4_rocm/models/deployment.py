@@ -26,14 +26,14 @@ def _options(config: VllmConfig) -> limits.Options:
 
 def _check_expert_parallel(config: VllmConfig, spec: ModelSpec) -> None:
     parallel, runtime = config.parallel_config, backends.runtime()
-    gpu = (
-        torch.cuda.get_device_properties(runtime.device) if runtime.device.type == "cuda" else None
-    )
+    units = memory = None
+    if runtime.device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(runtime.device)
+        units, memory = gpu.multi_processor_count, gpu.total_memory
     plan = preflight.Deployment(
         spec, parallel.all2all_backend, parallel.enable_expert_parallel,
         parallel.data_parallel_size, parallel.tensor_parallel_size,
-        config.scheduler_config.max_num_batched_tokens, runtime.target.name,
-        gpu and gpu.multi_processor_count, gpu and gpu.total_memory,
+        config.scheduler_config.max_num_batched_tokens, runtime.target.name, units, memory,
         config.kernel_config.monokernel, config.kernel_config.moe_backend,
     )  # fmt: skip
     preflight.check(plan, os.environ)

@@ -61,10 +61,10 @@ class MtpDraft(Replacement):
             MtpLayer(vllm_config, spec, index, f"{prefix}.layers.{index}")
             for index in range(spec.layers, spec.layers + spec.mtp_layers)
         ]
-        self.model: Any = nn.Module()
-        self.model.layers = nn.ModuleList(layers)
+        model: Any = nn.Module()
+        model.layers, model.embed_tokens = nn.ModuleList(layers), None
         # vLLM lends us the target's head, and its embedding if that is on this pipeline stage.
-        self.lm_head = self.model.embed_tokens = None
+        self.model, self.lm_head = model, None
         self.has_own_embed_tokens = not get_pp_group().is_first_rank
         if self.has_own_embed_tokens:
             self.model.embed_tokens = VocabParallelEmbedding(spec.vocabulary, spec.width)

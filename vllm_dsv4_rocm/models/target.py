@@ -33,6 +33,8 @@ _PATHS = {"embed.weight": "model.embed_tokens.weight", "head.weight": "lm_head.w
 
 
 class DeepseekV4Model(nn.Module, EagleModelMixin):
+    aux_hidden_state_layers: tuple[int, ...]
+
     def __init__(self, config: VllmConfig, spec: ModelSpec, prefix: str) -> None:
         super().__init__()
         self.ops, stage = backends.runtime().ops, get_pp_group()
