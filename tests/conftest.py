@@ -14,6 +14,7 @@ HAS_GPU = torch.cuda.is_available()
 # Triton reads these when it is first imported.
 os.environ.update(cpu.LOCAL_ENVIRONMENT if HAS_GPU else cpu.ENVIRONMENT | cpu.LOCAL_ENVIRONMENT)
 
+pytest.register_assert_rewrite("tests.engine.agreement")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -16,7 +16,6 @@ pytestmark = pytest.mark.cpu
 
 def as_gfx950():
     from vllm.models.deepseek_v4 import attention
-    from vllm.models.deepseek_v4.common.ops import fused_indexer_q
     from vllm.v1.attention.backends.mla import indexer
 
     from dsv4_kernels.device import detect
@@ -27,7 +26,6 @@ def as_gfx950():
     aiter.install(patch, "gfx950")
     backends.detect = lambda device: dataclasses.replace(detect(device), name="gfx950")
     sys.modules["vllm.models.deepseek_v4.amd.rocm"] = rocm_indexer
-    fused_indexer_q.has_cutedsl = lambda: False
     # The stand-in keeps FP8 keys.
     attention.dsa_indexer_uses_fp4 = indexer.dsa_indexer_uses_fp4 = lambda config: False
 

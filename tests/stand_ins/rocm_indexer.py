@@ -1,7 +1,7 @@
 """A stand-in for vLLM's MXFP4 indexer class, which needs gfx950 and AITER even to import.
 
-It is vLLM's real base class, compressor, cache and metadata, over FP8 keys. Only the op that
-scores them is a fake, and it takes its query in two parts as the real one does.
+It is vLLM's real base class, compressor, cache and metadata, over FP8 keys. The query and the
+op that scores it are fakes, in two parts as the real ones are.
 """
 
 import torch
@@ -9,6 +9,7 @@ from vllm.forward_context import get_forward_context
 from vllm.models.deepseek_v4 import attention
 
 from dsv4_kernels.cache_layout import Pages, read_rows
+from dsv4_kernels.index_query import index_query_reference
 
 
 class Scorer(torch.nn.Module):
@@ -35,5 +36,7 @@ class DeepseekV4RocmMxfp4Indexer(attention.DeepseekV4Indexer):
         return Scorer
 
     def _q_rope_quant(self, positions, q, rotary_emb, indexer_weights):
-        values, weights = super()._q_rope_quant(positions, q, rotary_emb, indexer_weights)
-        return (values, positions), weights
+        codes, weights = index_query_reference(
+            q, indexer_weights, positions, rotary_emb.cos_sin_cache
+        )
+        return (codes.view(torch.float8_e4m3fn), positions), weights
