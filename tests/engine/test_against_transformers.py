@@ -12,6 +12,8 @@ from vllm_dsv4_rocm.scoring import score
 REPLY = 8
 # The replies cross the ends of a window, of a C128 row and of a block.
 PROMPTS = [prompt(length, seed) for seed, length in enumerate((700, 252, 124, 3))]
+# Not for BF16 checkpoints, whose random weights are larger: at these sizes, an FP8 cache put
+# into transformers itself already moves them by 0.027.
 ODD = {
     "hidden_size": 384,
     "num_attention_heads": 6,
@@ -35,10 +37,10 @@ def every_flag(backend):
 @pytest.mark.parametrize(
     ("kind", "changes", "env"),
     [
-        ("fp8", {}, {"VLLM_DSV4_ROCM_WOA_BMM": "off"}),
-        ("bf16", ODD, {}),
+        ("fp8", ODD, {"VLLM_DSV4_ROCM_WOA_BMM": "off"}),
+        ("bf16", {}, {}),
     ],
-    ids=["fp8 with the einsum", "bf16 with odd sizes"],
+    ids=["fp8 with odd sizes and the einsum", "bf16"],
 )
 def test_other_checkpoints(checkpoint, kind, changes, env):
     folder = checkpoint(kind, **changes)
