@@ -188,7 +188,7 @@ def _measure(folder: str, shape: Slice) -> dict[str, float]:
         return [random.choices(range(8, 100_000), k=context + 1) for _ in range(count)]
 
     random.seed(0)
-    (decoded,) = score(llm, prompts(1, 4096), 64, whole=False)
+    (decoded,) = score(llm, prompts(1, min(4096, *shape.contexts)), 64, whole=False)
     (prefilled,) = score(llm, [decoded.tokens], 1)
     figures = {"drift": float((decoded.logprobs - prefilled.logprobs[-65:-1]).abs().median())}
     batches = {}

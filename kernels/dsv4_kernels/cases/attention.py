@@ -3,13 +3,14 @@
 import torch
 
 from dsv4_kernels import quant
-from dsv4_kernels.batch import END
+from dsv4_kernels.batch import END, Batch
 from dsv4_kernels.cache_layout import HEAD, INDEX_HEAD
 from dsv4_kernels.cases.case import BF16, EXACT, FLOAT32, FP8, FP8_SUMS, Call, Draw, Observed
 from dsv4_kernels.cases.scene import Scene, observe_rows
 from dsv4_kernels.compressor import CompressorWeights
 from dsv4_kernels.index_query import IndexQuery, index_query_reference
-from dsv4_kernels.sparse_mla import Keys, Queries
+from dsv4_kernels.rope import ROTARY
+from dsv4_kernels.sparse_mla.reference import Keys, Queries, terms
 
 EPS = 1e-6
 # A float32 last bit moves a BF16 rounding once in 2**15 values, and FP8 sees few of those.
@@ -119,6 +120,20 @@ def _picks(scene: Scene, k: int) -> torch.Tensor:
     return torch.where(picks < seen, picks, -1).int()
 
 
+def _spread(queries: Queries, keys: Keys, batch: Batch, out: torch.Tensor) -> torch.Tensor:
+    """The root of the sum of each output's squared terms.
+
+    A row's root mean square is this on average, but far less where two outliers cancel.
+    """
+    squares = torch.zeros_like(out, dtype=torch.float32)
+    for some, shares, values in terms(queries, keys, batch):
+        squares[some] = shares.square() @ values.square()
+    # The rotation mixes neighbours.
+    pairs = squares[..., -ROTARY.value :].unflatten(-1, (-1, 2))
+    pairs.copy_(pairs.amax(-1, keepdim=True))
+    return squares.sqrt_()
+
+
 def sparse_mla(scene: Scene, heads: int, ratio: int, k: int = 0, no_picks: bool = False) -> Call:
     draw = scene.draw
     q = draw.spaced(draw.normal(scene.tokens, heads, HEAD.value), scene.far)
@@ -131,4 +146,4 @@ def sparse_mla(scene: Scene, heads: int, ratio: int, k: int = 0, no_picks: bool 
     out = draw.spaced(torch.full_like(q, torch.nan), scene.far)
     args = (Queries(q, sinks, scene.positions, scene.angles), keys, scene.batch, out)
     # Two roundings: the softmax's shares on their way into the matrix unit, and the output.
-    return Call(args, lambda _: {"out": Observed(out, 2 * BF16)})
+    return Call(args, lambda _: {"out": Observed(out, 2 * BF16, scale=lambda: _spread(*args))})

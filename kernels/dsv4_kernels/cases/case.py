@@ -45,7 +45,9 @@ class Draw:
         return fill(values, *args, generator=source).to(self.device)
 
     def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-        return self._drawn(torch.Tensor.normal_, shape, dtype)
+        # The BF16 sequence differs between versions of PyTorch.
+        drawn = torch.float32 if math.prod(shape) <= _SMALL else dtype
+        return self._drawn(torch.Tensor.normal_, shape, drawn).to(dtype)
 
     def floats(self, *shape: int) -> torch.Tensor:
         return self.normal(*shape, dtype=torch.float32)
@@ -80,6 +82,8 @@ class Observed(NamedTuple):
     tolerance: float
     outliers: float = 0.0
     """The share of values that may miss, where a last-bit difference flips a rounding."""
+    scale: Callable[[], torch.Tensor] | None = None
+    """For each value, what stands in for its row's root mean square."""
 
 
 class Call(NamedTuple):
@@ -102,7 +106,7 @@ class Case(NamedTuple):
 def differences(actual: dict[str, Observed], expected: dict[str, Observed]) -> list[str]:
     """One line for each observation that misses. NaN never passes."""
     lines = []
-    for name, (wanted, tolerance, outliers) in expected.items():
+    for name, (wanted, tolerance, outliers, scale) in expected.items():
         got = actual[name].values
         if got.shape != wanted.shape or got.dtype != wanted.dtype:
             lines.append(f"{name} is {got.dtype} {got.shape}, not {wanted.dtype} {wanted.shape}")
@@ -110,7 +114,8 @@ def differences(actual: dict[str, Observed], expected: dict[str, Observed]) -> l
         if tolerance == EXACT:
             wrong = got != wanted
         else:
-            size = wanted.float().abs() + wanted.float().square().mean(-1, keepdim=True).sqrt()
+            usual = scale() if scale else wanted.float().square().mean(-1, keepdim=True).sqrt()
+            size = wanted.float().abs() + usual
             wrong = ~((got.float() - wanted.float()).abs() <= tolerance * size)
         if (count := int(wrong.sum())) > outliers * wrong.numel():
             at = tuple(wrong.nonzero()[0].tolist())

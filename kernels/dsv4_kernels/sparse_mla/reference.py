@@ -1,5 +1,6 @@
 """The arguments of sparse MLA, and the definition of its result."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -60,8 +61,10 @@ def _read(cache: Pages, requests: torch.Tensor, rows: torch.Tensor) -> torch.Ten
     return cache_layout.read_rows(cache, distinct)[places]
 
 
-def sparse_mla_reference(queries: Queries, keys: Keys, batch: Batch, out: torch.Tensor) -> None:
-    """Fill the rows of `out` that the batch's runs cover. A token that sees nothing gets 0."""
+def terms(
+    queries: Queries, keys: Keys, batch: Batch
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """Some tokens at a time, with the shares and the values whose product is their attention."""
     for run in batch.runs:
         step = max(1, _VALUES // (HEAD.value * (batch.window + keys.most_compressed(run))))
         for start in range(run.start, run.stop, step):
@@ -72,6 +75,12 @@ def sparse_mla_reference(queries: Queries, keys: Keys, batch: Batch, out: torch.
             scores = scores.masked_fill(~live[:, None], -torch.inf)
             sinks = queries.sinks.clamp(min=-1e30).expand(len(scores), -1)
             shares = torch.cat((scores, sinks[:, :, None]), 2).softmax(2)[:, :, :-1]
-            out[some] = rope.rotate(
-                shares @ values, queries.positions[some], queries.angles, inverse=True
-            )
+            yield some, shares, values
+
+
+def sparse_mla_reference(queries: Queries, keys: Keys, batch: Batch, out: torch.Tensor) -> None:
+    """Fill the rows of `out` that the batch's runs cover. A token that sees nothing gets 0."""
+    for some, shares, values in terms(queries, keys, batch):
+        out[some] = rope.rotate(
+            shares @ values, queries.positions[some], queries.angles, inverse=True
+        )
