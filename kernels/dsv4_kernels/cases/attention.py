@@ -125,13 +125,14 @@ def _spread(queries: Queries, keys: Keys, batch: Batch, out: torch.Tensor) -> to
 
     A row's root mean square is this on average, but far less where two outliers cancel.
     """
-    squares = torch.zeros_like(out, dtype=torch.float32)
+    # Squares of small shares underflow in float32.
+    squares = torch.zeros_like(out, dtype=torch.float64)
     for some, shares, values in terms(queries, keys, batch):
-        squares[some] = shares.square() @ values.square()
+        squares[some] = shares.double().square() @ values.double().square()
     # The rotation mixes neighbours.
     pairs = squares[..., -ROTARY.value :].unflatten(-1, (-1, 2))
     pairs.copy_(pairs.amax(-1, keepdim=True))
-    return squares.sqrt_()
+    return squares.sqrt_().float()
 
 
 def sparse_mla(scene: Scene, heads: int, ratio: int, k: int = 0, no_picks: bool = False) -> Call:
