@@ -1,0 +1,64 @@
+"""Our standard experts between vLLM's real MoRI classes, over a one-rank stand-in for MoRI."""
+
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from vllm.model_executor.layers.fused_moe import config as moe
+from vllm.model_executor.layers.fused_moe import modular_kernel
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.v1.worker import workspace
+
+from dsv4_kernels.cases import Draw, dense
+from dsv4_kernels.ops import OPS
+from tests.stand_ins.mori import Loopback
+from vllm_dsv4_rocm import backends
+from vllm_dsv4_rocm.expert_parallel.experts import StandardExperts
+
+pytestmark = pytest.mark.cpu
+
+EXPERTS, WIDTH, INNER, CAPACITY = 8, 256, 128, 12
+
+
+def transport(version, op, monkeypatch):
+    if version == 2:
+        from vllm.model_executor.layers.fused_moe.prepare_finalize import mori_epv2
+
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        return mori_epv2.MoriEPv2PrepareAndFinalize(op, CAPACITY, 1, EXPERTS, 0)
+    monkeypatch.setitem(sys.modules, "mori", mock.Mock())
+    from vllm.model_executor.layers.fused_moe.prepare_finalize.mori import MoriPrepareAndFinalize
+
+    return MoriPrepareAndFinalize(op, CAPACITY, 1)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_only_the_new_rows_of_its_buffer_reach_an_expert(version, device, monkeypatch):
+    draw, routed = Draw(device), []
+    bank = dense.bank(draw, "fp4", EXPERTS, WIDTH, INNER)
+    experts, combine = (OPS[name].reference for name in ("experts", "combine"))
+
+    def counted(x, ids, bank):
+        routed.append(int((ids >= 0).any(1).sum()))
+        return experts(x, ids, bank)
+
+    runtime = SimpleNamespace(ops={"experts": counted, "combine": combine})
+    monkeypatch.setattr(backends, "runtime", lambda: runtime)
+    monkeypatch.setattr(workspace, "_manager", workspace.WorkspaceManager(device))
+    parallel = mock.Mock(use_mori_epv1_kernels=version == 1, dp_size=1)
+    config = mock.MagicMock(moe_parallel_config=parallel, in_dtype=torch.bfloat16)
+    kernel = modular_kernel.FusedMoEKernel(
+        transport(version, Loopback(CAPACITY, WIDTH, dense.PICKS), monkeypatch),
+        StandardExperts(lambda: bank, config, moe.FusedMoEQuantConfig.make()),
+    )
+    for tokens in (9, 3):
+        x, weights = draw.normal(tokens, WIDTH), draw.floats(tokens, dense.PICKS)
+        ids = draw.floats(tokens, EXPERTS).topk(dense.PICKS).indices.int()
+        y = kernel.apply(
+            x, bank.gate_up.values, bank.down.values, weights, ids, MoEActivation.SILU, EXPERTS,
+            None, False,
+        )  # fmt: skip
+        assert y.equal(combine(experts(x, ids, bank), weights, ids, bank))
+    assert routed == [9, 3]
