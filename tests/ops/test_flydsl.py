@@ -1,11 +1,13 @@
 """The FlyDSL insert, compiled with no GPU. On an AMD GPU, `test_cases.py` runs it for real."""
 
 import functools
+import multiprocessing
 import os
 import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,7 @@ pytestmark = [
     pytest.mark.xdist_group("flydsl"),
 ]
 
+INSERTS = {case.name: case for case in CASES if case.op == "kv_insert"}
 COMPILE = """
 import os, torch
 from dsv4_kernels import cases, device, flydsl_ops
@@ -66,18 +69,30 @@ def test_the_isa_is_wide_and_native(built):
     assert re.search(r"group_segment_fixed_size:\s+0", isa)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.op == "kv_insert"], ids=str)
-def test_its_ir_matches_the_reference_on_emulated_lanes(built, case, monkeypatch, device):
+def emulate(architecture, ir, name):
     from dsv4_kernels.flydsl_ops import kv_insert
     from tests.stand_ins.wave import Kernel
 
-    target, _, ir = built
+    target = AMD_TARGETS[architecture]
     kernel = Kernel(ir, torch.float8_e4m3fnuz if target.fnuz_window else torch.float8_e4m3fn)
 
     def launch(*args):
         *args, tokens, _ = args
         kernel.launch((tokens, args[-2] + 1), *args)
 
-    monkeypatch.setattr(kv_insert, "_launcher", lambda rows, fnuz: launch)
+    kv_insert._launcher = lambda rows, fnuz: launch
     op = functools.partial(kv_insert.kv_insert, target=target)
-    assert not check(case, op, device, target.fnuz_window)
+    return check(INSERTS[name], op, torch.device("cpu"), target.fnuz_window)
+
+
+@pytest.fixture(scope="module")
+def child():
+    """FlyDSL's MLIR and the one that vLLM's CUDA wheel loads abort a process that has both."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("name", INSERTS)
+def test_its_ir_matches_the_reference_on_emulated_lanes(built, name, child):
+    target, _, ir = built
+    assert not child.submit(emulate, target.name, ir, name).result()
