@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from dsv4_kernels.ops import OPS
 from tests.engine.agreement import assert_agrees
 from tests.engine.harness import ROOT, Engine, free_port, in_engine, prompt, results
 from tests.expert_parallel.support import WITH_STAND_IN
@@ -18,7 +20,7 @@ pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("expert parallel")]
 
 REPLY = 5
 # Odd lengths do not split evenly between tensor-parallel peers. The second rank goes idle.
-PROMPTS = [[prompt(301), prompt(41, 1)], [prompt(33, 2)]]
+PROMPTS = [[prompt(301), prompt(91, 1)], [prompt(113, 2)]]
 
 
 def watch_dispatch(model):
@@ -47,9 +49,23 @@ def alone(llm):
     return score(llm, PROMPTS[0] + PROMPTS[1], REPLY)
 
 
+def round_rows_as_fp8_dispatch_does():
+    op = OPS["experts"]
+
+    def rounded(x, ids, bank):
+        groups = x.float().unflatten(1, (-1, 128))
+        steps = groups.abs().amax(2, keepdim=True).clamp(min=1e-4) / 240
+        rows = (groups / steps).to(torch.float8_e4m3fnuz).float() * steps
+        return op.reference(rows.flatten(1).bfloat16(), ids, bank)
+
+    OPS["experts"] = op._replace(reference=rounded)
+
+
 @functools.cache
-def single_rank(folder):
-    return in_engine(alone, folder)
+def single_rank(folder, fp8_dispatch):
+    return in_engine(
+        alone, folder, before=round_rows_as_fp8_dispatch_does if fp8_dispatch else None
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,7 +88,7 @@ def test_two_ranks_match_one(checkpoint, kind, backend, peers):
     assert fp8_dispatch == (kind == "fp8")
     assert sent == [128 // peers] * peers, "no token is dispatched twice"
     assert_agrees(folder, first + second, REPLY)
-    for spread, single in zip(first + second, single_rank(folder), strict=True):
+    for spread, single in zip(first + second, single_rank(folder, fp8_dispatch), strict=True):
         assert (spread.logprobs - single.logprobs)[:-REPLY].abs().mean() < MEAN_DIFFERENCE
 
 
