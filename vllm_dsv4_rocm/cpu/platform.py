@@ -13,6 +13,9 @@ _CACHE_BYTES = 1 << 30
 
 
 class InterpretedPlatform(CpuPlatform):
+    # Inductor would need a C++ compiler, for a few small functions such as the embedding's mask.
+    simple_compile_backend = "eager"
+
     @classmethod
     def import_kernels(cls) -> None:
         """There are none to import."""
