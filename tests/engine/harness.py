@@ -4,7 +4,6 @@ import contextlib
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -95,12 +94,6 @@ def results(engines):
 
 def in_engine(scenario, folder, *args, **options):
     return Engine(scenario, folder, *args, **options).result()
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def prompt(length, seed=0):

@@ -15,7 +15,8 @@ import pytest
 import torch
 
 from tests.engine.agreement import errors, oracle
-from tests.engine.harness import TIMEOUT, free_port, prompt, stop
+from tests.engine.harness import TIMEOUT, prompt, stop
+from tools.data_parallel import free_port
 from vllm_dsv4_rocm import cli
 from vllm_dsv4_rocm.checkpoint.oracle import MEAN_ERROR
 from vllm_dsv4_rocm.scoring import Scored

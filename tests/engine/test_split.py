@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from tests.engine.agreement import assert_agrees
-from tests.engine.harness import TIMEOUT, Engine, free_port, prompt, results
+from tests.engine.harness import TIMEOUT, Engine, prompt, results
+from tools.data_parallel import free_port
 from vllm_dsv4_rocm.checkpoint.oracle import MEAN_ERROR
 from vllm_dsv4_rocm.scoring import Scored, score
 

@@ -10,9 +10,9 @@ import torch
 
 from dsv4_kernels.ops import OPS
 from tests.engine.agreement import assert_agrees
-from tests.engine.harness import ROOT, Engine, free_port, in_engine, prompt, results
+from tests.engine.harness import ROOT, Engine, in_engine, prompt, results
 from tests.expert_parallel.support import WITH_STAND_IN
-from tools.data_parallel import MEAN_DIFFERENCE
+from tools.data_parallel import MEAN_DIFFERENCE, free_port
 from vllm_dsv4_rocm.expert_parallel.preflight import HIGH_THROUGHPUT, LOW_LATENCY
 from vllm_dsv4_rocm.scoring import score
 

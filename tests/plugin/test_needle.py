@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tests.engine.harness import free_port
+from tools.data_parallel import free_port
 from vllm_dsv4_rocm import cli
 
 LIMIT = 20000
