@@ -185,3 +185,41 @@ def test_every_command_checks_the_flags(monkeypatch, capsys):
 
 def test_the_commands_know_every_architecture():
     assert tuple(AMD_TARGETS) == ARCHITECTURES
+
+
+def test_secrets_reach_the_container_by_name(pro, plan, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setenv("VLLM_API_KEY", "sesame")
+    argv = plan(pro, "tp", "--docker")["argv"]
+    assert argv[argv.index("VLLM_API_KEY") - 1] == "-e"
+    assert argv.index("VLLM_API_KEY") < argv.index("vllm-dsv4-rocm")
+    assert "sesame" not in " ".join(argv) and "HF_TOKEN" not in argv
+    monkeypatch.setenv("HF_TOKEN", "sesame")
+    assert "HF_TOKEN" in plan(pro, "tp", "--docker")["argv"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--api-key sesame --hf-token sesame",
+        "--api-key sesame1 sesame2",
+        "--api_key=sesame --hf_token=sesame",
+        "--api-k sesame --hf-tok sesame",
+    ],
+)
+def test_secrets_reach_vllm_and_not_the_log(flags, pro, parse, monkeypatch, capsys):
+    started = []
+    monkeypatch.setattr(os, "execve", lambda program, argv, env: started.append(argv))
+    cli.main(["serve", pro, "--recipe", "cpu", *flags.split(), "--port", "8123"])
+    out, err = capsys.readouterr()
+    assert "sesame" not in out + err and "--port 8123" in err
+    assert parse({"argv": started[0]}).api_key[0].startswith("sesame")
+
+
+def test_both_spellings_of_config_give_its_host_and_key(pro, plan, parse, tmp_path):
+    file = tmp_path / "a=b.yaml"
+    file.write_text("host: 127.0.0.2\napi-key: sesame\ntensor-parallel-size: 2\n")
+    command = plan(pro, "cpu", f"--config={file}")
+    assert command == plan(pro, "cpu", "--config", str(file))
+    args = parse(command)
+    assert (args.host, args.api_key, args.tensor_parallel_size) == ("127.0.0.2", ["sesame"], 2)

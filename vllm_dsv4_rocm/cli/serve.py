@@ -48,7 +48,7 @@ def _become(command: plan.Command) -> int:
     program = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
     if program is None:
         raise SetupError(f"There is no `{name}` on PATH. Install it, or use --dry-run.")
-    print(command.as_shell(), file=sys.stderr, flush=True)
+    print(command.as_log(), file=sys.stderr, flush=True)
     os.execve(program, command.argv, os.environ | command.env)
 
 

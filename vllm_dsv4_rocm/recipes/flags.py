@@ -41,9 +41,17 @@ def _from_file(path: str) -> dict[str, str | bool]:
     return dict(_setting(str(k), v if isinstance(v, bool) else str(v)) for k, v in content.items())
 
 
+def _with_config_apart(words: Sequence[str]) -> list[str]:
+    """vLLM accepts --config=FILE and then ignores the file, with its host and its key."""
+    result = []
+    for word in words:
+        result += word.split("=", 1) if word.startswith("--config=") else [word]
+    return result
+
+
 class Flags:
     def __init__(self, words: Sequence[str]) -> None:
-        self.words = list(words)
+        self.words = words = _with_config_apart(words)
         self._values: dict[str, str | bool] = {}
         self._keys: dict[str, set[str]] = {}
         """For JSON flags, the keys that were given one by one, as in --flag.key=value."""

@@ -10,6 +10,7 @@ from vllm_dsv4_rocm import cpu, limits, settings
 from vllm_dsv4_rocm.checkpoint import locate, spec
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.expert_parallel import preflight
+from vllm_dsv4_rocm.recipes import secrets
 from vllm_dsv4_rocm.recipes.book import Recipe
 from vllm_dsv4_rocm.recipes.flags import Flags
 
@@ -39,6 +40,9 @@ class Command:
     def as_shell(self) -> str:
         pairs = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
         return " ".join([*pairs, shlex.join(self.argv)])
+
+    def as_log(self) -> str:
+        return Command(self.env, secrets.redacted(self.argv)).as_shell()
 
 
 def _blanks(
@@ -163,4 +167,8 @@ def in_container(command: Command, recipe: Recipe, environment: Mapping[str, str
     site = {name: value for name, value in environment.items() if name.startswith(_SITE_VARIABLES)}
     for name, value in (site | command.env).items():
         options += ["-e", f"{name}={value}"]
+    for name in secrets.VARIABLES:
+        if name in environment:
+            # Given only a name, Docker copies the value from its own environment.
+            options += ["-e", name]
     return Command({}, ["docker", "run", *options, IMAGE, model, *words])
