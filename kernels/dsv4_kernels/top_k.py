@@ -134,10 +134,11 @@ def _thin(row_ptr, spare_ptr, seen, k, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize_on_alignment=["out_ptr"])
 def _top_k_kernel(
-    logits_ptr, width, spans_ptr, out_ptr, spare_ptr, K: tl.constexpr, BLOCK: tl.constexpr
-):
+    logits_ptr, row_stride, width, spans_ptr, out_ptr, spare_ptr,
+    K: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    row_ptr = logits_ptr + token * width
+    row_ptr = logits_ptr + token * row_stride
     out_ptr += token * K
     seen = tl.minimum(tl.load(spans_ptr + token * SPAN + END) // RATIO, width)
     lane = tl.arange(0, BLOCK)
@@ -167,13 +168,19 @@ def _top_k_kernel(
 
 
 def top_k(logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor, *, target: Target) -> None:
+    """logits: float32 [tokens, width], rows may be strided. out: int32 [tokens, k].
+
+    Grid: (tokens,). Matches `top_k_reference`.
+    """
     checks.shaped("logits", logits, torch.float32, len(out), None)
-    checks.dense(logits=logits, spans=spans, out=out)
+    checks.dense_rows(logits=logits)
+    checks.dense(spans=spans, out=out)
     (tokens, k), width = out.shape, logits.shape[1]
     if width % ROW_STEP.value:
         raise ValueError(f"rows of logits come in multiples of {ROW_STEP.value}, not {width}")
     block = max(_SMALLEST_BLOCK, 4 * triton.next_power_of_2(k))
     spare = out.new_empty(tokens if width > block else 1, block)
     _top_k_kernel[(tokens,)](
-        logits, width, spans, out, spare, k, block, **target.tile("top_k", tokens)
-    )
+        logits, row_stride=logits.stride(0), width=width, spans_ptr=spans, out_ptr=out,
+        spare_ptr=spare, K=k, BLOCK=block, **target.tile("top_k", tokens),
+    )  # fmt: skip

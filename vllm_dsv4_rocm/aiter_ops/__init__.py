@@ -1,7 +1,8 @@
 """AITER's hand-tuned kernels, through vLLM's wrappers, on the targets where vLLM uses them.
 
 An adapter has `ops(target)`, which replace Triton ops of the same signature, and
-`checks(target)`. Adapters load only once they are chosen.
+`checks(target, served)`, where `served` holds its family's cases at the deployment's shapes.
+Adapters load only once they are chosen.
 """
 
 import importlib

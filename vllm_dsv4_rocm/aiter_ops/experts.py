@@ -3,12 +3,15 @@
 Its block-FP8 experts are never used: AITER passes the SwiGLU clamp to only some kernels.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterMxfp4Experts
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
 
+from dsv4_kernels.cases import Case
 from dsv4_kernels.device import Target
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.errors import one_line
@@ -23,8 +26,21 @@ class CountedAiterExperts(AiterMxfp4Experts):
             expert_tokens_meta = None
         return super().apply(expert_tokens_meta=expert_tokens_meta, **arguments)
 
-    def warm_up(self, *_: Any) -> None:
-        """vLLM's profile run has built AITER's kernels."""
+    def process_weights_after_loading(self, layer: Any) -> None:
+        super().process_weights_after_loading(layer)
+        self._layer = layer
+
+    def warm_up(self, weights: torch.Tensor, ids: torch.Tensor) -> None:
+        """AITER picks a kernel for each power of two of rows, and builds it on first use."""
+        layer, config = self._layer, self.moe_config
+        x = weights.new_zeros(len(ids), config.hidden_dim, dtype=config.in_dtype)
+        self.apply(
+            output=torch.empty_like(x), hidden_states=x, w1=layer.w13_weight, w2=layer.w2_weight,
+            topk_weights=weights, topk_ids=ids, activation=layer.activation,
+            global_num_experts=layer.global_num_experts, expert_map=layer.expert_map,
+            a1q_scale=None, a2_scale=None, workspace13=None, workspace2=None,
+            expert_tokens_meta=None, apply_router_weight_on_input=False,
+        )  # fmt: skip
 
 
 def method(spec: ModelSpec, moe_config: Any) -> Mxfp4MoEMethod | str:
@@ -48,6 +64,6 @@ def ops(target: Target) -> Functions:
     return {}
 
 
-def checks(target: Target) -> list[Check]:
-    """None: that method cannot run outside a loaded layer."""
+def checks(target: Target, served: Sequence[Case] = ()) -> list[Check]:
+    """None: that method runs only in a loaded layer, which `experts_check` builds."""
     return []

@@ -4,6 +4,7 @@ Decode logits stay with Triton, as in vLLM: AITER's kernel reads shuffled pages,
 """
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from vllm._aiter_ops import rocm_aiter_ops
@@ -11,7 +12,7 @@ from vllm.v1.attention.ops import rocm_aiter_mla_sparse
 
 from dsv4_kernels.batch import END, REQUEST
 from dsv4_kernels.cache_layout import Pages, parts
-from dsv4_kernels.cases import attention, plain, staged
+from dsv4_kernels.cases import Case, attention, plain, staged
 from dsv4_kernels.device import Target
 from dsv4_kernels.index_logits import RATIO, padded_width
 from dsv4_kernels.index_query import IndexQuery
@@ -38,7 +39,7 @@ def index_logits(
     ends = spans[:, END.value] // RATIO.value
     return rocm_aiter_mla_sparse.rocm_fp8_mqa_logits(
         query.codes.view(dtype), (codes.view(dtype), scales), query.weights, ends * 0, ends
-    ).contiguous()
+    )
 
 
 def top_k(logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor, *, target: Target) -> None:
@@ -64,7 +65,8 @@ def ops(target: Target) -> Functions:
     return {op.__name__: functools.partial(op, target=target) for op in (index_logits, top_k)}
 
 
-def checks(target: Target) -> list[Check]:
+def checks(target: Target, served: Sequence[Case] = ()) -> list[Check]:
+    """The warm-up builds the other variants of these kernels, so `served` is not needed."""
     cases = [staged(attention.index_logits, "prefill", [(1000, 67)], 64)]
     if rocm_aiter_ops.is_indexer_top_k_enabled():
         lengths = [0, 1, 1023, 1024, 1025, 3000]
