@@ -11,6 +11,7 @@ from vllm_dsv4_rocm.checkpoint.spec import parse
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.expert_parallel import preflight
 from vllm_dsv4_rocm.expert_parallel.preflight import HIGH_THROUGHPUT, LOW_LATENCY
+from vllm_dsv4_rocm.recipes.plan import IMAGE
 
 FLASH, PRO = (parse(released.config(name)) for name in released.NAMES)
 HT = {"backend": HIGH_THROUGHPUT}
@@ -37,6 +38,7 @@ def check(plan, given):
         (shaped(experts=256), "7524589824"),  # As published for DeepSeek-V3.
         ({"data_ranks": 4, "tensor_ranks": 4, "architecture": "gfx950"}, "11286884608"),
         (HT | {"tokens": 8192}, None),
+        (HT | {"data_ranks": 16}, "2147483648"),
     ],
 )
 def test_sound_deployments_pass_with_our_variables(changes, heap):
@@ -66,6 +68,7 @@ def test_sound_deployments_pass_with_our_variables(changes, heap):
         ({"data_ranks": 16}, {"ROCSHMEM_MAX_NUM_CONTEXTS": "32"}, "NUM_CONTEXTS=192"),
         (HT | {"data_ranks": 2}, {}, "128 experts a rank on one node, not 192"),
         (HT | {"data_ranks": 24}, {}, "power of two .* not 24"),
+        (HT | {"data_ranks": 16}, {"ROCSHMEM_MAX_NUM_CONTEXTS": "19"}, "CONTEXTS to 20 or more"),
         (HT | shaped(picks=65), {}, "64 experts a token"),
         (HT, {"VLLM_DEEPEP_BUFFER_SIZE_MB": "64"}, "BUFFER_SIZE_MB to 321"),
     ],
@@ -85,7 +88,7 @@ def test_other_backends_need_no_deepep(backend, monkeypatch):
 @pytest.mark.parametrize(
     ("library", "aiter_build", "message"),
     [
-        (None, False, "does not import"),
+        (None, False, f"does not import .*`docker build -t {IMAGE} --target deepep .`"),
         (SimpleNamespace(Buffer=lambda explicitly_destroy: None), True, "--aiter-moe"),
         (SimpleNamespace(Buffer=lambda group: None), False, "too old"),
     ],

@@ -1,6 +1,8 @@
 """ROCm DeepEP's limits and buffer sizes, checked before it can hang or corrupt memory.
 
-The limits are those of ROCm/DeepEP at commit 92b4ae1. This module imports neither torch nor vLLM.
+The limits come from the source of ROCm/DeepEP at 92b4ae1. Of the way from there to 0f63d3e9, which
+the Dockerfile builds, only pull requests 16 and 17 are accounted for, from their descriptions.
+This module imports neither torch nor vLLM.
 """
 
 import importlib
@@ -24,6 +26,7 @@ _WIDTHS = {
     2048: True, 2560: True, 3072: False, 4096: True,
     5120: True, 6144: False, 7168: True, 8192: False,
 }  # fmt: skip
+_HIGH_THROUGHPUT_WORKGROUPS = 20  # vLLM's choice.
 _OTHERWISE = "Use --all2all-backend allgather_reducescatter."
 
 
@@ -110,6 +113,12 @@ def _high_throughput(plan: Deployment, environment: Mapping[str, str]) -> Iterat
         )
     if spec.picks > 64:
         yield f"High throughput allows 64 experts a token, not {spec.picks}. {_OTHERWISE}"
+    # With --rocm-explicit-ctx, each workgroup indexes rocSHMEM's array of contexts.
+    if ranks > NODE and _number(environment, _CONTEXTS) < _HIGH_THROUGHPUT_WORKGROUPS:
+        yield (
+            "High throughput across nodes needs a rocSHMEM context for each workgroup. "
+            f"Set {_CONTEXTS} to {_HIGH_THROUGHPUT_WORKGROUPS} or more."
+        )
     # DeepEP's hint for its ten channels and chunks of 256 rows.
     needed = 10 * min(ranks, NODE) * (8 * -(-ranks // NODE) + 12 + 256 * (2 * spec.width + 2056))
     if _number(environment, _BUFFER) << 20 < needed:
@@ -184,7 +193,10 @@ def check_library(backend: str) -> None:
     """Raise if `backend` needs a `deep_ep` that is missing or wrongly built."""
     if backend not in (LOW_LATENCY, HIGH_THROUGHPUT):
         return
-    remedy = "Build ROCm DeepEP as docs/expert-parallel.md describes."
+    remedy = (
+        "Build the image with `docker build -t vllm-dsv4-rocm --target deepep .`, "
+        "or ROCm DeepEP alone as docs/expert-parallel.md describes."
+    )
     try:
         library, compiled = map(importlib.import_module, ("deep_ep", "deep_ep_cpp"))
     except (ImportError, OSError) as error:
