@@ -1,6 +1,6 @@
 """Find the config of a model that is named by folder or by hub id."""
 
-import contextlib
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from vllm_dsv4_rocm.checkpoint.spec import read_json
 from vllm_dsv4_rocm.errors import SetupError, one_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+logger = logging.getLogger(__name__)
 
 
 def folder(model: str) -> Path | None:
@@ -41,10 +42,24 @@ def config(model: str, revision: str | None = None) -> dict[str, Any]:
 
 
 def downloaded(model: str) -> Path:
-    """The folder in which the hub's cache holds a model."""
-    from huggingface_hub import try_to_load_from_cache
+    """The folder in which the hub's cache holds a model: that of `main`, or else the only one.
 
-    with contextlib.suppress(ValueError):
-        if isinstance(path := try_to_load_from_cache(model, "config.json"), str):
-            return Path(path).parent
-    raise SetupError(f"{model} is neither a folder nor a downloaded hub model. Check the path.")
+    A download by commit leaves no `main`, and `config` leaves a snapshot with no weights.
+    """
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+    snapshots = sorted(path.parent for path in cache.glob("snapshots/*/config.json"))
+    if not snapshots:
+        raise SetupError(f"{model} is neither a folder nor a downloaded hub model. Check the path.")
+    snapshots = [path for path in snapshots if any(path.glob("*.safetensors"))] or snapshots
+    ref = cache / "refs/main"
+    if ref.is_file() and (main := cache / "snapshots" / ref.read_text().strip()) in snapshots:
+        return main
+    if len(snapshots) > 1:
+        raise SetupError(
+            f"{model} is downloaded at {len(snapshots)} commits, and none is its main branch. "
+            f"Name one of these folders: {', '.join(map(str, snapshots))}"
+        )
+    logger.warning("%s is downloaded only at commit %s, so that is read.", model, snapshots[0].name)
+    return snapshots[0]
