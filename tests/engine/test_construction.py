@@ -3,14 +3,13 @@
 import contextlib
 import dataclasses
 import json
-import runpy
 from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.engine.harness import SHARED
+from tests import published
 from vllm_dsv4_rocm.checkpoint import headers, tiny
 from vllm_dsv4_rocm.errors import SetupError
 
@@ -186,11 +185,10 @@ def test_the_wrong_draft_method_names_the_right_one(tmp_path, classes):
         build(classes["mtp"], configure(tmp_path))
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared/checkpoints")
 def test_every_real_draft_tensor_finds_its_parameter(tmp_path, classes):
     from vllm_dsv4_rocm.models import loading
 
-    runpy.run_path(str(SHARED / "checkpoints/hollow.py"))["write"](tmp_path)
+    published.write_hollow(tmp_path)
     speculation = {"method": "dspark", "num_speculative_tokens": 6}
     model = build(classes["dspark"], configure(tmp_path, speculative_config=speculation), "meta")
     types = {name: dtype for dtype, name in loading._TYPE_NAMES.items()}

@@ -1,14 +1,10 @@
-"""The headers of a released checkpoint, from the reference material beside the repository."""
-
-import runpy
+"""An engine on the first layers of a released checkpoint's names and shapes."""
 
 import pytest
 
-from tests.engine.harness import SHARED, in_engine, prompt
+from tests import published
+from tests.engine.harness import in_engine, prompt
 from vllm_dsv4_rocm.scoring import score
-
-HOLLOW = SHARED / "checkpoints/hollow.py"
-pytestmark = pytest.mark.skipif(not HOLLOW.exists(), reason="needs ../shared/checkpoints")
 
 
 def generate(llm):
@@ -17,7 +13,7 @@ def generate(llm):
 
 @pytest.mark.gpu
 def test_160_experts_load_and_generate(tmp_path):
-    runpy.run_path(str(HOLLOW))["write"](tmp_path, 4)
+    published.write_hollow(tmp_path, 4)
     scored = in_engine(generate, tmp_path, skip_tokenizer_init=True)
     # Every weight is zero, so every token is equally likely.
     assert scored.logprobs.neg().exp().tolist() == pytest.approx([129280] * 203, rel=1e-3)

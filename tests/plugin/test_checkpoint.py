@@ -1,7 +1,7 @@
 """Configs and shard headers as users really have them, through `doctor --checkpoint-only`."""
 
+import dataclasses
 import json
-import runpy
 import shutil
 import struct
 
@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from tests.engine.harness import SHARED
+from tests import published
 from vllm_dsv4_rocm import cli
 from vllm_dsv4_rocm.checkpoint import headers, released, spec, tiny
 from vllm_dsv4_rocm.errors import SetupError
@@ -147,14 +147,21 @@ def test_any_header_is_read_or_refused_by_name(text):
         assert str(error).startswith("shard ")
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared")
-class TestReleased:
-    def test_the_real_headers_fit_their_config(self, tmp_path, capsys):
-        runpy.run_path(str(SHARED / "checkpoints/hollow.py"))["write"](tmp_path)
-        report = doctor(tmp_path, capsys)
-        assert (report["problems"], report["layers"]) == ([], 43)
+def test_the_real_headers_fit_their_config(tmp_path, capsys):
+    assert published.write_hollow(tmp_path) == published.PRUNED_TOTALS
+    report = doctor(tmp_path, capsys)
+    assert (report["problems"], report["layers"]) == ([], 43)
 
-    def test_our_shapes_equal_the_published_configs(self):
-        ours = {spec.parse(released.config(name, draft="mtp")) for name in released.NAMES}
-        published = [spec.parse(spec.read_json(path)) for path in SHARED.glob("configs/*.json")]
-        assert ours <= set(published)
+
+@pytest.mark.parametrize(
+    ("name", "first", "dated"),
+    [("flash", published.FLASH, published.FLASH_0731), ("pro", published.PRO, published.PRO_0813)],
+)
+def test_our_shapes_equal_the_published_configs(name, first, dated):
+    ours = spec.parse(released.config(name, draft="mtp"))
+    assert ours == spec.parse(first)
+    draft = {
+        "dspark_layers": tuple(dated["dspark_target_layer_ids"]),
+        "markov_rank": dated["dspark_markov_rank"],
+    }
+    assert dataclasses.replace(ours, **draft) == spec.parse(dated)

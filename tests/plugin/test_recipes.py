@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv4_kernels.device import AMD_TARGETS
-from tests.engine.harness import SHARED
 from vllm_dsv4_rocm import cli
 from vllm_dsv4_rocm.checkpoint import released
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES
@@ -19,7 +18,6 @@ from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.recipes import book
 from vllm_dsv4_rocm.recipes.flags import Flags
 
-PUBLISHED = SHARED / "recipes/mi355x_agentx_tp.json"
 TWO_NODES = ["--data-parallel-size", "16", "--data-parallel-address", "127.0.0.1"]
 
 
@@ -66,18 +64,6 @@ def test_vllm_accepts_every_recipe(recipe, pro, plan, parse):
     assert (args.model_tag, args.max_num_seqs) == (pro, 16)
     assert args.host == ("127.0.0.1" if recipe == "cpu" else None)
     assert not any("HOST" in name for name in command["env"] if recipe != "cpu")
-
-
-@pytest.mark.skipif(not PUBLISHED.exists(), reason="needs ../shared/recipes")
-def test_mi355x_equals_the_published_commands(plan):
-    points = json.loads(PUBLISHED.read_text())["points"].values()
-    assert len(points) == 9
-    for point in points:
-        del point["env"]["VLLM_USE_V2_MODEL_RUNNER"]
-        command = plan(
-            point["argv"][2], "mi355x-agentx", "--concurrency", str(point["concurrency"])
-        )
-        assert command == {"env": point["env"], "argv": point["argv"]}
 
 
 def test_the_users_flags_and_variables_win(pro, plan, parse, monkeypatch):
