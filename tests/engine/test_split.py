@@ -74,7 +74,7 @@ def test_the_second_engine_continues_as_the_first_would(checkpoint, tmp_path):
         for scenario, role in ((prefill, "kv_producer"), (decode, "kv_consumer"))
     ]  # fmt: skip
     alone, (moved, rows) = results(engines)
-    assert sum(rows) < len(PROMPT) // 2, "the second engine did not read the prompt itself"
+    assert sum(rows) < len(PROMPT) // 2, "the second engine computed the prompt again"
     assert moved.tokens == alone.tokens
     assert (moved.logprobs - alone.logprobs).abs().max() < MEAN_ERROR
     assert_agrees(checkpoint(), [moved], REPLY)
