@@ -52,7 +52,26 @@ def _patch_once_a_launch() -> None:
 
 
 @functools.cache
+def supply_widening_mm() -> torch.library.Library:
+    """Give the CPU `torch.mm(out_dtype=)`, which PyTorch has only for GPUs.
+
+    The kernel is registered for as long as the result lives, and the cache keeps that.
+    """
+
+    def mm(left: torch.Tensor, right: torch.Tensor, out_dtype: torch.dtype) -> torch.Tensor:
+        # A GPU refuses anything else.
+        if left.dtype != right.dtype or out_dtype not in (left.dtype, torch.float32):
+            raise RuntimeError(f"mm cannot make {out_dtype} of {left.dtype} and {right.dtype}")
+        return (left.float() @ right.float()).to(out_dtype)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("mm.dtype", mm, "CPU")
+    return library
+
+
+@functools.cache
 def mend() -> None:
+    supply_widening_mm()
     _patch_once_a_launch()
     builder = interpreter.InterpreterBuilder
     dot = builder.create_dot

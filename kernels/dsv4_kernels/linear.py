@@ -125,8 +125,6 @@ def _through_blas(
         matrix, rows = x.new_empty(outputs, inputs), 64
         grid = (inputs // quant.FP8_BLOCK, outputs // rows)
         _widen_kernel[grid](weight.values, weight.scales, matrix, inputs, target.fp8_casts, rows)
-    if x.is_cpu:  # CPUs lack `out_dtype`, and most lack BF16 arithmetic.
-        return linear_reference(x, Weight(matrix), groups, dtype=dtype)
     if groups == 1:
         return x @ matrix.T if dtype == x.dtype else torch.mm(x, matrix.T, out_dtype=dtype)
     out = x.new_empty(len(x), groups, outputs // groups)
