@@ -1,18 +1,21 @@
-"""The FlyDSL insert, compiled with no GPU. On an AMD GPU, `test_cases.py` runs it for real."""
+"""The FlyDSL insert, compiled with no GPU and emulated. `test_cases.py` runs it on an AMD GPU."""
 
-import functools
 import multiprocessing
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
+from amdsim import Launch
 from dsv4_kernels import flydsl_ops
 from dsv4_kernels.cases import CASES, check
 from dsv4_kernels.device import AMD_TARGETS
@@ -39,7 +42,7 @@ flydsl_ops.ops(target)["kv_insert"](*cases.attention.kv_insert(scene, 4).args)
 
 @pytest.fixture(scope="module", params=flydsl_ops.ARCHITECTURES)
 def built(request, tmp_path_factory):
-    """The target, its ISA and its LLVM IR."""
+    """The target and its ISA."""
     folder = tmp_path_factory.mktemp("flydsl")
     (folder / "llvm").mkdir()
     (folder / "llvm/bin").symlink_to(Path(LINKER).parent)
@@ -56,12 +59,12 @@ def built(request, tmp_path_factory):
     )
     # LLVM can report an error and still return normally.
     assert done.returncode == 0 and "error" not in done.stderr, done.stderr
-    (isa,), (ir,) = (folder.glob(f"insert_kernel*/*.{kind}") for kind in ("s", "ll"))
-    return AMD_TARGETS[request.param], isa.read_text(), ir.read_text()
+    (isa,) = folder.glob("insert_kernel*/*.s")
+    return AMD_TARGETS[request.param], isa.read_text()
 
 
 def test_the_isa_is_wide_and_native(built):
-    target, isa, _ = built
+    target, isa = built
     assert re.search(f"amdgcn_target .*{target.name}", isa)
     assert isa.count("v_cvt_pk_fp8_f32") == 4
     assert set(re.findall(r"global_load_\w+", isa)) == {"global_load_dwordx4"}
@@ -69,19 +72,43 @@ def test_the_isa_is_wide_and_native(built):
     assert re.search(r"group_segment_fixed_size:\s+0", isa)
 
 
-def emulate(architecture, ir, name):
-    from dsv4_kernels.flydsl_ops import kv_insert
-    from tests.stand_ins.wave import Kernel
+class Addressed(TorchFunctionMode):
+    """Collects the storages whose addresses are taken: all that the kernel may touch."""
 
-    target = AMD_TARGETS[architecture]
-    kernel = Kernel(ir, torch.float8_e4m3fnuz if target.fnuz_window else torch.float8_e4m3fn)
+    def __init__(self):
+        super().__init__()
+        self.storages = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.data_ptr:
+            self.storages.append(args[0].untyped_storage())
+        return function(*args, **kwargs or {})
+
+
+def emulate(architecture, isa, name):
+    from dsv4_kernels.flydsl_ops import kv_insert
+
+    target, addressed = AMD_TARGETS[architecture], Addressed()
 
     def launch(*args):
-        *args, tokens, _ = args
-        kernel.launch((tokens, args[-2] + 1), *args)
+        """Stands in for FlyDSL's host code, which needs the HIP runtime."""
+        *words, heads, eps, tokens, _stream = args
+        arguments = (*(struct.pack("q", word) for word in words), struct.pack("i", heads))
+        Launch(
+            name="insert_kernel",
+            module=kv_insert.__name__,
+            assembly=isa,
+            grid=(tokens, heads + 1, 1),
+            waves=1,
+            lds_bytes=0,
+            arguments=(*arguments, struct.pack("f", eps)),
+            storages=tuple(addressed.storages),
+        ).execute()
 
-    kv_insert._launcher = lambda rows, fnuz: launch
-    op = functools.partial(kv_insert.kv_insert, target=target)
+    def op(*args):
+        with addressed, mock.patch.object(kv_insert, "_launcher", return_value=launch):
+            return kv_insert.kv_insert(*args, target=target)
+
     return check(INSERTS[name], op, torch.device("cpu"), target.fnuz_window)
 
 
@@ -93,6 +120,12 @@ def child():
 
 
 @pytest.mark.parametrize("name", INSERTS)
-def test_its_ir_matches_the_reference_on_emulated_lanes(built, name, child):
-    target, _, ir = built
-    assert not child.submit(emulate, target.name, ir, name).result()
+def test_its_isa_matches_the_reference_in_the_emulator(built, name, child):
+    target, isa = built
+    assert not child.submit(emulate, target.name, isa, name).result()
+
+
+def test_it_fails_with_the_other_dialect_of_fp8(built, child):
+    target, isa = built
+    (other,) = set(flydsl_ops.ARCHITECTURES) - {target.name}
+    assert child.submit(emulate, target.name, isa.replace(target.name, other), "decode").result()
