@@ -1,56 +1,24 @@
-"""Which implementation serves each op, and why. It is decided once in each process."""
+"""Which implementation serves each op, and why."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import triton
 
 from dsv4_kernels import flydsl_ops
 from dsv4_kernels.cases import Case
-from dsv4_kernels.device import INTERPRETER, Target, detect
+from dsv4_kernels.device import Target
 from dsv4_kernels.ops import OPS
 from vllm_dsv4_rocm import aiter_ops, compat, self_check, settings
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.self_check import Check, Functions
+from vllm_dsv4_rocm.runtime import Choice, Functions, Runtime
+from vllm_dsv4_rocm.self_check import Check
 from vllm_dsv4_rocm.streams import Streams
 
 
-class Choice(NamedTuple):
-    backend: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class Runtime:
-    """What the layers of every model in a process share."""
-
-    flags: settings.Settings
-    device: torch.device
-    target: Target
-    choices: dict[str, Choice]
-    ops: Functions
-    streams: Streams
-
-    def rows(self) -> list[tuple[str, str, str]]:
-        """The op, backend and reason of each choice, as shown to users."""
-        bmm = "FP8 BMM" if self.flags.woa_bmm else "BF16 einsum"
-        return [
-            *((family, *choice) for family, choice in self.choices.items()),
-            ("wo_a", bmm, f"{settings.variable('woa_bmm')}={self.flags.woa_bmm:d}"),
-            ("streams", *self._stream_choice()),
-        ]
-
-    def _stream_choice(self) -> Choice:
-        wanted = self.flags.multi_stream
-        if self.device.type == "cpu":
-            return Choice("serial", "a CPU has no streams")
-        if wanted is None:
-            return Choice("the faster way", "both are timed before graphs are captured")
-        reason = f"{settings.variable('multi_stream')}={wanted:d}"
-        return Choice("overlapped in graphs" if wanted else "serial", reason)
+def _compiles(target: Target) -> bool:
+    """Whether kernels run as a GPU's binaries. The interpreter can rehearse any target."""
+    return not (target.interpreted or triton.knobs.runtime.interpret)
 
 
 def unavailable(family: str, backend: str, device: torch.device, target: Target) -> str | None:
@@ -59,7 +27,7 @@ def unavailable(family: str, backend: str, device: torch.device, target: Target)
         return aiter_ops.problem(family, target)
     if backend == "flydsl":
         return flydsl_ops.problem(target)
-    if backend == "triton" and device.type == "cpu" and not triton.knobs.runtime.interpret:
+    if backend == "triton" and target.interpreted and not triton.knobs.runtime.interpret:
         return "Triton needs a GPU or TRITON_INTERPRET=1"
     return None
 
@@ -101,11 +69,7 @@ def _candidates(family: str, flags: settings.Settings, target: Target) -> list[s
     if (wanted := flags.backends[family]) != "auto":
         return [wanted]
     with_aiter = flags.aiter and "aiter" in settings.BACKEND_CHOICES[family]
-    return (
-        ["aiter"] * with_aiter
-        + ["triton"] * (target.tiles is not INTERPRETER.tiles)
-        + ["reference"]
-    )
+    return ["aiter"] * with_aiter + ["triton"] * (not target.interpreted) + ["reference"]
 
 
 def _choose(
@@ -113,7 +77,7 @@ def _choose(
 ) -> tuple[Choice, Functions]:
     """The first candidate that is available and passes the self-check."""
     flag, automatic = settings.variable(family), flags.backends[family] == "auto"
-    reason = "there is no GPU" if device.type == "cpu" else f"the default on {target.name}"
+    reason = "there is no GPU" if target.interpreted else f"the default on {target.name}"
     for backend in _candidates(family, flags, target):
         why = unavailable(family, backend, device, target)
         if why is None and (why := _failure(family, backend, flags, device, target)):
@@ -135,23 +99,5 @@ def build(flags: settings.Settings, device: torch.device, target: Target) -> Run
     for family in flags.backends:
         choices[family], chosen = _choose(family, flags, device, target)
         ops |= chosen
-    return Runtime(flags, device, target, choices, ops, Streams(device, flags.multi_stream))
-
-
-@functools.cache
-def runtime() -> Runtime:
-    """The runtime of this vLLM worker, logged when it is first asked for."""
-    from vllm.platforms import current_platform
-    from vllm.utils.torch_utils import set_default_torch_dtype
-
-    if current_platform.is_cpu():
-        device = torch.device("cpu")
-    else:
-        device = torch.device("cuda", torch.cuda.current_device())
-    # vLLM builds models under other defaults.
-    with set_default_torch_dtype(torch.float32), torch.device("cpu"):
-        chosen = build(settings.load(), device, detect(device))
-    rows = [("op", "backend", "reason"), *chosen.rows()]
-    table = "\n".join(f"  {op:<12}{backend:<22}{reason}" for op, backend, reason in rows)
-    compat.logger().info_once("vllm-dsv4-rocm on %s:\n%s", chosen.target.name, table)
-    return chosen
+    streams = Streams(device, flags.multi_stream if _compiles(target) else False)
+    return Runtime(flags, device, target, choices, ops, streams)

@@ -5,6 +5,7 @@ rather than an import error.
 """
 
 import contextlib
+import copy
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -68,6 +69,19 @@ def before_capture(action: Callable[[], None]) -> None:
     from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 
     JitWarmupRegistry.register(_WarmUp(action))
+
+
+def scratch_config(config: Any) -> Any:
+    """A copy of a `VllmConfig` for throw-away layers, which the engine must never see.
+
+    Layers register themselves in the config that is current while they are built.
+    """
+    scratch = copy.copy(config)
+    scratch.attention_config = copy.copy(config.attention_config)
+    scratch.compilation_config = copy.copy(config.compilation_config)
+    scratch.compilation_config.static_forward_context = {}
+    scratch.compilation_config.static_all_moe_layers = []
+    return scratch
 
 
 def keep_shared_expert_on_main_stream(runner: Any) -> None:

@@ -34,13 +34,29 @@ class Fork:
             torch.cuda.current_stream().wait_stream(self._streams[index])
 
 
+def _start_blas(stream: torch.cuda.Stream, device: torch.device) -> None:
+    """Have PyTorch make the BLAS handle and workspace of a side stream, outside any capture.
+
+    On ROCm each stream gets its own on first use, and making them during a capture ends the
+    process. The waits are on the host, since eager event waits have hung there.
+    """
+    with torch.cuda.stream(stream):
+        matrix = torch.zeros(64, 64, dtype=torch.bfloat16, device=device)
+        torch.mm(matrix, matrix.T)
+        torch.mm(matrix, matrix.T, out_dtype=torch.float32)
+    stream.synchronize()
+
+
 class Streams:
     def __init__(self, device: torch.device, wanted: bool | None) -> None:
         """With `wanted` as None, steps stay serial until `race` finds that overlap wins."""
-        usable = device.type == "cuda" and wanted is not False
+        usable = wanted is not False
         self._streams = [torch.cuda.Stream(device) for _ in range(_COUNT * usable)]
         self._overlap = {1: bool(wanted)}
-        self.wants_race = usable and wanted is None
+        self.wants_race = wanted is None
+        self._race_stream = torch.cuda.Stream(device) if self.wants_race else None
+        for stream in self._streams:
+            _start_blas(stream, device)
 
     def overlaps(self, tokens: int) -> bool:
         """The choice made for the nearest batch size, by ratio."""
@@ -59,11 +75,14 @@ class Streams:
 
     def race(self, tokens: int, step: Callable[[], object]) -> tuple[float, float]:
         """Time `step` serial and overlapped, in microseconds, and keep the faster way."""
-        step()
+        # Libraries keep state for each stream, which has to exist before a capture on it.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._race_stream):
+            step()
         graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
         for overlap, graph in enumerate(graphs):
             self._overlap[tokens] = bool(overlap)
-            with torch.cuda.graph(graph):
+            with torch.cuda.graph(graph, stream=self._race_stream):
                 step()
         # Taking turns gives both the same clocks.
         times = [[_replay_time(graph) for graph in graphs] for _ in range(_REPLAYS)]

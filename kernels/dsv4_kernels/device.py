@@ -28,6 +28,11 @@ class Target:
     """vLLM stores the window cache as fnuz here."""
     lds_bytes: int = 64 * 1024
 
+    @property
+    def interpreted(self) -> bool:
+        """There is no GPU, and kernels can run only in Triton's interpreter."""
+        return self.tiles is tiles.INTERPRETER
+
     def tile(self, kernel: str, rows: int) -> Tile:
         """The launch options of `kernel` for a batch of `rows`."""
         return next(tile for most, tile in self.tiles[kernel].items() if rows <= most)

@@ -14,7 +14,6 @@ from vllm.v1.worker import workspace
 from dsv4_kernels.cases import Draw, dense
 from dsv4_kernels.ops import OPS
 from tests.stand_ins.mori import Loopback
-from vllm_dsv4_rocm import backends
 from vllm_dsv4_rocm.expert_parallel.experts import StandardExperts
 
 pytestmark = pytest.mark.cpu
@@ -45,13 +44,12 @@ def test_only_the_new_rows_of_its_buffer_reach_an_expert(version, device, monkey
         return experts(x, ids, bank)
 
     runtime = SimpleNamespace(ops={"experts": counted, "combine": combine})
-    monkeypatch.setattr(backends, "runtime", lambda: runtime)
     monkeypatch.setattr(workspace, "_manager", workspace.WorkspaceManager(device))
     parallel = mock.Mock(use_mori_epv1_kernels=version == 1, dp_size=1)
     config = mock.MagicMock(moe_parallel_config=parallel, in_dtype=torch.bfloat16)
     kernel = modular_kernel.FusedMoEKernel(
         transport(version, Loopback(CAPACITY, WIDTH, dense.PICKS), monkeypatch),
-        StandardExperts(lambda: bank, config, moe.FusedMoEQuantConfig.make()),
+        StandardExperts(runtime, lambda: bank, config, moe.FusedMoEQuantConfig.make()),
     )
     for tokens in (9, 3):
         x, weights = draw.normal(tokens, WIDTH), draw.floats(tokens, dense.PICKS)

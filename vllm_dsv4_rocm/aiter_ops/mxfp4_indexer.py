@@ -11,6 +11,7 @@ from vllm.models.deepseek_v4.amd.rocm import DeepseekV4RocmMxfp4Indexer
 from vllm_dsv4_rocm.checkpoint.spec import INDEX_HEAD, ModelSpec
 from vllm_dsv4_rocm.layers import linear
 from vllm_dsv4_rocm.layers.indexer import RATIO
+from vllm_dsv4_rocm.runtime import Runtime
 
 Step = dict[str, Any] | None
 
@@ -24,10 +25,10 @@ def _picks(tokens: int, count: int) -> torch.Tensor:
 class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
     """With the methods of our `Indexer`. Its parameters and caches have the same names."""
 
-    def __init__(self, config: VllmConfig, spec: ModelSpec, prefix: str) -> None:
+    def __init__(self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, prefix: str) -> None:
         super().__init__(
             config, config.model_config.hf_config, spec.width, spec.q_rank,
-            linear.FixedMethod(lambda _: linear.method(spec)), config.cache_config,
+            linear.FixedMethod(lambda _: linear.method(spec, runtime)), config.cache_config,
             _picks(config.scheduler_config.max_num_batched_tokens, spec.index_topk), RATIO, prefix,
         )  # fmt: skip
 

@@ -41,7 +41,6 @@ def run(args: argparse.Namespace) -> int:
     console.print(f"Starting vLLM on {device} with a tiny DeepSeek-V4. This takes about a minute.")
     from vllm import LLM
 
-    from vllm_dsv4_rocm import backends
     from vllm_dsv4_rocm.checkpoint import oracle, tiny
     from vllm_dsv4_rocm.scoring import score
 
@@ -54,10 +53,10 @@ def run(args: argparse.Namespace) -> int:
         tokenizer = llm.get_tokenizer()
         (scored,) = score(llm, [tokenizer.encode(_PROMPT)], _REPLY)
         expected = oracle.Oracle(Path(folder)).logprobs(scored.tokens)
-    (model,) = llm.apply_model(type)
+    ((model, runtime),) = llm.apply_model(lambda model: (type(model), model.runtime))
     error = float((scored.logprobs - expected).abs().mean())
     table = Table("op", "backend", "reason")
-    for row in backends.runtime().rows():
+    for row in runtime.rows():
         table.add_row(*row)
     console.print(f"Model class: {model.__module__}.{model.__name__}", table, sep="\n")
     console.print("The weights are random, so the text is nonsense:")

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 
 from dsv4_kernels.batched_experts import Inbox
 from dsv4_kernels.experts import Experts
-from vllm_dsv4_rocm import backends
+from vllm_dsv4_rocm.runtime import Runtime
 
 
 def _always(*_: Any) -> bool:
@@ -25,9 +25,9 @@ class _Experts(mk.FusedMoEExpertsModular):
     _supports_quant_scheme = _supports_activation = staticmethod(_always)
     _supports_parallel_config = staticmethod(_always)
 
-    def __init__(self, bank: Callable[[], Experts], *args: Any) -> None:
+    def __init__(self, runtime: Runtime, bank: Callable[[], Experts], *args: Any) -> None:
         super().__init__(*args)
-        self.bank, self.ops = bank, backends.runtime().ops
+        self.bank, self.ops = bank, runtime.ops
 
 
 class StandardExperts(_Experts):

@@ -1,12 +1,13 @@
 """V4's attention: a window, plus compressed rows in C4 and C128 layers."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import nn
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import VllmConfig
-from vllm.distributed import get_tensor_model_parallel_world_size
+from vllm.distributed import get_tensor_model_parallel_world_size, tensor_model_parallel_all_reduce
 from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.utils import set_weight_attrs
 from vllm.models.deepseek_v4.common.rope import build_deepseek_v4_rope
@@ -14,13 +15,13 @@ from vllm.models.deepseek_v4.common.rope import build_deepseek_v4_rope
 from dsv4_kernels import rope
 from dsv4_kernels.scratch import scratch_bytes
 from dsv4_kernels.sparse_mla import Keys, Queries
-from vllm_dsv4_rocm import backends
 from vllm_dsv4_rocm.checkpoint.spec import HEAD, ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.layers import indexer, linear
 from vllm_dsv4_rocm.layers.caches import CompressedCache, WindowCache, step_metadata
 from vllm_dsv4_rocm.layers.compressor import Compressor
 from vllm_dsv4_rocm.layers.parameters import NormWeight, parameter
+from vllm_dsv4_rocm.runtime import Runtime
 
 
 def _rotary_embedding(config: VllmConfig, ratio: int) -> Any:
@@ -41,43 +42,45 @@ def _rotary_embedding(config: VllmConfig, ratio: int) -> Any:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: VllmConfig, spec: ModelSpec, ratio: int, prefix: str) -> None:
+    def __init__(
+        self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, ratio: int, prefix: str
+    ) -> None:
         super().__init__()
-        runtime = backends.runtime()
         self.ops, self.streams, self.spec, self.ratio = runtime.ops, runtime.streams, spec, ratio
         self.context_limit = config.model_config.max_model_len
-        ranks = get_tensor_model_parallel_world_size()
+        self.ranks = ranks = get_tensor_model_parallel_world_size()
+        method = functools.partial(linear.method, spec, runtime)
 
         self.fused_wqa_wkv = linear.by_outputs(
-            spec.width, [spec.q_rank, HEAD], linear.method(spec), f"{prefix}.fused_wqa_wkv"
+            spec.width, [spec.q_rank, HEAD], method(), f"{prefix}.fused_wqa_wkv"
         )
         self.q_norm, self.kv_norm = NormWeight(spec.q_rank), NormWeight(HEAD)
         self.wq_b = linear.by_outputs(
-            spec.q_rank, [spec.heads * HEAD], linear.method(spec), f"{prefix}.wq_b", sharded=True
+            spec.q_rank, [spec.heads * HEAD], method(), f"{prefix}.wq_b", sharded=True
         )
         self.attn_sink = parameter(spec.heads // ranks)
         set_weight_attrs(self.attn_sink, {"weight_loader": sharded_weight_loader(0)})
         grouped = linear.Dsv4LinearMethod if runtime.flags.woa_bmm else linear.Dsv4EinsumMethod
         self.wo_a = linear.by_outputs(
-            spec.heads * HEAD // spec.groups, [spec.groups * spec.o_rank],
-            grouped(spec.format != "bf16", spec.groups // ranks), f"{prefix}.wo_a", sharded=True,
-        )  # fmt: skip
+            spec.heads * HEAD // spec.groups,
+            [spec.groups * spec.o_rank],
+            grouped(runtime, spec.format != "bf16", spec.groups // ranks),
+            f"{prefix}.wo_a",
+            sharded=True,
+        )
         self.wo_b = linear.by_inputs(
-            spec.groups * spec.o_rank, spec.width, linear.method(spec), f"{prefix}.wo_b",
-            sharded=True, reduce=True,
-        )  # fmt: skip
+            spec.groups * spec.o_rank, spec.width, method(), f"{prefix}.wo_b", sharded=True
+        )
         self.rotary_emb = _rotary_embedding(config, ratio)
 
         # vLLM groups caches in the order of their creation, which is therefore its own.
         self.indexer = self.compressed = self.compressor = None
         if ratio == indexer.RATIO:
-            self.indexer = indexer.build(config, spec, f"{prefix}.indexer")
-        self.window = WindowCache(
-            config, spec.window, f"{prefix}.swa_cache", runtime.target.fnuz_window
-        )
+            self.indexer = indexer.build(config, spec, runtime, f"{prefix}.indexer")
+        self.window = WindowCache(config, runtime, spec.window, f"{prefix}.swa_cache")
         if ratio > 1:
             self.compressed = CompressedCache(config, ratio, prefix)
-            self.compressor = Compressor(spec, ratio, HEAD, f"{prefix}.compressor")
+            self.compressor = Compressor(spec, runtime, ratio, HEAD, f"{prefix}.compressor")
 
     @property
     def angles(self) -> torch.Tensor:
@@ -140,8 +143,13 @@ class Attention(nn.Module):
         if len(batch.spans) < len(out):
             out[len(batch.spans) :].zero_()
 
-    def forward(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    def on_this_rank(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """This rank's share of the sum over heads, with no communication."""
         q, index_query = self.prepare(x, positions)
         out = torch.empty_like(q)
         self.attend(q, positions, out, *index_query)
         return self.wo_b(self.wo_a(out.flatten(1)))
+
+    def forward(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        y = self.on_this_rank(x, positions)
+        return y if self.ranks == 1 else tensor_model_parallel_all_reduce(y)

@@ -15,6 +15,7 @@ from dsv4_kernels.cache_layout import Pages
 from vllm_dsv4_rocm.checkpoint.spec import HEAD
 from vllm_dsv4_rocm.layers import metadata
 from vllm_dsv4_rocm.limits import CACHE_DTYPE
+from vllm_dsv4_rocm.runtime import Runtime
 
 
 def step_metadata() -> dict[str, Any] | None:
@@ -34,12 +35,12 @@ class Paged:
 
 
 class WindowCache(Paged, DeepseekV4SWACache):
-    def __init__(self, config: VllmConfig, window: int, prefix: str, fnuz: bool) -> None:
+    def __init__(self, config: VllmConfig, runtime: Runtime, window: int, prefix: str) -> None:
         super().__init__(
             HEAD, window, torch.uint8, prefix, config.cache_config, metadata.WindowBackend,
             bounded_replay=dsv4_swa_replay_enabled(config),
         )  # fmt: skip
-        self.fnuz = fnuz
+        self.runtime, self.fnuz = runtime, runtime.target.fnuz_window
 
 
 class CompressedCache(Paged, nn.Module, AttentionLayerBase):

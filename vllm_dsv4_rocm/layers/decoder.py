@@ -5,21 +5,23 @@ from torch import nn
 from vllm.config import VllmConfig
 
 from dsv4_kernels.mhc import Residual
-from vllm_dsv4_rocm import backends
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.layers.attention import Attention
 from vllm_dsv4_rocm.layers.mhc import Connection
 from vllm_dsv4_rocm.layers.moe import MoE
+from vllm_dsv4_rocm.runtime import Runtime
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, config: VllmConfig, spec: ModelSpec, index: int, prefix: str) -> None:
+    def __init__(
+        self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, index: int, prefix: str
+    ) -> None:
         super().__init__()
-        self.attn = Attention(config, spec, spec.ratio(index), f"{prefix}.attn")
-        self.ffn = MoE(config, spec, spec.is_hashed(index), f"{prefix}.ffn")
+        self.attn = Attention(config, spec, runtime, spec.ratio(index), f"{prefix}.attn")
+        self.ffn = MoE(config, spec, runtime, spec.is_hashed(index), f"{prefix}.ffn")
         self.into_attn = Connection(self, spec, "hc_attn", "attn_norm")
         self.into_ffn = Connection(self, spec, "hc_ffn", "ffn_norm")
-        self.ops = backends.runtime().ops
+        self.ops = runtime.ops
 
     def forward(
         self,

@@ -10,30 +10,36 @@ from dsv4_kernels.batch import Batch
 from dsv4_kernels.cache_layout import INDEX_ROW_BYTES
 from dsv4_kernels.index_query import IndexQuery
 from dsv4_kernels.indexer import choose_rows
-from vllm_dsv4_rocm import backends
 from vllm_dsv4_rocm.checkpoint.spec import INDEX_HEAD, ModelSpec
 from vllm_dsv4_rocm.layers import linear
 from vllm_dsv4_rocm.layers.caches import IndexCache
 from vllm_dsv4_rocm.layers.compressor import Compressor
+from vllm_dsv4_rocm.runtime import Runtime
 
 RATIO = 4
 
 
 class Indexer(nn.Module):
-    def __init__(self, config: VllmConfig, spec: ModelSpec, prefix: str) -> None:
+    def __init__(self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, prefix: str) -> None:
         super().__init__()
         self.wq_b = linear.by_outputs(
-            spec.q_rank, [spec.index_heads * INDEX_HEAD], linear.method(spec), f"{prefix}.wq_b"
+            spec.q_rank,
+            [spec.index_heads * INDEX_HEAD],
+            linear.method(spec, runtime),
+            f"{prefix}.wq_b",
         )
         self.weights_proj = linear.by_outputs(
-            spec.width, [spec.index_heads], linear.Dsv4LinearMethod(False), f"{prefix}.weights_proj"
+            spec.width,
+            [spec.index_heads],
+            linear.Dsv4LinearMethod(runtime, False),
+            f"{prefix}.weights_proj",
         )
         self.k_cache = IndexCache(
             INDEX_ROW_BYTES, torch.uint8, f"{prefix}.k_cache", config.cache_config, RATIO
         )
-        self.compressor = Compressor(spec, RATIO, INDEX_HEAD, f"{prefix}.compressor")
+        self.compressor = Compressor(spec, runtime, RATIO, INDEX_HEAD, f"{prefix}.compressor")
         self.count = spec.index_topk
-        self.ops = backends.runtime().ops
+        self.ops = runtime.ops
 
     def write_keys(
         self,
@@ -66,9 +72,9 @@ class Indexer(nn.Module):
         """Nothing: `scratch_bytes` covers this indexer."""
 
 
-def build(config: VllmConfig, spec: ModelSpec, prefix: str) -> Indexer:
+def build(config: VllmConfig, spec: ModelSpec, runtime: Runtime, prefix: str) -> Indexer:
     if config.attention_config.indexer_kv_dtype == "mxfp4":
         from vllm_dsv4_rocm.aiter_ops.mxfp4_indexer import Mxfp4Indexer
 
-        return Mxfp4Indexer(config, spec, prefix)
-    return Indexer(config, spec, prefix)
+        return Mxfp4Indexer(config, spec, runtime, prefix)
+    return Indexer(config, spec, runtime, prefix)

@@ -15,8 +15,9 @@ from vllm.model_executor.parameter import BlockQuantScaleParameter, ModelWeightP
 
 from dsv4_kernels import quant
 from dsv4_kernels.linear import Weight
-from vllm_dsv4_rocm import aiter_ops, backends
+from vllm_dsv4_rocm import aiter_ops
 from vllm_dsv4_rocm.checkpoint.spec import BLOCK, ModelSpec
+from vllm_dsv4_rocm.runtime import Runtime
 
 
 class FixedMethod(Fp8Config):
@@ -39,13 +40,14 @@ class Dsv4LinearMethod(LinearMethodBase):
 
     def __init__(
         self,
+        runtime: Runtime,
         fp8: bool,
         groups: int = 1,
         limit: float | None = None,
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         self.fp8, self.groups, self.limit, self.dtype = fp8, groups, limit, dtype
-        self.product = backends.runtime().ops["linear"]
+        self.product, self.target = runtime.ops["linear"], runtime.target
 
     def create_weights(
         self,
@@ -100,7 +102,7 @@ class Dsv4EinsumMethod(Dsv4LinearMethod):
 class Dsv4AiterMethod(Dsv4LinearMethod):
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         self.aiter = aiter_ops.adapter("linear")
-        ready = self.aiter.prepare(self.stored(layer), backends.runtime().target)
+        ready = self.aiter.prepare(self.stored(layer), self.target)
         if hasattr(self, "ready"):
             self.ready.scales.copy_(ready.scales)  # Captured graphs hold its address.
         else:
@@ -110,11 +112,11 @@ class Dsv4AiterMethod(Dsv4LinearMethod):
         return self.aiter.product(x, self.ready, self.limit)
 
 
-def method(spec: ModelSpec, limit: float | None = None) -> Dsv4LinearMethod:
+def method(spec: ModelSpec, runtime: Runtime, limit: float | None = None) -> Dsv4LinearMethod:
     """The method of a matrix that quantised checkpoints store as FP8."""
     fp8 = spec.format != "bf16"
-    with_aiter = fp8 and backends.runtime().choices["linear"].backend == "aiter"
-    return (Dsv4AiterMethod if with_aiter else Dsv4LinearMethod)(fp8, limit=limit)
+    with_aiter = fp8 and runtime.choices["linear"].backend == "aiter"
+    return (Dsv4AiterMethod if with_aiter else Dsv4LinearMethod)(runtime, fp8, limit=limit)
 
 
 def _options(how: Dsv4LinearMethod, prefix: str, sharded: bool) -> dict[str, Any]:
@@ -135,8 +137,8 @@ def by_outputs(
 
 
 def by_inputs(
-    inputs: int, outputs: int, how: Dsv4LinearMethod, prefix: str, sharded: bool, reduce: bool
+    inputs: int, outputs: int, how: Dsv4LinearMethod, prefix: str, sharded: bool
 ) -> nn.Module:
-    """A matrix whose columns are sharded. Without `reduce`, each rank gives a partial sum."""
+    """A matrix whose columns are sharded. Each rank gives a partial sum."""
     options = _options(how, prefix, sharded)
-    return RowParallelLinear(inputs, outputs, reduce_results=reduce, **options)
+    return RowParallelLinear(inputs, outputs, reduce_results=False, **options)

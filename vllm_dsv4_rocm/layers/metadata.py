@@ -22,7 +22,6 @@ from vllm.v1.attention.backends.mla.sparse_swa import (
 )
 
 from dsv4_kernels.batch import LONG_RUN, SPAN, Batch, Run, split_runs
-from vllm_dsv4_rocm import backends
 
 
 @dataclass
@@ -69,7 +68,8 @@ class WindowBuilder(PageBuilder, DeepseekSparseSWAMetadataBuilder):
         self._spans = torch.zeros(most, SPAN.value, dtype=torch.int32, device=self.device)
         self._no_floors = self._spans.new_zeros(most + 1)
         self._window = self.vllm_config.model_config.hf_config.sliding_window
-        self._fill_spans = backends.runtime().ops["fill_spans"]
+        cache = self.vllm_config.compilation_config.static_forward_context[self.layer_names[0]]
+        self._fill_spans = cache.runtime.ops["fill_spans"]
 
     def build(
         self,

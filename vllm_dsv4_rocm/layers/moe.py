@@ -11,11 +11,12 @@ from vllm.distributed import (
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
-from vllm_dsv4_rocm import backends, compat
+from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.checkpoint.spec import BLOCK, ModelSpec
 from vllm_dsv4_rocm.layers import linear
 from vllm_dsv4_rocm.layers.routed_experts import experts_method
 from vllm_dsv4_rocm.layers.router import GateLayer, Router
+from vllm_dsv4_rocm.runtime import Runtime
 
 
 def _whole_blocks(inner: int, ranks: int) -> int:
@@ -26,15 +27,15 @@ def _whole_blocks(inner: int, ranks: int) -> int:
 class SharedExpert(nn.Module):
     """With more than one rank, each gives a partial sum."""
 
-    def __init__(self, spec: ModelSpec, ranks: int, prefix: str) -> None:
+    def __init__(self, spec: ModelSpec, runtime: Runtime, ranks: int, prefix: str) -> None:
         super().__init__()
         self.inner = _whole_blocks(spec.inner * spec.shared_experts, ranks)
-        gated = linear.method(spec, limit=spec.swiglu_limit)
+        gated = linear.method(spec, runtime, limit=spec.swiglu_limit)
         self.gate_up_proj = linear.by_outputs(
             spec.width, [self.inner, self.inner], gated, f"{prefix}.gate_up_proj", ranks > 1
         )
         self.down_proj = linear.by_inputs(
-            self.inner, spec.width, linear.method(spec), f"{prefix}.down_proj", ranks > 1, False
+            self.inner, spec.width, linear.method(spec, runtime), f"{prefix}.down_proj", ranks > 1
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -42,20 +43,22 @@ class SharedExpert(nn.Module):
 
 
 class MoE(nn.Module):
-    def __init__(self, config: VllmConfig, spec: ModelSpec, hashed: bool, prefix: str) -> None:
+    def __init__(
+        self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, hashed: bool, prefix: str
+    ) -> None:
         super().__init__()
-        runtime, parallel = backends.runtime(), config.parallel_config
+        parallel = config.parallel_config
         self.ops, self.streams = runtime.ops, runtime.streams
         self.ranks = parallel.tensor_parallel_size
         self.splits_tokens = parallel.use_sequence_parallel_moe
         slices = 1 if parallel.enable_expert_parallel else self.ranks * parallel.data_parallel_size
         self.inner = _whole_blocks(spec.inner, slices)
 
-        self.gate = GateLayer(spec, hashed)
+        self.gate = GateLayer(spec, runtime, hashed)
         self.shared_experts = None
         if spec.shared_experts:
             ranks = 1 if self.splits_tokens else self.ranks
-            self.shared_experts = SharedExpert(spec, ranks, f"{prefix}.shared_experts")
+            self.shared_experts = SharedExpert(spec, runtime, ranks, f"{prefix}.shared_experts")
         self.experts = FusedMoEFactory(
             num_experts=spec.experts,
             top_k=spec.picks,
@@ -65,7 +68,9 @@ class MoE(nn.Module):
             router=Router(self.gate),
             shared_experts=self.shared_experts,
             is_sequence_parallel=self.splits_tokens,
-            quant_config=linear.FixedMethod(lambda layer: experts_method(spec, layer.moe_config)),
+            quant_config=linear.FixedMethod(
+                lambda layer: experts_method(spec, runtime, layer.moe_config)
+            ),
             prefix=f"{prefix}.experts",
         )
         compat.keep_shared_expert_on_main_stream(self.experts)

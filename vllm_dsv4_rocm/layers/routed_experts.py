@@ -15,18 +15,18 @@ from vllm.platforms import current_platform
 from dsv4_kernels.experts import Experts
 from dsv4_kernels.linear import Weight
 from dsv4_kernels.quant import FP4_BLOCK, fp4_peaks
-from vllm_dsv4_rocm import backends, compat, settings
+from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.checkpoint.spec import BLOCK, ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.expert_parallel.experts import BatchedExperts, StandardExperts
 from vllm_dsv4_rocm.layers.parameters import parameter
+from vllm_dsv4_rocm.runtime import Runtime
 
 SCALE_NAMES = {"fp4": "weight_scale", "fp8": "weight_scale_inv"}
 
 
-def experts_method(spec: ModelSpec, moe_config: Any) -> FusedMoEMethodBase:
+def experts_method(spec: ModelSpec, runtime: Runtime, moe_config: Any) -> FusedMoEMethodBase:
     """AITER's where it was chosen and can serve this layer, and otherwise ours."""
-    runtime = backends.runtime()
     if runtime.choices["moe"].backend == "aiter":
         from vllm_dsv4_rocm.aiter_ops import experts as aiter_experts
 
@@ -38,13 +38,13 @@ def experts_method(spec: ModelSpec, moe_config: Any) -> FusedMoEMethodBase:
                 f"{flag}=aiter cannot be used: {found}. Choose auto, triton, reference."
             )
         compat.logger().info_once("Using the plugin's Triton experts: %s.", found)
-    return Dsv4ExpertsMethod(spec, moe_config)
+    return Dsv4ExpertsMethod(spec, runtime, moe_config)
 
 
 class Dsv4ExpertsMethod(FusedMoEMethodBase):
-    def __init__(self, spec: ModelSpec, moe_config: Any) -> None:
+    def __init__(self, spec: ModelSpec, runtime: Runtime, moe_config: Any) -> None:
         super().__init__(moe_config)
-        self.spec = spec
+        self.spec, self.runtime = spec, runtime
 
     @property
     def dispatches(self) -> bool:
@@ -112,7 +112,7 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
         transport = all2all_utils.maybe_make_prepare_finalize(
             self.moe, wire, allow_new_interface=True
         )
-        common = (functools.partial(self.bank, layer), self.moe, wire)
+        common = (self.runtime, functools.partial(self.bank, layer), self.moe, wire)
         if transport.activation_format.is_batched:
             sizes = (transport.max_num_tokens_per_rank(), transport.num_dispatchers())
             self.moe_kernel = FusedMoEKernel(transport, BatchedExperts(*common, *sizes))

@@ -7,15 +7,15 @@ from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 
 from dsv4_kernels.linear import Weight
 from dsv4_kernels.routing import Gate
-from vllm_dsv4_rocm import backends
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.layers.parameters import parameter
+from vllm_dsv4_rocm.runtime import Runtime
 
 
 class GateLayer(nn.Module):
-    def __init__(self, spec: ModelSpec, hashed: bool) -> None:
+    def __init__(self, spec: ModelSpec, runtime: Runtime, hashed: bool) -> None:
         super().__init__()
-        self.spec, self.ops = spec, backends.runtime().ops
+        self.spec, self.ops = spec, runtime.ops
         self.weight = parameter(spec.experts, spec.width, dtype=torch.bfloat16)
         self.e_score_correction_bias = None if hashed else parameter(spec.experts)
         self.tid2eid = parameter(spec.vocabulary, spec.picks, dtype=torch.int32) if hashed else None

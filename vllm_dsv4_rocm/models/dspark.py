@@ -13,7 +13,7 @@ from vllm.model_executor.models.utils import maybe_prefix
 
 from dsv4_kernels.cache_layout import Pages
 from dsv4_kernels.mhc import Residual
-from vllm_dsv4_rocm import backends, compat
+from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.checkpoint import schema
 from vllm_dsv4_rocm.checkpoint.spec import DSPARK_STAGES, STREAMS
 from vllm_dsv4_rocm.errors import SetupError
@@ -37,19 +37,20 @@ class DSparkDraft(Replacement):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = vllm_config.speculative_config.draft_model_config.hf_config
-        self.spec = spec = deployment.admit(vllm_config)
+        spec, runtime = deployment.admit(vllm_config)
+        self.spec = spec
         if not spec.dspark_layers:
             remedy = 'Use "method": "mtp"' if spec.mtp_layers else "Drop --speculative-config"
             raise SetupError(f"This checkpoint has no DSpark draft. {remedy}.")
-        self.ops, prefix = backends.runtime().ops, maybe_prefix(prefix, "model")
+        self.ops, prefix = runtime.ops, maybe_prefix(prefix, "model")
         layers = [
-            DecoderLayer(vllm_config, spec, index, f"{prefix}.layers.{index}")
+            DecoderLayer(vllm_config, spec, runtime, index, f"{prefix}.layers.{index}")
             for index in range(spec.layers, spec.layers + DSPARK_STAGES)
         ]
         model: Any = nn.Module()
         model.layers = nn.ModuleList(layers)
         model.main_proj = linear.by_outputs(
-            len(spec.dspark_layers) * spec.width, [spec.width], linear.method(spec),
+            len(spec.dspark_layers) * spec.width, [spec.width], linear.method(spec, runtime),
             f"{prefix}.main_proj",
         )  # fmt: skip
         model.main_norm = NormWeight(spec.width)
@@ -62,7 +63,9 @@ class DSparkDraft(Replacement):
         self.model, self.head = model, Connection(model, spec, "hc_head", "norm", head=True)
         self.lm_head = model.embed_tokens = None
         self.logits_processor = LogitsProcessor(spec.vocabulary)
-        compat.before_capture(WarmUp(vllm_config, spec, layers, self.head, self._warm_up_inputs))
+        compat.before_capture(
+            WarmUp(vllm_config, spec, runtime, layers, self.head, self._warm_up_inputs)
+        )
 
     def _warm_up_inputs(self, x: torch.Tensor, positions: torch.Tensor) -> None:
         context = self.combine_hidden_states(x.repeat(1, len(self.spec.dspark_layers)))

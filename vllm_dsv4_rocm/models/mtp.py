@@ -23,18 +23,23 @@ from vllm_dsv4_rocm.layers.parameters import NormWeight
 from vllm_dsv4_rocm.models import deployment, loading
 from vllm_dsv4_rocm.models.handover import Replacement
 from vllm_dsv4_rocm.models.warm_up import WarmUp
+from vllm_dsv4_rocm.runtime import Runtime
 
 
 class MtpLayer(DecoderLayer):
-    def __init__(self, config: VllmConfig, spec: ModelSpec, index: int, prefix: str) -> None:
-        super().__init__(config, spec, index, prefix)
+    def __init__(
+        self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, index: int, prefix: str
+    ) -> None:
+        super().__init__(config, spec, runtime, index, prefix)
         self.enorm, self.hnorm, self.eps = (
             NormWeight(spec.width),
             NormWeight(spec.width),
             spec.norm_eps,
         )
         self.e_proj, self.h_proj = (
-            linear.by_outputs(spec.width, [spec.width], linear.method(spec), f"{prefix}.{name}")
+            linear.by_outputs(
+                spec.width, [spec.width], linear.method(spec, runtime), f"{prefix}.{name}"
+            )
             for name in ("e_proj", "h_proj")
         )
         self.head = Connection(self, spec, "hc_head", "norm", head=True)
@@ -52,13 +57,14 @@ class MtpDraft(Replacement):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = vllm_config.model_config.hf_config
-        self.spec = spec = deployment.admit(vllm_config)
+        spec, runtime = deployment.admit(vllm_config)
+        self.spec = spec
         if spec.dspark_layers or not spec.mtp_layers:
             remedy = 'Use "method": "dspark"' if spec.dspark_layers else "Drop --speculative-config"
             raise SetupError(f"This checkpoint has no MTP draft. {remedy}.")
         prefix = maybe_prefix(prefix, "model")
         layers = [
-            MtpLayer(vllm_config, spec, index, f"{prefix}.layers.{index}")
+            MtpLayer(vllm_config, spec, runtime, index, f"{prefix}.layers.{index}")
             for index in range(spec.layers, spec.layers + spec.mtp_layers)
         ]
         model: Any = nn.Module()
@@ -70,7 +76,7 @@ class MtpDraft(Replacement):
             self.model.embed_tokens = VocabParallelEmbedding(spec.vocabulary, spec.width)
         self.logits_processor = LogitsProcessor(spec.vocabulary)
         compat.before_capture(
-            WarmUp(vllm_config, spec, layers, layers[0].head, self._warm_up_inputs)
+            WarmUp(vllm_config, spec, runtime, layers, layers[0].head, self._warm_up_inputs)
         )
 
     def _warm_up_inputs(self, x: torch.Tensor, positions: torch.Tensor) -> None:

@@ -20,7 +20,7 @@ from vllm.models.deepseek_v4.compressor import dsv4_swa_replay_enabled
 from vllm.sequence import IntermediateTensors
 
 from dsv4_kernels.mhc import Residual
-from vllm_dsv4_rocm import backends, compat
+from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.checkpoint import schema
 from vllm_dsv4_rocm.checkpoint.spec import STREAMS, ModelSpec
 from vllm_dsv4_rocm.layers.decoder import DecoderLayer
@@ -28,6 +28,7 @@ from vllm_dsv4_rocm.layers.mhc import Connection
 from vllm_dsv4_rocm.models import deployment, loading
 from vllm_dsv4_rocm.models.handover import Replacement
 from vllm_dsv4_rocm.models.warm_up import WarmUp
+from vllm_dsv4_rocm.runtime import Runtime
 
 _PATHS = {"embed.weight": "model.embed_tokens.weight", "head.weight": "lm_head.weight"}
 
@@ -35,9 +36,9 @@ _PATHS = {"embed.weight": "model.embed_tokens.weight", "head.weight": "lm_head.w
 class DeepseekV4Model(nn.Module, EagleModelMixin):
     aux_hidden_state_layers: tuple[int, ...]
 
-    def __init__(self, config: VllmConfig, spec: ModelSpec, prefix: str) -> None:
+    def __init__(self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, prefix: str) -> None:
         super().__init__()
-        self.ops, stage = backends.runtime().ops, get_pp_group()
+        self.ops, stage = runtime.ops, get_pp_group()
         self.embed_tokens = PPMissingLayer()
         if stage.is_first_rank:
             self.embed_tokens = VocabParallelEmbedding(
@@ -45,7 +46,9 @@ class DeepseekV4Model(nn.Module, EagleModelMixin):
             )
         self.start_layer, self.end_layer, self.layers = make_layers(
             spec.layers,
-            lambda prefix: DecoderLayer(config, spec, int(prefix.rpartition(".")[2]), prefix),
+            lambda prefix: DecoderLayer(
+                config, spec, runtime, int(prefix.rpartition(".")[2]), prefix
+            ),
             prefix=f"{prefix}.layers",
         )
         self.head = Connection(self, spec, "hc_head", "norm", head=True)
@@ -54,7 +57,7 @@ class DeepseekV4Model(nn.Module, EagleModelMixin):
             most = config.scheduler_config.max_num_batched_tokens
             self.final_streams = torch.empty(most, STREAMS * spec.width, dtype=torch.bfloat16)
         own_layers = list(self.layers[self.start_layer : self.end_layer])
-        compat.before_capture(WarmUp(config, spec, own_layers, self.head))
+        compat.before_capture(WarmUp(config, spec, runtime, own_layers, self.head))
 
     def forward(
         self, streams: torch.Tensor, positions: torch.Tensor, token_ids: torch.Tensor | None
@@ -83,8 +86,9 @@ class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = vllm_config.model_config.hf_config
-        self.spec = spec = deployment.admit(vllm_config)
-        self.model = DeepseekV4Model(vllm_config, spec, maybe_prefix(prefix, "model"))
+        spec, self.runtime = deployment.admit(vllm_config)
+        self.spec = spec
+        self.model = DeepseekV4Model(vllm_config, spec, self.runtime, maybe_prefix(prefix, "model"))
         self.lm_head = PPMissingLayer()
         if get_pp_group().is_last_rank:
             self.lm_head = ParallelLMHead(

@@ -14,12 +14,13 @@ from vllm.forward_context import create_forward_context, override_forward_contex
 from dsv4_kernels import offline
 from dsv4_kernels.batch import SPAN, Batch, Run
 from dsv4_kernels.mhc import Residual
-from vllm_dsv4_rocm import backends, compat
+from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.checkpoint.spec import STREAMS, ModelSpec
 from vllm_dsv4_rocm.layers.caches import Paged
 from vllm_dsv4_rocm.layers.decoder import DecoderLayer
 from vllm_dsv4_rocm.layers.metadata import WindowMetadata
 from vllm_dsv4_rocm.layers.mhc import Connection
+from vllm_dsv4_rocm.runtime import Runtime
 
 _RACED_BATCHES = (1, 8, 64, 256)
 # Enough layers that their weights do not stay in the GPU's cache between replays.
@@ -31,6 +32,7 @@ class WarmUp:
         self,
         config: VllmConfig,
         spec: ModelSpec,
+        runtime: Runtime,
         layers: Sequence[DecoderLayer],
         head: Connection,
         extra: Callable[[torch.Tensor, torch.Tensor], None] | None = None,
@@ -38,7 +40,7 @@ class WarmUp:
         """`extra` runs a draft's other ops on some hidden states and their positions."""
         self.extra = extra
         self.config, self.spec, self.layers, self.head = config, spec, layers, head
-        self.runtime = backends.runtime()
+        self.runtime = runtime
         self.device = self.runtime.device
 
     def _zeros(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
@@ -66,7 +68,7 @@ class WarmUp:
         longest = self.config.model_config.max_model_len
         for run in (Run(0, tokens, 0), Run(0, tokens, longest), Run(0, tokens, longest, 0)):
             with self._step(run):
-                layer.attn(x, positions)
+                layer.attn.on_this_rank(x, positions)
         for padding in (None, self._zeros(tokens, dtype=torch.bool)):
             layer.ffn.warm_up(x, token_ids, padding)
 

@@ -9,14 +9,14 @@ def install():
     from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_ht, deepep_ll
 
     from dsv4_kernels.device import detect
-    from vllm_dsv4_rocm import backends
     from vllm_dsv4_rocm.cpu.communicator import GlooCommunicator
+    from vllm_dsv4_rocm.models import deployment
 
     # vLLM imports these only on a GPU platform.
     all2all_utils.DeepEPHTPrepareAndFinalize = deepep_ht.DeepEPHTPrepareAndFinalize
     all2all_utils.DeepEPLLPrepareAndFinalize = deepep_ll.DeepEPLLPrepareAndFinalize
     all2all_utils.DEEPEP_QUANT_BLOCK_SHAPE = deepep_ll.DEEPEP_QUANT_BLOCK_SHAPE
-    backends.detect = lambda device: dataclasses.replace(
+    deployment.detect = lambda device: dataclasses.replace(
         detect(device), name="gfx942", fnuz_window=True
     )
     managers = {
