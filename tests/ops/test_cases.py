@@ -10,24 +10,12 @@ from dsv4_kernels.cases.large import LARGE_CASES
 from dsv4_kernels.device import AMD_TARGETS, detect, rehearse
 from dsv4_kernels.ops import OPS
 from tests.conftest import HAS_GPU
+from tests.ops.poison import poisoned
 from vllm_dsv4_rocm import self_check
 
 
 def test_every_op_has_cases():
     assert {case.op for case in CASES} == set(OPS)
-
-
-def poisoned(launcher):
-    """Run with every new tensor full of NaN or of the largest integer."""
-
-    def run(*args):
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        try:
-            return launcher(*args)
-        finally:
-            torch.use_deterministic_algorithms(False)
-
-    return run
 
 
 @pytest.mark.parametrize("case", CASES + LARGE_CASES * HAS_GPU, ids=str)
@@ -36,9 +24,11 @@ def test_kernel_matches_reference(case, device):
     assert not check(case, poisoned(OPS[case.op].on(target)), device, target.fnuz_window)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("case", self_check.CASES, ids=str)
 @pytest.mark.parametrize("architecture", AMD_TARGETS)
 def test_each_amd_targets_path_matches_reference(architecture, case, device):
+    """Without a GPU, `tests/amd/test_op_cases.py` runs each target's assembly instead."""
     target = rehearse(AMD_TARGETS[architecture], device)
     assert not check(case, poisoned(OPS[case.op].on(target)), device, target.fnuz_window)
 
