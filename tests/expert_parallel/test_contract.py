@@ -14,6 +14,7 @@ RANKS, EXPERTS, PICKS, WIDTH, MOST = 2, 16, 6, 2048, 32
 LOCAL = EXPERTS // RANKS
 # A full batch beside a short one, and then an idle rank.
 BATCHES = [(MOST, 5), (7, 0)]
+FP8_MAX = {torch.float8_e4m3fnuz: 224, torch.float8_e4m3fn: 448}
 
 
 def batch(rank, tokens, device):
@@ -78,6 +79,9 @@ def low_latency(library, rank, device):
         assert counts.tolist() == arrivals(rank, sizes)[1]
         if fp8:
             assert rows[1].mT.is_contiguous()
+            filled = torch.arange(RANKS * MOST, device=device) < counts[:, None]
+            maxima = rows[0].float()[filled].unflatten(1, (-1, 128)).abs().amax(2)
+            assert (maxima == FP8_MAX[rows[0].dtype]).all(), "built with other flags than ours"
             rows = rows[0].float() * rows[1].repeat_interleave(128, 2)
         assert rows.shape == (LOCAL, RANKS * MOST, WIDTH)
         total, _, hook = buffer.low_latency_combine(
@@ -129,7 +133,9 @@ def run_rank(rank, checks, real, store):
     os._exit(0)
 
 
-def test_the_stand_in(tmp_path):
+@pytest.mark.parametrize("dialect", ["float8_e4m3fnuz", "float8_e4m3fn"])
+def test_the_stand_in(dialect, tmp_path, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FP8", dialect)
     checks = (high_throughput, low_latency, strictness)
     torch.multiprocessing.spawn(run_rank, (checks, False, tmp_path / "store"), RANKS)
 

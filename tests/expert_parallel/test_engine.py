@@ -54,7 +54,7 @@ def round_rows_as_fp8_dispatch_does():
 
     def rounded(x, ids, bank):
         groups = x.float().unflatten(1, (-1, 128))
-        steps = groups.abs().amax(2, keepdim=True).clamp(min=1e-4) / 240
+        steps = groups.abs().amax(2, keepdim=True).clamp(min=1e-4) / 224
         rows = (groups / steps).to(torch.float8_e4m3fnuz).float() * steps
         return op.reference(rows.flatten(1).bfloat16(), ids, bank)
 

@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 IS_STAND_IN = True
 _LOW_LATENCY_WIDTHS = (2048, 2560, 4096, 5120, 7168)
+# gfx942, as built with --rocm-gfx942-fp8-fnuz-max 224, and gfx950.
+_FP8_MAX = {torch.float8_e4m3fnuz: 224, torch.float8_e4m3fn: 448}
 
 
 def _require(condition, message):
@@ -205,7 +207,7 @@ class Buffer:
                 values = torch.stack([parcels[rank][0][token] for rank, token in found])
                 if use_fp8:
                     groups = values.float().unflatten(1, (-1, 128))
-                    steps = groups.abs().amax(2).clamp(min=1e-4) / 240
+                    steps = groups.abs().amax(2).clamp(min=1e-4) / _FP8_MAX[dtype]
                     scales[expert, : len(found)] = steps
                     values = (groups / steps[..., None]).flatten(1).to(dtype)
                 rows[expert, : len(found)] = values
