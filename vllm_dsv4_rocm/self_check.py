@@ -10,7 +10,6 @@ from dsv4_kernels import cases, offline
 from dsv4_kernels.device import Target
 from dsv4_kernels.ops import OPS
 from vllm_dsv4_rocm.errors import one_line
-from vllm_dsv4_rocm.runtime import Functions as Functions
 
 Check = tuple[cases.Case, Callable[..., Any]]
 """A case, and the function that must pass it."""

@@ -1,107 +1,190 @@
-"""Our AITER adapters, through vLLM's real wrappers, against strict fakes of AITER."""
+"""Our AITER adapters, through vLLM's real wrappers, against a strict stand-in for AITER."""
 
-import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from dsv4_kernels.cases import Draw, check, dense, plain
+from dsv4_kernels.cases import Draw, attention, check, dense, plain, staged
 from dsv4_kernels.device import AMD_TARGETS, detect
+from dsv4_kernels.ops import OPS
 from dsv4_kernels.quant import dequantize
-from tests.stand_ins import aiter
-from vllm_dsv4_rocm import aiter_ops, backends, self_check, settings
-from vllm_dsv4_rocm.errors import SetupError
+from tests.aiter.emulated import on
+from vllm_dsv4_rocm import aiter_ops, settings
 
-pytestmark = pytest.mark.cpu
-
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+MHC = {"mhc_pre", "mhc_post", "mhc_fused_post_pre"}
+TOP_K = {"top_k_per_row_decode", "top_k_per_row_prefill"}
 REACHED = {
-    ("gfx942", "linear"): {"gemm_a8w8_blockscale"},
-    ("gfx950", "linear"): {"gemm_a8w8_blockscale"},
-    ("gfx942", "mhc"): {"mhc_pre", "mhc_post", "mhc_fused_post_pre"},
-    ("gfx942", "indexer"): {"fp8_mqa_logits"},
-    ("gfx950", "indexer"): {"fp8_mqa_logits", "top_k_per_row_decode", "top_k_per_row_prefill"},
-    ("gfx950", "sparse_mla"): {"pa_sparse_prefill_opus"},
+    "gfx942": {
+        "linear": {"per_group_quant", "gemm_a8w8_blockscale"},
+        "mhc": MHC,
+        "indexer": {"flydsl_fp8_mqa_logits"},
+    },
+    "gfx950": {
+        "linear": {"per_group_quant", "triton_gemm_a8w8_blockscale"},
+        "mhc": MHC,
+        "indexer": {"fp8_mqa_logits", *TOP_K},
+        "sparse_mla": {"pa_sparse_prefill_opus"},
+    },
 }
 
 
-@pytest.fixture(autouse=True)
-def _interpreter(device):
-    detect(device)
+def assert_pass(checks):
+    for case, function in checks:
+        wrong = check(case, function, CPU, detect(GPU).fnuz_window)
+        assert not wrong, f"{case}: {wrong}"
 
 
-def choices(device, architecture, **flags):
-    given = {settings.variable(flag): value for flag, value in flags.items()}
-    variables = {"VLLM_ROCM_USE_AITER": "1", "VLLM_DSV4_ROCM_SELF_CHECK": "0"} | given
-    return backends.build(settings.load(variables), device, AMD_TARGETS[architecture]).choices
+def aiter_op(family, name):
+    return aiter_ops.adapter(family).ops(detect(GPU))[name]
 
 
-def only(family):
-    return {name: "triton" for name in settings.BACKEND_CHOICES if name != family}
+@on("gfx942", "gfx950")
+def test_each_adapter_reaches_aiter_and_matches_the_reference(monkeypatch):
+    from aiter._gpu import CALLS
 
-
-@pytest.mark.parametrize(("architecture", "family"), REACHED)
-def test_auto_prefers_aiter_once_it_matches_the_reference(
-    architecture, family, device, monkeypatch
-):
-    aiter.install(monkeypatch, architecture)
-    # The interpreter would take minutes over the thousand queries at which OPUS starts.
+    # The emulator would take a minute over the thousand queries at which OPUS starts.
     monkeypatch.setattr(aiter_ops.adapter("sparse_mla"), "_FEWEST", 64)
-    chosen = choices(device, architecture, **only(family))[family]
-    assert chosen.backend == "aiter", chosen.reason
-    assert set(aiter.CALLS) == REACHED[architecture, family]
+    target = detect(GPU)
+    for family, entry_points in REACHED[target.name].items():
+        CALLS.clear()
+        assert aiter_ops.problem(family, target) is None
+        assert_pass(aiter_ops.adapter(family).checks(target))
+        assert set(CALLS) == entry_points, (family, CALLS)
 
 
-@pytest.mark.parametrize(
-    "case", [plain(dense.mhc_step, "head", 3, 256, head=True), plain(dense.mhc_step, "odd", 3, 384)]
-)
-def test_shapes_that_aiter_refuses_stay_with_triton(case, device, monkeypatch):
-    aiter.install(monkeypatch, "gfx942")
-    step = aiter_ops.adapter("mhc").ops(AMD_TARGETS["gfx942"])["mhc_step"]
-    assert not check(case, step, device) and not aiter.CALLS
+@on("gfx950")
+def test_every_op_that_aiter_replaces_is_checked():
+    target = detect(GPU)
+    replaced = {
+        "linear": {"linear"},
+        "mhc": {"mhc_step", "mhc_post"},
+        "indexer": {"index_logits", "top_k"},
+        "sparse_mla": {"sparse_mla"},
+        # Its experts are a whole layer, with a check of their own.
+        "moe": set(),
+    }
+    offered = {family for family, names in settings.BACKEND_CHOICES.items() if "aiter" in names}
+    assert offered == set(replaced)
+    for family, names in replaced.items():
+        adapter = aiter_ops.adapter(family)
+        assert {case.op for case, _ in adapter.checks(target)} == names, family
+        # A layer calls the product itself, on a weight that it has prepared.
+        assert set(adapter.ops(target)) == names - {"linear"}, family
 
 
-def test_preparing_a_weight_twice_keeps_its_value(device):
-    weight = dense.weight(Draw(device), "fp8", 128, 256)
+@on("gfx942", "gfx950")
+def test_the_served_shapes_that_fall_to_aiter_are_checked():
+    served = {
+        "linear": [
+            plain(dense.linear, "AITER's", "fp8", 5, 384, 256),
+            plain(dense.linear, "AITER's, gated", "fp8", 33, 512, 256, gated=True),
+            plain(dense.linear, "grouped", "fp8", 5, 256, 256, groups=2),
+            plain(dense.linear, "BF16", "bf16", 5, 256, 256),
+        ],
+        "mhc": [
+            plain(dense.mhc_step, "AITER's", 9, 1280),
+            plain(dense.mhc_post, "AITER's", 9, 1280),
+            plain(dense.mhc_step, "head", 9, 1280, head=True),
+            plain(dense.mhc_step, "narrow", 9, 256),
+            plain(dense.mhc_post, "narrow", 9, 256),
+        ],
+    }
+    for family, cases in served.items():
+        checks = aiter_ops.adapter(family).checks
+        added = checks(detect(GPU), cases)[len(checks(detect(GPU))) :]
+        assert [case.name[:7] for case, _ in added] == ["AITER's"] * 2, added
+        assert_pass(added)
+
+
+@on("gfx950")
+def test_connections_that_aiter_would_abort_on_stay_with_triton():
+    from aiter._gpu import CALLS
+
+    cases = [
+        plain(dense.mhc_step, "tiny, first", 3, 256, first=True),
+        plain(dense.mhc_step, "tiny", 3, 256),
+        plain(dense.mhc_post, "tiny", 3, 256),
+        plain(dense.mhc_step, "head", 3, 1280, head=True),
+    ]
+    assert_pass((case, aiter_op("mhc", case.op)) for case in cases)
+    assert not CALLS, CALLS
+
+
+@on("gfx942")
+def test_top_k_reads_the_logits_where_aiter_left_them():
+    scored = staged(attention.index_logits, "", [(500, 67)], 16).make(Draw(CPU))
+    logits, spans = aiter_op("indexer", "index_logits")(*scored.args), scored.args[2]
+    assert (logits.shape, logits.stride()) == ((67, 144), (256, 1)), logits.stride()
+    got, wanted = torch.empty(2, 67, 64, dtype=torch.int32)
+    aiter_op("indexer", "top_k")(logits, spans, got)
+    OPS["top_k"].reference(logits, spans, wanted)
+    assert got.sort().values.equal(wanted)
+
+
+@on("gfx950")
+def test_opus_compiles_nothing_for_new_sizes(monkeypatch):
+    from vllm.v1.attention.ops import rocm_aiter_mla_sparse as rocm
+
+    kernels = [
+        rocm._count_valid_row_entries_kernel,
+        rocm._compact_dense_row_to_ragged_kernel,
+        rocm._inverse_rope_gptj_kernel,
+    ]
+    monkeypatch.setattr(aiter_ops.adapter("sparse_mla"), "_FEWEST", 64)
+
+    def binaries_after(requests, *shape):
+        case = staged(attention.sparse_mla, "", requests, 8, *shape)
+        assert_pass([(case, aiter_op("sparse_mla", "sparse_mla"))])
+        return [sum(len(cache[0]) for cache in k.device_caches.values()) for k in kernels]
+
+    first = binaries_after([(0, 64)], 4, 64)
+    assert all(first), first
+    # Another width of lists, and odd numbers of tokens, the second of which start at an odd one.
+    later = binaries_after([(0, 65), (400, 67)], 128)
+    assert later == first, (first, later)
+
+
+@on("gfx950")
+def test_long_products_compile_nothing_for_new_lengths():
+    from aiter._gpu import BUILDS
+
+    adapter, draw = aiter_ops.adapter("linear"), Draw(CPU)
+    tuned = adapter.prepare(dense.weight(draw, "fp8", 1024, 4096), detect(GPU))
+    adapter.product(draw.normal(1024, 4096), tuned, None)
+    built = set(BUILDS)
+    adapter.product(draw.normal(700, 4096), tuned, None)
+    assert built == BUILDS, BUILDS - built
+
+
+@on("gfx942")
+def test_targets_that_aiter_does_not_serve_give_a_reason():
+    assert "not on gfx942" in aiter_ops.problem("moe", detect(GPU))
+    for name in ("gfx90a", "gfx1201"):
+        assert f"not on {name}" in aiter_ops.problem("linear", AMD_TARGETS[name])
+
+
+def test_a_missing_aiter_gives_a_reason():
+    with mock.patch("importlib.util.find_spec", return_value=None):
+        assert aiter_ops.problem("mhc", AMD_TARGETS["gfx950"]) == "AITER is not installed"
+
+
+@on("gfx942")
+def test_preparing_a_weight_twice_keeps_its_value():
+    weight = dense.weight(Draw(CPU), "fp8", 128, 256)
     expected = dequantize(*weight[:2])
     for _ in range(2):
-        values, scales, _ = aiter_ops.adapter("linear").prepare(weight, AMD_TARGETS["gfx942"])
+        values, scales, _ = aiter_ops.adapter("linear").prepare(weight, detect(GPU))
         assert values.data_ptr() == weight.values.data_ptr()
         assert (values.float() * scales.repeat_interleave(128, 1)).equal(expected)
 
 
-def test_a_missing_aiter_gives_a_reason_and_our_kernels(device):
-    chosen = choices(device, "gfx950")
-    assert {choice.backend for choice in chosen.values()} == {"triton"}
-    assert chosen["mhc"].reason == "AITER is not installed"
-    with pytest.raises(SetupError, match=r"_MHC=aiter .* not installed\. Choose auto, triton"):
-        choices(device, "gfx950", mhc="aiter")
-
-
-def test_a_changed_signature_gives_a_reason_and_our_kernel(device, monkeypatch):
-    aiter.install(monkeypatch, "gfx942")
-    sys.modules["aiter.ops.mhc"].mhc_pre = lambda residual, fn: None
-    chosen = choices(device, "gfx942", **only("mhc"))["mhc"]
-    assert chosen.backend == "triton" and "TypeError" in chosen.reason
-
-
-@pytest.mark.parametrize("architecture", ["gfx90a", "gfx1201"])
-def test_other_targets_keep_our_kernels(architecture, device, monkeypatch):
-    aiter.install(monkeypatch, architecture)
-    assert {choice.backend for choice in choices(device, architecture).values()} == {"triton"}
-
-
-def test_every_aiter_family_has_an_adapter():
-    for family, names in settings.BACKEND_CHOICES.items():
-        if "aiter" in names:
-            adapter = aiter_ops.adapter(family)
-            assert set(adapter.ops(AMD_TARGETS["gfx950"])) <= {case.op for case in self_check.CASES}
-
-
 @pytest.mark.parametrize(("high_throughput", "rows"), [(True, None), (False, [7])])
+@on("gfx950")
 def test_experts_get_a_total_row_count_or_none(high_throughput, rows, monkeypatch):
     """vLLM's real `apply` runs, down to the function that calls AITER."""
-    from unittest import mock
 
     from vllm.model_executor.layers.fused_moe.experts import rocm_aiter_moe
 
@@ -121,11 +204,3 @@ def test_experts_get_a_total_row_count_or_none(high_throughput, rows, monkeypatc
     )  # fmt: skip
     given = launch.call_args.kwargs["num_local_tokens"]
     assert (given if given is None else given.tolist()) == rows
-
-
-@pytest.mark.parametrize(
-    ("kind", "low_latency", "why"), [("fp8", False, "clamp"), ("fp4", True, "low-latency")]
-)
-def test_experts_that_would_be_wrong_are_never_chosen(kind, low_latency, why):
-    layer = SimpleNamespace(use_deepep_ll_kernels=low_latency)
-    assert why in aiter_ops.adapter("moe").method(SimpleNamespace(format=kind), layer)

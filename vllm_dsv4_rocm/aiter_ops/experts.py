@@ -15,7 +15,8 @@ from dsv4_kernels.cases import Case
 from dsv4_kernels.device import Target
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.errors import one_line
-from vllm_dsv4_rocm.self_check import Check, Functions
+from vllm_dsv4_rocm.runtime import Functions
+from vllm_dsv4_rocm.self_check import Check
 
 
 class CountedAiterExperts(AiterMxfp4Experts):

@@ -17,7 +17,8 @@ from dsv4_kernels.device import Target
 from dsv4_kernels.index_logits import RATIO, padded_width
 from dsv4_kernels.index_query import IndexQuery
 from dsv4_kernels.ops import OPS
-from vllm_dsv4_rocm.self_check import Check, Functions
+from vllm_dsv4_rocm.runtime import Functions
+from vllm_dsv4_rocm.self_check import Check
 
 # Above this many rows, a step is too large to be a decode step.
 _DECODE_ROWS = 512

@@ -11,7 +11,8 @@ from dsv4_kernels.linear import Weight
 from dsv4_kernels.quant import FP8_BLOCK
 from dsv4_kernels.swiglu import swiglu
 from vllm_dsv4_rocm.aiter_ops.served import arguments
-from vllm_dsv4_rocm.self_check import Check, Functions
+from vllm_dsv4_rocm.runtime import Functions
+from vllm_dsv4_rocm.self_check import Check
 
 # AITER's Triton product is compiled again for each number of tiles. Up to vLLM's usual largest
 # graph, batches come in a few sizes that are built before capture. Longer ones come in any size.

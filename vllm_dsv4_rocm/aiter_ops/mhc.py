@@ -12,7 +12,8 @@ from dsv4_kernels.cases.case import BF16, Observed
 from dsv4_kernels.device import Target
 from dsv4_kernels.mhc import MhcWeights, Residual
 from vllm_dsv4_rocm.aiter_ops.served import arguments
-from vllm_dsv4_rocm.self_check import Check, Functions
+from vllm_dsv4_rocm.runtime import Functions
+from vllm_dsv4_rocm.self_check import Check
 
 _POST_GAIN = 2.0
 

@@ -8,42 +8,70 @@ from torch import nn
 from vllm.config import VllmConfig
 from vllm.models.deepseek_v4.amd.rocm import DeepseekV4RocmMxfp4Indexer
 
+from vllm_dsv4_rocm.aiter_ops import mxfp4_metadata
 from vllm_dsv4_rocm.checkpoint.spec import INDEX_HEAD, ModelSpec
 from vllm_dsv4_rocm.layers import linear
 from vllm_dsv4_rocm.layers.indexer import RATIO
+from vllm_dsv4_rocm.layers.metadata import WindowMetadata
 from vllm_dsv4_rocm.runtime import Runtime
 
 Step = dict[str, Any] | None
 
 
 @functools.cache
-def _picks(tokens: int, count: int) -> torch.Tensor:
+def _picks(tokens: int, count: int, device: torch.device) -> torch.Tensor:
     """One buffer serves every layer."""
-    return torch.empty(tokens, count, dtype=torch.int32)
+    return torch.empty(tokens, count, dtype=torch.int32, device=device)
 
 
 class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
     """With the methods of our `Indexer`. Its parameters and caches have the same names."""
 
     def __init__(self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, prefix: str) -> None:
+        most = config.scheduler_config.max_num_batched_tokens
         super().__init__(
             config, config.model_config.hf_config, spec.width, spec.q_rank,
             linear.FixedMethod(lambda _: linear.method(spec, runtime)), config.cache_config,
-            _picks(config.scheduler_config.max_num_batched_tokens, spec.index_topk), RATIO, prefix,
+            _picks(most, spec.index_topk, runtime.device), RATIO, prefix,
         )  # fmt: skip
+        # These run on side streams, so they take our product. vLLM's may pick AITER's split-K,
+        # which makes a semaphore for each stream on first use: here, inside a capture.
+        self.weights_proj = linear.by_outputs(
+            spec.width,
+            [spec.index_heads],
+            linear.Dsv4LinearMethod(runtime, fp8=False),
+            f"{prefix}.weights_proj",
+        )
+        self.compressor.fused_wkv_wgate = linear.by_outputs(
+            spec.width,
+            [2 * INDEX_HEAD, 2 * INDEX_HEAD],
+            linear.Dsv4LinearMethod(runtime, fp8=False, dtype=torch.float32),
+            f"{prefix}.compressor.fused_wkv_wgate",
+        )
 
-    def _runs_in(self, step: Step) -> bool:
-        """Our warm-up has no metadata for these caches. vLLM's profile run has none for any."""
-        return step is None or self.k_cache.prefix in step
+    def caches(self) -> tuple[Any, Any]:
+        """The keys, and the compressor's state."""
+        return self.k_cache, self.compressor.state_cache
+
+    def _join(self, step: dict[str, Any]) -> None:
+        """Add this layer's caches to a step of our warm-up, which describes only our own.
+
+        The streams' race runs each step once before it captures it, so this is never timed.
+        """
+        window = next(each for each in step.values() if isinstance(each, WindowMetadata))
+        (run,) = window.batch.runs
+        for cache in self.caches():
+            step[cache.prefix] = mxfp4_metadata.padding(self.vllm_config, cache, run)
 
     def write_keys(
         self, x: torch.Tensor, positions: torch.Tensor, rotary: nn.Module, _: Any, step: Step
     ) -> None:
-        if self._runs_in(step):
-            self.compressor(self.compressor.fused_wkv_wgate(x), positions, rotary)
+        if step is not None and self.k_cache.prefix not in step:
+            self._join(step)
+        self.compressor(self.compressor.fused_wkv_wgate(x), positions, rotary)
 
     def head_weights(self, x: torch.Tensor) -> torch.Tensor:
-        return self.weights_proj(x)[0]
+        return self.weights_proj(x)
 
     def query(
         self, weights: torch.Tensor, qr: torch.Tensor, positions: torch.Tensor, rotary: nn.Module
@@ -54,9 +82,8 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
 
     def choose(self, query: tuple[torch.Tensor, ...], _: Any, step: Step) -> torch.Tensor:
         values, scales, weights = query
-        if self._runs_in(step):
-            # Of its first argument, the op reads only the length and the device.
-            self.indexer_op(weights, (values, scales), None, weights)
+        # Of its first argument, the op reads only the length and the device.
+        self.indexer_op(weights, (values, scales), None, weights)
         return self.topk_indices_buffer
 
     def reserve(self, query: tuple[torch.Tensor, ...]) -> None:

@@ -15,7 +15,8 @@ from dsv4_kernels.device import Target
 from dsv4_kernels.ops import OPS
 from dsv4_kernels.sparse_mla import Keys, Queries
 from dsv4_kernels.sparse_mla.gathered import gather
-from vllm_dsv4_rocm.self_check import Check, Functions
+from vllm_dsv4_rocm.runtime import Functions
+from vllm_dsv4_rocm.self_check import Check
 
 _FEWEST = rocm._GFX950_AITER_SPARSE_PREFILL_OPUS_MIN_QUERIES
 _LIST_ENTRIES = 1 << 23
