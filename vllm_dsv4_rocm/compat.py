@@ -8,8 +8,10 @@ import contextlib
 import copy
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -82,6 +84,41 @@ def scratch_config(config: Any) -> Any:
     scratch.compilation_config.static_forward_context = {}
     scratch.compilation_config.static_all_moe_layers = []
     return scratch
+
+
+def private_rope_tables() -> contextlib.AbstractContextManager[Any]:
+    """Layers built in the block neither get vLLM's shared tables nor leave theirs behind."""
+    from vllm.model_executor.layers import rotary_embedding
+
+    return mock.patch.dict(rotary_embedding._ROPE_DICT, clear=True)
+
+
+@contextlib.contextmanager
+def as_first_rank(parallel: Any) -> Iterator[None]:
+    """Let layers be built for a `ParallelConfig`, with no other process and no transport."""
+    from vllm.distributed import parallel_state
+
+    tensor, data = parallel.tensor_parallel_size, parallel.data_parallel_size
+    sizes = {"_TP": tensor, "_DP": data, "_EP": tensor * data, "_PP": 1, "_PCP": 1, "_DCP": 1}
+    groups = {name: SimpleNamespace(world_size=n, rank_in_group=0) for name, n in sizes.items()}
+    with mock.patch.multiple(parallel_state, **groups), _transport_classes(parallel):
+        yield
+
+
+def _transport_classes(parallel: Any) -> contextlib.AbstractContextManager[Any]:
+    """A layer asks DeepEP's classes how they pad its rows, and they import only with DeepEP."""
+    from vllm.model_executor.layers.fused_moe import all2all_utils
+
+    if not parallel.all2all_backend.startswith("deepep"):
+        return contextlib.nullcontext()
+    with mock.patch.dict(sys.modules, deep_ep=mock.MagicMock()):
+        from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_ht, deepep_ll
+    return mock.patch.multiple(
+        all2all_utils,
+        create=True,
+        DeepEPHTPrepareAndFinalize=deepep_ht.DeepEPHTPrepareAndFinalize,
+        DeepEPLLPrepareAndFinalize=deepep_ll.DeepEPLLPrepareAndFinalize,
+    )
 
 
 def keep_shared_expert_on_main_stream(runner: Any) -> None:

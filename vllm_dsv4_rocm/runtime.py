@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dsv4_kernels.device import Target
+from dsv4_kernels.recording import Launch
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.streams import Streams
 
@@ -16,6 +17,11 @@ Functions = dict[str, Callable[..., Any]]
 class Choice(NamedTuple):
     backend: str
     reason: str
+    check: str = ""
+    """What the self-check covered."""
+
+    def row(self, name: str) -> tuple[str, str, str]:
+        return name, self.backend, "; ".join(filter(None, (self.reason, self.check)))
 
 
 @dataclass(frozen=True)
@@ -27,14 +33,19 @@ class Runtime:
     """By family of ops."""
     ops: Functions
     streams: Streams
+    launches: tuple[Launch, ...] = ()
+    """One for each Triton binary that this rank can serve. The interpreter has no binaries."""
+    index_keys: Choice | None = None
+    """The format of the indexer's keys, where vLLM asked for another than FP8."""
 
     def rows(self) -> list[tuple[str, str, str]]:
         """The op, backend and reason of each choice, as shown to users."""
         bmm = "FP8 BMM" if self.flags.woa_bmm else "BF16 einsum"
         return [
-            *((family, *choice) for family, choice in self.choices.items()),
+            *(choice.row(family) for family, choice in self.choices.items()),
+            *([self.index_keys.row("index keys")] if self.index_keys else []),
             ("wo_a", bmm, f"{settings.variable('woa_bmm')}={self.flags.woa_bmm:d}"),
-            ("streams", *self._stream_choice()),
+            self._stream_choice().row("streams"),
         ]
 
     def _stream_choice(self) -> Choice:

@@ -1,4 +1,4 @@
-"""A few cases that each chosen backend must pass on the user's own GPU before it serves."""
+"""Run cases on the user's own GPU, which each chosen backend must pass before it serves."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dsv4_kernels import cases, offline
+from dsv4_kernels import cases, offline, recording
 from dsv4_kernels.device import Target
 from dsv4_kernels.ops import OPS
 from vllm_dsv4_rocm.errors import one_line
@@ -33,6 +33,13 @@ _NAMES = {
 }
 _BY_NAME = {(case.op, case.name): case for case in cases.CASES}
 CASES = [_BY_NAME[op, name] for op, names in _NAMES.items() for name in names]
+"""For Triton's interpreter, which has no binaries to list, and is too slow for real shapes."""
+
+
+def compile_launches(launches: Iterable[recording.Launch], target: Target) -> None:
+    """Compile them side by side. A failure comes again, and is reported, when its case runs."""
+    with contextlib.suppress(Exception), offline.compiling_only():
+        recording.replay(launches, target)
 
 
 def compile_ahead(some: Iterable[cases.Case], device: torch.device, target: Target) -> None:

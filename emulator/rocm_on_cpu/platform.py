@@ -1,5 +1,6 @@
 """vLLM's real `RocmPlatform`. Only where tensors live and how ranks talk are changed."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ class RocmOnCpu(RocmPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The installed extension is CUDA's. The worker supplies the few ops that are reached."""
+        """The installed extension is CUDA's."""
+        importlib.import_module("rocm_on_cpu.compiled_ops")
 
     @classmethod
     def check_and_update_config(cls, config: Any) -> None:

@@ -51,7 +51,8 @@ def experts_reference(x: torch.Tensor, ids: torch.Tensor, bank: Experts) -> torc
         chosen = torch.arange(bank.size, device=x.device)
     for expert in chosen[:, None]:
         picked = local == expert
-        if not x.is_cpu:  # Selecting rows would wait for the device.
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            # Selecting rows would wait for the device.
             out = torch.where(picked[:, :, None], bank.apply(x, expert)[:, None], out)
         elif picked.any():
             out[picked] = bank.apply(x[picked.nonzero()[:, 0]], expert)

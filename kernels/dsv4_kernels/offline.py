@@ -59,10 +59,15 @@ def compiling_only() -> Iterator[dict[str, Any]]:
         built[kernel.hash] = kernel
 
 
+def pretending(name: str) -> contextlib.AbstractContextManager[Any]:
+    """In the block, Triton specialises and compiles for the GPU `name`, which need not exist."""
+    return mock.patch.object(driver, "_active", _AbsentGpu(name))
+
+
 @contextlib.contextmanager
 def compiling_for(name: str) -> Iterator[dict[str, Any]]:
     """`compiling_only` for launches on CPU tensors, as if on the GPU `name`."""
-    with mock.patch.object(driver, "_active", _AbsentGpu(name)), compiling_only() as built:
+    with pretending(name), compiling_only() as built:
         yield built
 
 

@@ -1,7 +1,7 @@
 """Every op, with its reference and its Triton launcher.
 
 The two take the same arguments, but that the launcher also takes `target` by keyword.
-Neither waits for the device, so both can be captured in a graph.
+Both can be captured in a graph.
 """
 
 import functools

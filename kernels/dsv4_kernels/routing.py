@@ -33,6 +33,7 @@ def route_reference(
     """float32 weights and expert ids, both [tokens, picks].
 
     The lower id wins a tie, a NaN logit scores zero, and `padding` rows get the id -1.
+    They also get no weight, since some transports turn that id into a real one.
     """
     scores = torch.nn.functional.softplus(logits).sqrt().nan_to_num(0.0)
     if gate.table is not None:
@@ -46,6 +47,7 @@ def route_reference(
         weights = weights / (weights.sum(1, keepdim=True) + _TINY.value)
     if padding is not None:
         ids = ids.masked_fill(padding[:, None], -1)
+        weights = weights.masked_fill(padding[:, None], 0)
     return weights * gate.scale, ids.to(dtype).contiguous()
 
 
@@ -85,7 +87,8 @@ def _route_kernel(
     if NORMALIZE:
         weights /= tl.sum(weights) + _TINY
     if padding_ptr is not None:
-        ids = tl.where(tl.load(padding_ptr + token), -1, ids)
+        padded = tl.load(padding_ptr + token)
+        ids, weights = tl.where(padded, -1, ids), tl.where(padded, 0.0, weights)
     tl.store(weights_ptr + token * COUNT + pick, weights * scale, used)
     tl.store(ids_ptr + token * COUNT + pick, ids, used)
 

@@ -13,7 +13,7 @@ from vllm.v1.worker import workspace
 
 from dsv4_kernels.cases import Draw, dense
 from dsv4_kernels.ops import OPS
-from tests.stand_ins.mori import Loopback
+from tests.stand_ins.mori_loopback import Loopback
 from vllm_dsv4_rocm.expert_parallel.experts import StandardExperts
 
 pytestmark = pytest.mark.cpu

@@ -40,11 +40,15 @@ NAMES = tuple(_MODELS)
 
 
 def config(
-    name: str, layers: int | None = None, draft: str | None = None, **changes: Any
+    name: str,
+    layers: int | None = None,
+    draft: str | None = None,
+    kind: str = "fp4",
+    **changes: Any,
 ) -> dict[str, Any]:
     """The config of "flash" or "pro", cut to its first `layers` if given."""
     ratios = _MODELS[name]["compress_ratios"][:layers]
     depth = {"compress_ratios": ratios, "num_hidden_layers": len(ratios)}
-    content = tiny.config("fp4", draft, **(_COMMON | _MODELS[name] | depth | changes))
+    content = tiny.config(kind, draft, **(_COMMON | _MODELS[name] | depth | changes))
     content["rope_scaling"]["original_max_position_embeddings"] = 1 << 16
     return content

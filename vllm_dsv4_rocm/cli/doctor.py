@@ -1,20 +1,27 @@
 """Check this GPU's results, a checkpoint's files, or the kernels' builds for an AMD GPU.
 
-With no options it runs every backend of every op against its reference. It reads no weights.
+With no options it runs every backend of every op against its reference, on fixed cases and on each
+launch that `serve` would make here for MODEL, or else for Flash. It reads no weights.
 """
 
 import argparse
+import contextlib
+import functools
 import json
 import os
 import platform
 import sys
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TextIO
 
-from vllm_dsv4_rocm import compat, settings
+from vllm_dsv4_rocm import compat, cpu, settings
 from vllm_dsv4_rocm.checkpoint import headers, locate, memory, spec
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, use_best_device, versions
+from vllm_dsv4_rocm.doctor import supervisor
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.recipes import book
+from vllm_dsv4_rocm.recipes.plan import tensor_ranks
 
 _SHOWN = 20
 _FIELDS = ("name", "vgprs", "spills", "lds_bytes", "matrix_instructions")
@@ -35,7 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _compile(architecture: str, as_json: bool) -> int:
-    os.environ.pop("TRITON_INTERPRET", None)
+    compat.require_supported_vllm()
+    # vLLM builds the layers on its CPU platform, and Triton compiles their kernels for real.
+    os.environ.update(cpu.ENVIRONMENT, VLLM_LOGGING_STREAM="ext://sys.stderr")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    del os.environ["TRITON_INTERPRET"]
     print(f"Compiling for {architecture}. This takes a few minutes.", file=sys.stderr, flush=True)
     from vllm_dsv4_rocm.doctor import compile_gate
 
@@ -75,50 +86,89 @@ def _checkpoint(model: str) -> dict[str, Any]:
     }
 
 
-def _machine() -> dict[str, Any]:
-    flags = {settings.variable(flag): value for flag, value in settings.values().items()}
-    flags |= {name: os.environ[name] for name in _OTHER_VARIABLES if name in os.environ}
-    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-    name = use_best_device()
+def _served_model(model: str | None) -> tuple[dict[str, Any], spec.ModelSpec]:
+    """The config whose shapes are checked. The checkpoint's own report names what is wrong."""
+    if model is not None:
+        with contextlib.suppress(SetupError):
+            folder = locate.folder(model) or locate.downloaded(model)
+            content = spec.read_json(folder / "config.json")
+            return content, spec.parse(content)
+    from vllm_dsv4_rocm.checkpoint import released
+
+    content = released.config("flash")
+    return content, spec.parse(content)
+
+
+def _describe(name: str) -> tuple[str, int]:
+    """The device in words, and the number of GPUs. It also sets what `serve` would set."""
     import torch
 
     from dsv4_kernels.device import detect
+
+    device = torch.device(name)
+    if device.type == "cpu":
+        return "no GPU, so kernels run in Triton's interpreter", 0
+    gpu, count = torch.cuda.get_device_properties(device), torch.cuda.device_count()
+    for variable, value in book.load()["tp"].variables(detect(device).name).items():
+        os.environ.setdefault(variable, value)
+    return (
+        f"{count} x {gpu.name}, {detect(device).name}, "
+        f"{gpu.total_memory / 2**30:.0f} GiB, {gpu.multi_processor_count} compute units"
+    ), count
+
+
+def _findings(name: str, gpus: int, model: str | None) -> Iterator[supervisor.Finding]:
     from vllm_dsv4_rocm.doctor import op_checks
 
-    device, checks = torch.device(name), []
-    about = "no GPU, so kernels run in Triton's interpreter"
-    if device.type == "cuda":
-        gpu = torch.cuda.get_device_properties(device)
-        about = (
-            f"{torch.cuda.device_count()} x {gpu.name}, {detect(device).name}, "
-            f"{gpu.total_memory / 2**30:.0f} GiB, {gpu.multi_processor_count} compute units"
-        )
-    print("Checking the ops. This takes about a minute.", file=sys.stderr, flush=True)
+    content, described = _served_model(model)
+    list_jobs = functools.partial(
+        op_checks.on_this_machine, name, ranks=tensor_ranks(described.groups, gpus)
+    )
     try:
         compat.require_supported_vllm()
     except SetupError as error:
-        checks.append(op_checks.Finding("vLLM's version", "", "failed", str(error)))
-    checks += op_checks.run(device)
+        yield supervisor.Finding("vLLM's version", "", "failed", str(error))
+        yield from supervisor.run(functools.partial(list_jobs, content=None))
+    else:
+        yield from supervisor.run(functools.partial(list_jobs, content=content))
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in values.items())
+
+
+def _line(check: dict[str, str]) -> str:
+    return "  {status}: {check} [{backend}]: {detail}".format(**check).removesuffix(": ")
+
+
+def _machine(model: str | None, progress: TextIO) -> dict[str, Any]:
+    """Each line is printed at once, so that a hang of the whole machine loses none."""
+    say = functools.partial(print, file=progress, flush=True)
+    flags = {settings.variable(flag): value for flag, value in settings.values().items()}
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    name = use_best_device()
+    import torch
+
+    about, gpus = _describe(name)
+    flags |= {name: os.environ[name] for name in _OTHER_VARIABLES if name in os.environ}
     software = {"python": platform.python_version(), "rocm": str(torch.version.hip), **versions()}
-    return {
-        "device": about,
-        "versions": software,
-        "flags": flags,
-        "checks": [check._asdict() for check in checks],
-    }
+    say(f"Device: {about}\nVersions: {_pairs(software)}\nFlags:")
+    say(*(f"  {name}={value}" for name, value in flags.items()), sep="\n")
+    say("Checking the ops. This takes a few minutes.")
+    checks = []
+    for finding in _findings(name, gpus, model):
+        checks.append(finding._asdict())
+        say(_line(checks[-1]))
+    return {"device": about, "versions": software, "flags": flags, "checks": checks}
 
 
 def _print(report: dict[str, Any]) -> None:
-    def pairs(values: dict[str, Any]) -> str:
-        return ", ".join(f"{key} {value}" for key, value in values.items())
-
     if "checks" in report:
-        print(f"Device: {report['device']}\nVersions: {pairs(report['versions'])}\nFlags:")
-        print(*(f"  {name}={value}" for name, value in report["flags"].items()), sep="\n")
-        print("Checks:", pairs(Counter(check["status"] for check in report["checks"])))
+        print("Checks:", _pairs(Counter(check["status"] for check in report["checks"])))
         for check in report["checks"]:
-            if check["status"] != "passed":
-                print("  {status}: {check} [{backend}]: {detail}".format(**check))
+            if check["status"] == "failed":
+                print(_line(check))
     if checkpoint := report.get("checkpoint"):
         problems = checkpoint["problems"]
         print(
@@ -131,7 +181,7 @@ def _print(report: dict[str, Any]) -> None:
             print(f"  ... and {len(problems) - _SHOWN} more, which --json lists.")
         if "format" in checkpoint:
             print(f"  {checkpoint['layers']} layers, {checkpoint['format']} experts")
-            print(f"  GiB of weights a rank: {pairs(checkpoint['weights_gib_a_rank'])}")
+            print(f"  GiB of weights a rank: {_pairs(checkpoint['weights_gib_a_rank'])}")
             print(
                 f"  GiB of cache for a million tokens: {checkpoint['cache_gib_a_million_tokens']}"
             )
@@ -144,7 +194,8 @@ def run(args: argparse.Namespace) -> int:
         return _compile(args.compile_for, args.json)
     if args.checkpoint_only and args.model is None:
         raise SetupError("--checkpoint-only needs a MODEL.")
-    report = {} if args.checkpoint_only else _machine()
+    progress = sys.stderr if args.json else sys.stdout
+    report = {} if args.checkpoint_only else _machine(args.model, progress)
     failed = any(check["status"] == "failed" for check in report.get("checks", ()))
     if args.model is not None:
         report["checkpoint"] = _checkpoint(args.model)

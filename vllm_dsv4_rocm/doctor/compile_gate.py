@@ -1,22 +1,50 @@
 """Build every kernel that the released models use for an AMD GPU, with no GPU present."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from dsv4_kernels import offline
+from vllm.config import VllmConfig
+
+from dsv4_kernels import offline, recording
 from dsv4_kernels.device import AMD_TARGETS
+from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint import released
-from vllm_dsv4_rocm.checkpoint.spec import parse
-from vllm_dsv4_rocm.doctor.launches import launch_all
+from vllm_dsv4_rocm.expert_parallel import preflight
+from vllm_dsv4_rocm.launches import unstarted
+
+_MEMORY = 192 << 30
+_DRAFT_TOKENS = {"mtp": 1, "dspark": 6}
+_TRANSPORTS = {preflight.HIGH_THROUGHPUT: 8192, preflight.LOW_LATENCY: 256}
+"""Each with the batched tokens of its recipe."""
+
+
+def _deployments(architecture: str) -> Iterator[VllmConfig]:
+    """Flash, Flash-Base and Pro with their drafts, at TP1 and TP8, and at DP8 over DeepEP."""
+    for name, kind, draft in (
+        ("flash", "fp4", "mtp"),
+        ("flash", "fp8", "mtp"),
+        ("pro", "fp4", "dspark"),
+    ):
+        content = released.config(name, draft=draft, kind=kind)
+        layouts: list[dict[str, object]] = [{"tensor_parallel_size": ranks} for ranks in (1, 8)]
+        if architecture in preflight.ARCHITECTURES:
+            spread = {"data_parallel_size": preflight.NODE, "enable_expert_parallel": True}
+            layouts += [
+                spread | {"all2all_backend": backend, "max_num_batched_tokens": tokens}
+                for backend, tokens in _TRANSPORTS.items()
+            ]
+        for layout in layouts:
+            speculative = {"method": draft, "num_speculative_tokens": _DRAFT_TOKENS[draft]}
+            yield unstarted.engine_config(content, speculative_config=speculative, **layout)
 
 
 def build(architecture: str) -> list[offline.Resources]:
-    """Flash, Flash-Base and Pro, at TP1 and TP8."""
-    flash, pro = (parse(released.config(name)) for name in released.NAMES)
+    target, flags = AMD_TARGETS[architecture], settings.load({})
+    launches: list[recording.Launch] = []
+    with offline.pretending(architecture):
+        for config in _deployments(architecture):
+            launches += unstarted.launches(config, flags, target, _MEMORY)
     with offline.compiling_for(architecture) as built:
-        for spec in (flash, dataclasses.replace(flash, format="fp8"), pro):
-            for ranks in (1, 8):
-                launch_all(spec, ranks, AMD_TARGETS[architecture])
+        recording.replay(launches, target)
     return sorted(map(offline.resources, built.values()))
 
 

@@ -4,14 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
     TopKWeightAndReduceDelegate,
     TopKWeightAndReduceNoOP,
 )
+from vllm.utils.math_utils import cdiv
 
 from dsv4_kernels.batched_experts import Inbox
 from dsv4_kernels.experts import Experts
+from dsv4_kernels.quant import FP8_BLOCK
 from vllm_dsv4_rocm.runtime import Runtime
 
 
@@ -28,6 +31,8 @@ class _Experts(mk.FusedMoEExpertsModular):
     def __init__(self, runtime: Runtime, bank: Callable[[], Experts], *args: Any) -> None:
         super().__init__(*args)
         self.bank, self.ops = bank, runtime.ops
+        self.sent_rows = 0
+        """How many rows this rank dispatches in this step."""
 
 
 class StandardExperts(_Experts):
@@ -52,11 +57,24 @@ class StandardExperts(_Experts):
         expert_tokens_meta: Any,
         **_: Any,
     ) -> None:
+        some = slice(None)
         if self.moe_config.moe_parallel_config.use_mori_epv1_kernels:
             # MoRI hands over its whole buffer, and the number of rows that are new.
-            row = torch.arange(len(topk_ids), device=topk_ids.device)[:, None]
-            topk_ids = topk_ids.masked_fill(row >= expert_tokens_meta.expert_num_tokens, -1)
-        output.copy_(self._answer(hidden_states, topk_weights, topk_ids))
+            some = slice(self._most_received())
+            row = torch.arange(len(topk_ids[some]), device=topk_ids.device)[:, None]
+            topk_ids = topk_ids[some].masked_fill(row >= expert_tokens_meta.expert_num_tokens, -1)
+        output[some] = self._answer(hidden_states[some], topk_weights[some], topk_ids)
+
+    def _most_received(self) -> int | None:
+        """A token arrives once at most, and the host knows every data-parallel rank's batch."""
+        config = self.moe_config
+        step = get_forward_context().dp_metadata if is_forward_context_available() else None
+        if step is None or self.sent_rows > int(step.num_tokens_across_dp_cpu[config.dp_rank]):
+            return None  # The counts are missing, or are those of another step.
+        # Tensor-parallel peers each send a slice of their batch, padded to one length.
+        peers = config.ep_size // config.dp_size
+        batches = step.num_tokens_across_dp_cpu.tolist()
+        return peers * sum(cdiv(tokens, config.sp_size) for tokens in batches)
 
     def _answer(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         bank = self.bank()
@@ -111,7 +129,13 @@ class BatchedExperts(_Experts):
         self.ops["batched_experts"](inbox, self.bank(), out)
 
     def warm_up(self, weights: torch.Tensor, ids: torch.Tensor) -> None:
-        """An empty inbox. The profile run has already compiled the step that reads a real one."""
-        size = self.moe_config.num_local_experts
-        rows = ids.new_zeros(size, 16, self.moe_config.hidden_dim, dtype=torch.bfloat16)
-        self._answer(rows, None, ids.new_zeros(size, dtype=torch.int32), ids, rows)
+        """An empty inbox of the real size and type."""
+        size, width = self.moe_config.num_local_experts, self.moe_config.hidden_dim
+        capacity = self.max_num_tokens * self.num_dispatchers
+        rows = out = ids.new_empty(size, capacity, width, dtype=torch.bfloat16)
+        scales = None
+        if self.quant_dtype is not None:
+            rows = torch.empty_like(out, dtype=self.quant_dtype)
+            # DeepEP transposes the scales in memory.
+            scales = weights.new_empty(size, width // FP8_BLOCK, capacity).mT
+        self._answer(rows, scales, ids.new_zeros(size, dtype=torch.int32), ids, out)

@@ -143,12 +143,15 @@ class Attention(nn.Module):
         if len(batch.spans) < len(out):
             out[len(batch.spans) :].zero_()
 
+    def output(self, attended: torch.Tensor) -> torch.Tensor:
+        return self.wo_b(self.wo_a(attended.flatten(1)))
+
     def on_this_rank(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """This rank's share of the sum over heads, with no communication."""
         q, index_query = self.prepare(x, positions)
         out = torch.empty_like(q)
         self.attend(q, positions, out, *index_query)
-        return self.wo_b(self.wo_a(out.flatten(1)))
+        return self.output(out)
 
     def forward(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         y = self.on_this_rank(x, positions)

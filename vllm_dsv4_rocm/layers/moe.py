@@ -14,7 +14,7 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.checkpoint.spec import BLOCK, ModelSpec
 from vllm_dsv4_rocm.layers import linear
-from vllm_dsv4_rocm.layers.routed_experts import experts_method
+from vllm_dsv4_rocm.layers.routed_experts import Dsv4ExpertsMethod, experts_method
 from vllm_dsv4_rocm.layers.router import GateLayer, Router
 from vllm_dsv4_rocm.runtime import Runtime
 
@@ -77,7 +77,9 @@ class MoE(nn.Module):
 
     @property
     def dispatches(self) -> bool:
-        return self.experts.routed_experts.quant_method.supports_internal_mk
+        """Whether the step runs through vLLM's modular MoE, as AITER's experts always do."""
+        method = self.experts.routed_experts.quant_method
+        return method.dispatches if isinstance(method, Dsv4ExpertsMethod) else True
 
     def warm_up(
         self, x: torch.Tensor, token_ids: torch.Tensor, padding: torch.Tensor | None
@@ -88,9 +90,12 @@ class MoE(nn.Module):
             return
         if self.shared_experts is not None:
             self.shared_experts(x)
-        method = self.experts.routed_experts.quant_method
-        weights, ids = self.gate(x, token_ids, padding, method.topk_indices_dtype or torch.int32)
-        method.moe_kernel.fused_experts.warm_up(weights, ids)
+        routed = self.experts.routed_experts
+        if isinstance(method := routed.quant_method, Dsv4ExpertsMethod):
+            experts, id_dtype = method.local_experts(routed), method.id_dtype
+        else:
+            experts, id_dtype = method.moe_kernel.fused_experts, method.topk_indices_dtype
+        experts.warm_up(*self.gate(x, token_ids, padding, id_dtype or torch.int32))
 
     def on_this_rank(
         self, x: torch.Tensor, token_ids: torch.Tensor | None, padding: torch.Tensor | None

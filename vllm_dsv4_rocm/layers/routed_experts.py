@@ -15,7 +15,7 @@ from vllm.platforms import current_platform
 from dsv4_kernels.experts import Experts
 from dsv4_kernels.linear import Weight
 from dsv4_kernels.quant import FP4_BLOCK, fp4_peaks
-from vllm_dsv4_rocm import compat, settings
+from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint.spec import BLOCK, ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.expert_parallel.experts import BatchedExperts, StandardExperts
@@ -26,19 +26,14 @@ SCALE_NAMES = {"fp4": "weight_scale", "fp8": "weight_scale_inv"}
 
 
 def experts_method(spec: ModelSpec, runtime: Runtime, moe_config: Any) -> FusedMoEMethodBase:
-    """AITER's where it was chosen and can serve this layer, and otherwise ours."""
-    if runtime.choices["moe"].backend == "aiter":
-        from vllm_dsv4_rocm.aiter_ops import experts as aiter_experts
+    if runtime.choices["moe"].backend != "aiter":
+        return Dsv4ExpertsMethod(spec, runtime, moe_config)
+    from vllm_dsv4_rocm.aiter_ops import experts as aiter_experts
 
-        if not isinstance(found := aiter_experts.method(spec, moe_config), str):
-            return found
-        if runtime.flags.backends["moe"] == "aiter":
-            flag = settings.variable("moe")
-            raise SetupError(
-                f"{flag}=aiter cannot be used: {found}. Choose auto, triton, reference."
-            )
-        compat.logger().info_once("Using the plugin's Triton experts: %s.", found)
-    return Dsv4ExpertsMethod(spec, runtime, moe_config)
+    if isinstance(found := aiter_experts.method(spec, moe_config), str):
+        flag = settings.variable("moe")
+        raise SetupError(f"AITER's experts cannot serve this layer: {found}. Set {flag}=triton.")
+    return found
 
 
 class Dsv4ExpertsMethod(FusedMoEMethodBase):
@@ -51,6 +46,12 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
         """Whether tokens travel between ranks to reach their experts."""
         parallel = self.moe.moe_parallel_config
         return parallel.dp_size > 1 or parallel.use_all2all_kernels
+
+    @property
+    def id_dtype(self) -> torch.dtype:
+        """The type of expert ids that the transport will ask for, known before it exists."""
+        is_wide = self.moe.use_deepep_ht_kernels or self.moe.use_batched_activation_format
+        return self.topk_indices_dtype or (torch.int64 if is_wide else torch.int32)
 
     def create_weights(
         self,
@@ -101,6 +102,14 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
             )
         return FusedMoEQuantConfig.make()
 
+    def local_experts(self, layer: nn.Module) -> StandardExperts | BatchedExperts:
+        """The step between dispatch and combine."""
+        wire = self.get_fused_moe_quant_config(layer)
+        common = (self.runtime, functools.partial(self.bank, layer), self.moe, wire)
+        if self.moe.use_batched_activation_format:
+            return BatchedExperts(*common, self.moe.max_num_tokens, self.moe.ep_size)
+        return StandardExperts(*common)
+
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.spec.format == "fp4":
             for values, scales, peaks in self.bank(layer)[:2]:
@@ -108,16 +117,11 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
                 peaks.copy_(fp4_peaks(values, scales))
         if not self.dispatches or self.supports_internal_mk:
             return
-        wire = self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         transport = all2all_utils.maybe_make_prepare_finalize(
-            self.moe, wire, allow_new_interface=True
+            self.moe, self.moe_quant_config, allow_new_interface=True
         )
-        common = (self.runtime, functools.partial(self.bank, layer), self.moe, wire)
-        if transport.activation_format.is_batched:
-            sizes = (transport.max_num_tokens_per_rank(), transport.num_dispatchers())
-            self.moe_kernel = FusedMoEKernel(transport, BatchedExperts(*common, *sizes))
-        else:
-            self.moe_kernel = FusedMoEKernel(transport, StandardExperts(*common))
+        self.moe_kernel = FusedMoEKernel(transport, self.local_experts(layer))
 
     def apply(
         self,
@@ -128,6 +132,7 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
         shared_experts: Any,
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
+        self.moe_kernel.fused_experts.sent_rows = len(x)
         return self.moe_kernel.apply(
             x, layer.w13_weight, layer.w2_weight, topk_weights, topk_ids, layer.activation,
             layer.global_num_experts, layer.expert_map, False, shared_experts, shared_experts_input,

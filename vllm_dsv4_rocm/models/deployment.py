@@ -1,6 +1,8 @@
 """What a model checks about the engine's settings before it builds a layer."""
 
 import os
+import time
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -8,10 +10,13 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from dsv4_kernels.device import Target, detect
-from vllm_dsv4_rocm import backends, compat, limits, settings
+from dsv4_kernels.recording import Launch
+from vllm_dsv4_rocm import backends, compat, limits, ranks, settings
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec, parse
-from vllm_dsv4_rocm.expert_parallel import preflight
+from vllm_dsv4_rocm.expert_parallel import mori, preflight
+from vllm_dsv4_rocm.launches.record import record
 from vllm_dsv4_rocm.layers.caches import WindowCache
+from vllm_dsv4_rocm.models import aiter_layers
 from vllm_dsv4_rocm.runtime import Runtime
 
 
@@ -29,12 +34,15 @@ def _options(config: VllmConfig) -> limits.Options:
     )
 
 
+def _gpu() -> Any:
+    return torch.cuda.get_device_properties(torch.cuda.current_device())
+
+
 def _check_expert_parallel(config: VllmConfig, spec: ModelSpec, target: Target) -> None:
     parallel = config.parallel_config
     units = memory = None
     if not target.interpreted:
-        gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-        units, memory = gpu.multi_processor_count, gpu.total_memory
+        units, memory = _gpu().multi_processor_count, _gpu().total_memory
     plan = preflight.Deployment(
         spec, parallel.all2all_backend, parallel.enable_expert_parallel,
         parallel.data_parallel_size, parallel.tensor_parallel_size,
@@ -43,6 +51,7 @@ def _check_expert_parallel(config: VllmConfig, spec: ModelSpec, target: Target) 
     )  # fmt: skip
     preflight.check(plan, os.environ)
     preflight.check_library(plan.backend)
+    mori.check(config, spec)
 
 
 def _hardware() -> tuple[torch.device, Target]:
@@ -56,14 +65,24 @@ def _hardware() -> tuple[torch.device, Target]:
 
 
 def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
-    device, target = _hardware()
+    flags, (device, target) = settings.load(), _hardware()
     _check_expert_parallel(config, spec, target)
+    ranks.require_same_flags(flags)
+    started = time.monotonic()
     # vLLM builds models under other defaults.
     with set_default_torch_dtype(torch.float32), torch.device("cpu"):
-        runtime = backends.build(settings.load(), device, target)
+        launches: tuple[Launch, ...] = ()
+        if backends.compiles(target):
+            launches = record(config, spec, flags, target, _gpu().total_memory)
+        runtime = backends.build(flags, device, target, launches, ranks.any_problem)
+        runtime = aiter_layers.settle(config, spec, runtime, ranks.any_problem)
+    # The checks' memory would otherwise be cut up for weights.
+    torch.cuda.empty_cache()
+    seconds = time.monotonic() - started
     rows = [("op", "backend", "reason"), *runtime.rows()]
     table = "\n".join(f"  {op:<12}{backend:<22}{reason}" for op, backend, reason in rows)
     compat.logger().info_once("vllm-dsv4-rocm on %s:\n%s", target.name, table)
+    compat.logger().info_once("Choosing and checking these took %.1f s.", seconds)
     return runtime
 
 
@@ -84,8 +103,6 @@ def admit(config: VllmConfig) -> tuple[ModelSpec, Runtime]:
     config.cache_config.cache_dtype = limits.CACHE_DTYPE
     config.cache_config.block_size = limits.BLOCK_SIZE
     runtime = _runtime(config, spec)
-    # vLLM asks for MXFP4 index keys on gfx950 with AITER. No other backend reads them.
-    with_aiter = runtime.choices["indexer"].backend == "aiter"
-    if not (with_aiter and config.attention_config.indexer_kv_dtype == "mxfp4"):
-        config.attention_config.indexer_kv_dtype = "fp8"
+    keys = runtime.index_keys
+    config.attention_config.indexer_kv_dtype = keys.backend if keys else "fp8"
     return spec, runtime

@@ -12,43 +12,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.models.utils import maybe_prefix
 
 from dsv4_kernels.mhc import Residual
-from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.checkpoint import schema
-from vllm_dsv4_rocm.checkpoint.spec import STREAMS, ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.layers import linear
-from vllm_dsv4_rocm.layers.decoder import DecoderLayer
-from vllm_dsv4_rocm.layers.mhc import Connection
-from vllm_dsv4_rocm.layers.parameters import NormWeight
-from vllm_dsv4_rocm.models import deployment, loading
+from vllm_dsv4_rocm.launches import rehearsal
+from vllm_dsv4_rocm.layers.drafts import MtpLayer
+from vllm_dsv4_rocm.models import deployment, loading, warm_up
 from vllm_dsv4_rocm.models.handover import Replacement
-from vllm_dsv4_rocm.models.warm_up import WarmUp
-from vllm_dsv4_rocm.runtime import Runtime
-
-
-class MtpLayer(DecoderLayer):
-    def __init__(
-        self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, index: int, prefix: str
-    ) -> None:
-        super().__init__(config, spec, runtime, index, prefix)
-        self.enorm, self.hnorm, self.eps = (
-            NormWeight(spec.width),
-            NormWeight(spec.width),
-            spec.norm_eps,
-        )
-        self.e_proj, self.h_proj = (
-            linear.by_outputs(
-                spec.width, [spec.width], linear.method(spec, runtime), f"{prefix}.{name}"
-            )
-            for name in ("e_proj", "h_proj")
-        )
-        self.head = Connection(self, spec, "hc_head", "norm", head=True)
-
-    def merge(self, embedded: torch.Tensor, streams: torch.Tensor) -> torch.Tensor:
-        """The layer's input, from the next token's embedding and flat previous streams."""
-        (e,) = self.ops["rms_norm"](embedded, (self.enorm.weight,), self.eps)
-        (h,) = self.ops["rms_norm"](streams.reshape(-1, e.shape[1]), (self.hnorm.weight,), self.eps)
-        return self.h_proj(h).unflatten(0, (-1, STREAMS)) + self.e_proj(e)[:, None]
 
 
 class MtpDraft(Replacement):
@@ -75,12 +44,7 @@ class MtpDraft(Replacement):
         if self.has_own_embed_tokens:
             self.model.embed_tokens = VocabParallelEmbedding(spec.vocabulary, spec.width)
         self.logits_processor = LogitsProcessor(spec.vocabulary)
-        compat.before_capture(
-            WarmUp(vllm_config, spec, runtime, layers, layers[0].head, self._warm_up_inputs)
-        )
-
-    def _warm_up_inputs(self, x: torch.Tensor, positions: torch.Tensor) -> None:
-        self.model.layers[0].merge(x, x.repeat(1, STREAMS))
+        warm_up.schedule(rehearsal.of_mtp(vllm_config, spec, runtime, layers[0]))
 
     def _layer(self, step: int) -> MtpLayer:
         return self.model.layers[step % len(self.model.layers)]
@@ -104,15 +68,11 @@ class MtpDraft(Replacement):
         y, residual = layer(None, Residual(streams), positions, input_ids)
         return layer.ops["mhc_post"](y, residual).flatten(1)
 
-    def _normed(self, hidden_states: torch.Tensor, step: int) -> torch.Tensor:
-        layer, streams = self._layer(step), hidden_states.unflatten(1, (STREAMS, -1)).contiguous()
-        return layer.ops["mhc_step"](None, Residual(streams), layer.head.weights)[0]
-
     def compute_logits(self, hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:
-        return self.logits_processor(self.lm_head, self._normed(hidden_states, spec_step_idx))
+        return self.logits_processor(self.lm_head, self._layer(spec_step_idx).normed(hidden_states))
 
     def get_top_tokens(self, hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:
-        x = self._normed(hidden_states, spec_step_idx)
+        x = self._layer(spec_step_idx).normed(hidden_states)
         return self.logits_processor.get_top_tokens(self.lm_head, x)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:

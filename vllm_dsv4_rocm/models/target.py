@@ -20,14 +20,13 @@ from vllm.models.deepseek_v4.compressor import dsv4_swa_replay_enabled
 from vllm.sequence import IntermediateTensors
 
 from dsv4_kernels.mhc import Residual
-from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.checkpoint import schema
 from vllm_dsv4_rocm.checkpoint.spec import STREAMS, ModelSpec
+from vllm_dsv4_rocm.launches import rehearsal
 from vllm_dsv4_rocm.layers.decoder import DecoderLayer
 from vllm_dsv4_rocm.layers.mhc import Connection
-from vllm_dsv4_rocm.models import deployment, loading
+from vllm_dsv4_rocm.models import deployment, loading, warm_up
 from vllm_dsv4_rocm.models.handover import Replacement
-from vllm_dsv4_rocm.models.warm_up import WarmUp
 from vllm_dsv4_rocm.runtime import Runtime
 
 _PATHS = {"embed.weight": "model.embed_tokens.weight", "head.weight": "lm_head.weight"}
@@ -57,7 +56,7 @@ class DeepseekV4Model(nn.Module, EagleModelMixin):
             most = config.scheduler_config.max_num_batched_tokens
             self.final_streams = torch.empty(most, STREAMS * spec.width, dtype=torch.bfloat16)
         own_layers = list(self.layers[self.start_layer : self.end_layer])
-        compat.before_capture(WarmUp(config, spec, runtime, own_layers, self.head))
+        warm_up.schedule(rehearsal.of_target(config, spec, runtime, own_layers, self.head))
 
     def forward(
         self, streams: torch.Tensor, positions: torch.Tensor, token_ids: torch.Tensor | None

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
 
+from vllm_dsv4_rocm.expert_parallel.preflight import ARCHITECTURES
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -17,6 +19,9 @@ class Recipe:
     concurrency: int | None = None
     on_cpu: bool = False
     host_network: bool = False
+
+    def variables(self, architecture: str | None) -> dict[str, str]:
+        return self.env | (self.instinct if architecture in ARCHITECTURES else {})
 
 
 def _fields(tables: dict[str, Any], name: str) -> dict[str, Any]:

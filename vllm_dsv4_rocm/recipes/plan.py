@@ -45,6 +45,11 @@ class Command:
         return Command(self.env, secrets.redacted(self.argv)).as_shell()
 
 
+def tensor_ranks(groups: int, gpus: int) -> int:
+    """The most GPUs that can share a model with this many `o_groups`."""
+    return max(n for n in range(1, max(1, gpus) + 1) if groups % n == 0)
+
+
 def _blanks(
     recipe: Recipe, model: str, groups: int, user: Flags, machine: Machine, concurrency: int | None
 ) -> dict[str, str | bool | None]:
@@ -59,9 +64,7 @@ def _blanks(
         # Twice the clients, as in the published runs, so that none waits for a slot.
         "$sequences": str(2 * concurrency) if concurrency else None,
         "$revision": None if user.text("revision") else recipe.revisions.get(model),
-        "$gpus": str(
-            max(n for n in range(1, max(1, machine.gpus // others) + 1) if groups % n == 0)
-        ),
+        "$gpus": str(tensor_ranks(groups, machine.gpus // others)),
         "$data_ranks": str(per_node),
         "$local_ranks": str(local) if several_nodes else None,
         "$rpc_port": _RPC_PORT if several_nodes else None,
@@ -125,11 +128,9 @@ def plan(
         _check_flags(flags)
     if described is not None:
         described.check_tensor_parallel(flags.number("tensor-parallel-size", 1))
-    env = dict(recipe.env)
+    env = recipe.variables(machine.architecture)
     if recipe.on_cpu:
         env |= cpu.LOCAL_ENVIRONMENT
-    if machine.architecture in preflight.ARCHITECTURES:
-        env |= recipe.instinct
     deployment = _deployment(described, flags, machine) if described and deepep else None
     if deployment is not None:
         env |= preflight.variables(deployment, environment)

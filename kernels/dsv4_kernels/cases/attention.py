@@ -70,7 +70,7 @@ def index_query(scene: Scene, heads: int) -> Call:
     return Call((q, weights, scene.positions, scene.angles), observe)
 
 
-def index_logits(scene: Scene, heads: int, limit: int = 0) -> Call:
+def index_logits(scene: Scene, heads: int, limit: int = 0, shared: bool | None = None) -> Call:
     """`limit` is the width that a graph would ask for, if that is more than the batch needs."""
     query = index_query_reference(*index_query(scene, heads).args)
     keys, spans = scene.compressed(4, INDEX_HEAD.value), scene.batch.spans
@@ -80,7 +80,8 @@ def index_logits(scene: Scene, heads: int, limit: int = 0) -> Call:
         seen = torch.arange(width, device=spans.device) < spans[:, END.value, None] // 4
         return {"logits": Observed(torch.where(seen, logits[:, :width], 0), FP8_SUMS)}
 
-    shared = scene.batch.runs[0].request is not None if scene.tokens else False
+    if shared is None:
+        shared = scene.tokens > 0 and scene.batch.runs[0].request is not None
     return Call((query, keys, spans, max(width, limit), shared), observe)
 
 

@@ -1,5 +1,7 @@
 """Calls of the ops that need no cache."""
 
+from typing import NamedTuple
+
 import torch
 
 from dsv4_kernels import quant
@@ -13,6 +15,16 @@ from dsv4_kernels.routing import Gate
 
 LIMIT = 10.0
 PICKS = 6
+
+
+class Picks(NamedTuple):
+    """The form of the ids that name a token's experts."""
+
+    each: int = PICKS
+    dtype: torch.dtype = torch.int32
+
+
+_USUAL = Picks()
 
 
 def weight(draw: Draw, kind: str, *shape: int) -> Weight:
@@ -79,7 +91,13 @@ def mhc_post(draw: Draw, tokens: int, width: int) -> Call:
 
 
 def mhc_step(
-    draw: Draw, tokens: int, width: int, first: bool = False, head: bool = False, norm: bool = True
+    draw: Draw,
+    tokens: int,
+    width: int,
+    first: bool = False,
+    head: bool = False,
+    norm: bool = True,
+    iterations: int = 20,
 ) -> Call:
     y, residual = _residual(draw, tokens, width)
     # On a coarse grid the mixing is exact, so both sides project the very same streams.
@@ -87,7 +105,7 @@ def mhc_step(
     outputs = 4 if head else 24
     weights = MhcWeights(
         draw.floats(outputs, 4 * width) / (2 * width**0.5), draw.floats(1 if head else 3) / 4 + 1,
-        draw.floats(outputs), draw.normal(width) if norm else None, EPS, EPS, 20,
+        draw.floats(outputs), draw.normal(width) if norm else None, EPS, EPS, iterations,
     )  # fmt: skip
 
     def observe(result: tuple[torch.Tensor, Residual]) -> dict[str, Observed]:
@@ -125,14 +143,14 @@ def bank(draw: Draw, kind: str, size: int, width: int, inner: int, first: int = 
     return Experts(gate_up, weight(draw, kind, size, width, inner), LIMIT, first)
 
 
-def _ids(draw: Draw, tokens: int, size: int, first: int) -> torch.Tensor:
+def _ids(draw: Draw, tokens: int, size: int, first: int, picks: Picks) -> torch.Tensor:
     """Distinct experts for each token. On a later rank, some are foreign or -1."""
     among = size + 2 * first
     scores = draw.floats(tokens, among)
     # The first tokens cover every expert that they can, which fixes the weights read.
-    covering = torch.arange(min(among, tokens * PICKS), device=draw.device)
-    scores[covering // PICKS, draw.shuffled(among)[covering]] = torch.inf
-    ids = scores.topk(min(PICKS, among)).indices.int()
+    covering = torch.arange(min(among, tokens * picks.each), device=draw.device)
+    scores[covering // picks.each, draw.shuffled(among)[covering]] = torch.inf
+    ids = scores.topk(min(picks.each, among)).indices.to(picks.dtype)
     return ids - 1 if first else ids
 
 
@@ -146,13 +164,19 @@ def experts(
     first: int = 0,
     gain: float = 1,
     far: bool = False,
+    picks: Picks = _USUAL,
+    ranks: int = 1,
 ) -> Call:
-    ids = _ids(draw, tokens, size, first)
+    ids = _ids(draw, tokens, size, first, picks)
     here = (ids >= first) & (ids < first + size)
     x = draw.normal(tokens, width) * gain
     x[~here.any(1)] = torch.nan
     return Call(
-        (draw.spaced(x, far), ids, bank(draw, kind, size, width, inner, first)),
+        (
+            draw.spaced(x, far),
+            ids,
+            bank(draw, kind, size, width, inner, first)._replace(ranks=ranks),
+        ),
         lambda answers: {"answers": Observed(answers[here], BF16)},
     )
 
@@ -166,6 +190,7 @@ def batched_experts(
     inner: int,
     dispatch: tuple[torch.dtype, float] | None = None,
     gain: float = 1,
+    typical: int | None = None,
 ) -> Call:
     """`dispatch` is the FP8 type of the arriving rows, and the value that their peaks map to."""
     rows, scales = draw.normal(sum(counts), width) * gain, None
@@ -181,17 +206,26 @@ def batched_experts(
     x = rows.new_empty(len(counts), capacity, width)
     x.view(torch.uint8).fill_(0xFF)[arrived] = rows.view(torch.uint8)
     out = torch.zeros(x.shape, dtype=torch.bfloat16, device=draw.device)
-    inbox = Inbox(x, scales, received, capacity * PICKS, -(-sum(counts) // len(counts)))
+    most = max(capacity * PICKS, sum(counts))
+    inbox = Inbox(x, scales, received, most, typical or -(-sum(counts) // len(counts)))
     return Call(
         (inbox, bank(draw, kind, len(counts), width, inner), out),
         lambda _: {"answers": Observed(out[arrived], BF16)},
     )
 
 
-def combine(draw: Draw, tokens: int, width: int, first: int = 0, shared: bool = True) -> Call:
-    ids = _ids(draw, tokens, 8, first)
+def combine(
+    draw: Draw,
+    tokens: int,
+    width: int,
+    first: int = 0,
+    shared: bool = True,
+    picks: Picks = _USUAL,
+    size: int = 8,
+) -> Call:
+    ids = _ids(draw, tokens, size, first, picks)
     answers = draw.normal(*ids.shape, width)
-    answers[(ids < first) | (ids >= first + 8)] = torch.nan
+    answers[(ids < first) | (ids >= first + size)] = torch.nan
     extra = draw.normal(tokens, width) if shared else None
-    rank = bank(draw, "bf16", 8, 128, 128, first)
+    rank = bank(draw, "bf16", size, 128, 128, first)
     return _result(BF16, answers, draw.floats(*ids.shape), ids, rank, extra)

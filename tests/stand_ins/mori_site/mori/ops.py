@@ -1,0 +1,80 @@
+"""A token reaches each rank that holds one of its experts once. Ids of -1 go nowhere.
+
+Dispatch returns whole buffers. Past the count they hold NaN rows that name a real expert.
+"""
+
+import dataclasses
+import enum
+
+import torch
+import torch.distributed as dist
+
+from mori import shmem
+from rocm_on_cpu import hip
+
+
+class EpDispatchCombineKernelType(enum.Enum):
+    IntraNode, InterNodeV1, InterNodeV1LL = range(3)
+
+
+@dataclasses.dataclass
+class EpDispatchCombineConfig:
+    data_type: torch.dtype
+    rank: int
+    world_size: int
+    hidden_dim: int
+    scale_dim: int
+    scale_type_size: int
+    max_token_type_size: int
+    max_num_inp_token_per_rank: int
+    num_experts_per_rank: int
+    num_experts_per_token: int
+    warp_num_per_block: int
+    block_num: int
+    kernel_type: EpDispatchCombineKernelType
+    rdma_block_num: int
+    gpu_per_node: int
+
+
+def _from_everyone(mine):
+    everyone = [None] * shmem.GROUP.size()
+    dist.all_gather_object(everyone, mine, shmem.GROUP)
+    return everyone
+
+
+class EpDispatchCombineOp:
+    def __init__(self, config):
+        assert shmem.GROUP is not None and config.world_size == shmem.GROUP.size()
+        assert config.kernel_type is EpDispatchCombineKernelType.IntraNode
+        self.config = config
+        capacity = config.world_size * config.max_num_inp_token_per_rank
+        self._rows = torch.empty(capacity, config.hidden_dim, dtype=config.data_type)
+        self._weights = torch.empty(capacity, config.num_experts_per_token, dtype=torch.float32)
+        self._ids = torch.empty(self._weights.shape, dtype=torch.int32)
+
+    @hip.kernel
+    def dispatch(self, rows, weights, scales, ids):
+        config = self.config
+        assert scales is None and rows.dtype == config.data_type and ids.dtype == torch.int32
+        assert len(rows) <= config.max_num_inp_token_per_rank and rows.is_contiguous()
+        self._rows.fill_(torch.nan), self._weights.fill_(1)
+        self._ids.fill_(config.rank * config.num_experts_per_rank)
+        self._sources, count = [], 0
+        for sent in _from_everyone((rows.clone(), weights.clone(), ids.clone())):
+            mine = (sent[2] // config.num_experts_per_rank == config.rank).any(1).nonzero()[:, 0]
+            for buffer, values in zip((self._rows, self._weights, self._ids), sent, strict=True):
+                buffer[count : count + len(mine)] = values[mine]
+            self._sources.append(mine)
+            count += len(mine)
+        return self._rows, self._weights, None, self._ids, ids.new_tensor([count])
+
+    @hip.kernel
+    def combine(self, answers, weights, ids):
+        assert weights is None and answers.dtype == torch.bfloat16 and answers.is_contiguous()
+        counts = [len(tokens) for tokens in self._sources]
+        parts = [part.clone() for part in answers[: sum(counts)].split(counts)]
+        total = torch.zeros(self.config.max_num_inp_token_per_rank, self.config.hidden_dim).float()
+        for theirs in _from_everyone(list(zip(self._sources, parts, strict=True))):
+            tokens, part = theirs[self.config.rank]
+            total.index_add_(0, tokens, part.float())
+        return total.bfloat16(), None
