@@ -3,19 +3,27 @@ BIN := .venv/bin
 UV := $(or $(shell command -v uv),.uv/bin/uv)
 # Two engines fill two cores. On a GPU, more workers compile faster.
 JOBS ?= 2
+ARCH ?= gfx942
 
 # Every engine start imports vLLM, which takes twice as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint check-install
+.PHONY: setup demo emulate test test-amd lint check-install check-image-versions
 
 setup: .venv/installed
 
 demo: setup
 	$(BIN)/dsv4-rocm demo
 
+emulate: setup
+	$(BIN)/python tools/emulate.py $(ARCH) emulator/demo.py
+
 test: setup
-	$(BIN)/pytest -n $(JOBS) $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --ignore tests/amd $(ARGS)
+
+# Kernels and engines as AMD assembly, in the emulator.
+test-amd: setup
+	$(BIN)/pytest -n $(JOBS) tests/amd $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -25,6 +33,10 @@ lint: setup
 # A clean environment outside the checkout gets the wheel, or SOURCE if that is set.
 check-install: setup
 	UV=$(abspath $(UV)) PYTHON=$(PYTHON) tools/check_install.sh $(SOURCE)
+
+# The plugin's tests on the Python and PyTorch of vLLM's ROCm image.
+check-image-versions: setup
+	UV=$(abspath $(UV)) tools/check_image_versions.sh
 
 .uv/bin/uv:
 	$(PYTHON) -m venv .uv

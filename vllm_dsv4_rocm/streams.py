@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager
 import torch
 
 _COUNT = 3
-_REPLAYS = 15
+_FEWEST_READINGS, _MOST_READINGS = 3, 15
+_STEADY = 1.005
 
 
 class Fork:
@@ -84,11 +85,19 @@ class Streams:
             self._overlap[tokens] = bool(overlap)
             with torch.cuda.graph(graph, stream=self._race_stream):
                 step()
-        # Taking turns gives both the same clocks.
-        times = [[_replay_time(graph) for graph in graphs] for _ in range(_REPLAYS)]
-        serial, overlapped = map(statistics.median, zip(*times, strict=True))
+        times: list[list[float]] = [[], []]
+        while not all(map(_settled, times)):
+            # Taking turns gives both the same clocks.
+            for readings, graph in zip(times, graphs, strict=True):
+                readings.append(_replay_time(graph))
+        serial, overlapped = map(statistics.median, times)
         self._overlap[tokens] = overlapped < serial
         return serial, overlapped
+
+
+def _settled(readings: list[float]) -> bool:
+    steady = len(readings) >= _FEWEST_READINGS and max(readings) <= _STEADY * min(readings)
+    return steady or len(readings) >= _MOST_READINGS
 
 
 def _replay_time(graph: torch.cuda.CUDAGraph) -> float:

@@ -4,6 +4,7 @@ Work in a capture runs at once and is also recorded. A replay runs the record ag
 tensors, so whatever Python decided during the capture stays decided, as in a real graph.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -19,6 +20,9 @@ _BLAS_OPS = {"mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "einsum", "_sc
 _BLAS_HANDLE = "the hipBLASLt handle and workspace"
 _numbers = itertools.count()
 _used: set[Hashable] = set()
+
+REPLAYS: collections.Counter[str] = collections.Counter()
+"""How many "serial" graphs have been replayed, and how many "overlapped" ones."""
 
 
 class CaptureError(RuntimeError):
@@ -122,6 +126,7 @@ class Graph:
         self.nodes.append(node)
 
     def replay(self) -> None:
+        REPLAYS["overlapped" if self.forks else "serial"] += 1
         with _disable_current_modes(), torch.inference_mode(), _inside_kernel():
             for node in self.nodes:
                 node()

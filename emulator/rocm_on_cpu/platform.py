@@ -8,6 +8,8 @@ from vllm.platforms.rocm import RocmPlatform
 
 import rocm_on_cpu
 
+_TOKENS, _REQUESTS = 128, 4
+
 
 class RocmOnCpu(RocmPlatform):
     device_name = device_type = "cpu"
@@ -26,6 +28,16 @@ class RocmOnCpu(RocmPlatform):
     def import_kernels(cls) -> None:
         """The installed extension is CUDA's."""
         importlib.import_module("rocm_on_cpu.compiled_ops")
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        """vLLM's default batches, which it runs several times at start-up, would take hours."""
+        from vllm.engine.arg_utils import EngineArgs
+        from vllm.usage.usage_lib import UsageContext
+
+        super().pre_register_and_update(parser)
+        defaults = [dict.fromkeys((None, *UsageContext), size) for size in (_TOKENS, _REQUESTS)]
+        EngineArgs.get_batch_defaults = classmethod(lambda *_: defaults)
 
     @classmethod
     def check_and_update_config(cls, config: Any) -> None:

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import torch
 
+import rocm_on_cpu
+
 ROOT = Path(__file__).parents[2]
-SHARED = ROOT.parent / "shared"
-"""Published configs and headers, which are not ours to commit. Tests skip without them."""
 TIMEOUT = 900
 DEFAULTS = {
     "max_model_len": 2048,
@@ -35,25 +35,28 @@ class EngineFailed(Exception):
 class Engine:
     """`scenario(llm, *args)`, started at once. `result()` waits for its value.
 
-    `before()` runs first, in the same process.
+    `before()` runs first, in the same process. `emulate` names an AMD GPU to run on.
     """
 
-    def __init__(self, scenario, folder, *args, env=None, before=None, **options):
+    def __init__(self, scenario, folder, *args, env=None, before=None, emulate=None, **options):
         self._scratch = tempfile.TemporaryDirectory()
         self._job, self._log = Path(self._scratch.name, "job"), Path(self._scratch.name, "log")
         job = (before, scenario, str(folder), args, DEFAULTS | options)
         self._job.write_bytes(pickle.dumps(job))
-        environment = {
+        environment = os.environ | {
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",
         }
+        environment |= env or {}
+        if emulate:
+            environment = rocm_on_cpu.environment(emulate, environment)
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", __name__, self._job],
-                env=os.environ | environment | (env or {}),
-                cwd=ROOT, stdout=log, stderr=subprocess.STDOUT, start_new_session=True,
+                env=environment, cwd=ROOT,
+                stdout=log, stderr=subprocess.STDOUT, start_new_session=True,
             )  # fmt: skip
 
     def result(self):

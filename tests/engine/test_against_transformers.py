@@ -63,15 +63,6 @@ def test_two_ranks(checkpoint, changes, options):
     assert_agrees(folder, in_engine(scores, folder, **options), REPLY)
 
 
-@pytest.mark.cpu
-def test_kernels_in_the_interpreter(checkpoint):
-    folder = checkpoint(
-        num_hidden_layers=2, compress_ratios=[4, 128], num_hash_layers=1, index_topk=16
-    )
-    results = in_engine(scores, folder, [prompt(126)], 4, env=every_flag("triton"))
-    assert_agrees(folder, results, 4)
-
-
 def test_decoding_across_the_lengths_at_which_the_indexer_starts(checkpoint):
     folder = checkpoint(num_hidden_layers=1, compress_ratios=[4], index_topk=512)
     results = in_engine(

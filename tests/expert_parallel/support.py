@@ -3,6 +3,5 @@ import os
 from tests.engine.harness import ROOT
 
 STAND_IN = ROOT / "tests/stand_ins/deepep"
-WITH_STAND_IN = {
-    "PYTHONPATH": os.pathsep.join(filter(None, (str(STAND_IN), os.environ.get("PYTHONPATH"))))
-}
+_PATHS = (str(STAND_IN), str(ROOT / "emulator"), os.environ.get("PYTHONPATH"))
+WITH_STAND_IN = {"PYTHONPATH": os.pathsep.join(filter(None, _PATHS))}

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm import forward_context
 from vllm.model_executor.layers.fused_moe import config as moe
 from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -35,23 +36,37 @@ def transport(version, op, monkeypatch):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_only_the_new_rows_of_its_buffer_reach_an_expert(version, device, monkeypatch):
-    draw, routed = Draw(device), []
+    draw, routed, heights = Draw(device), [], []
     bank = dense.bank(draw, "fp4", EXPERTS, WIDTH, INNER)
     experts, combine = (OPS[name].reference for name in ("experts", "combine"))
 
     def counted(x, ids, bank):
         routed.append(int((ids >= 0).any(1).sum()))
+        heights.append(len(x))
         return experts(x, ids, bank)
 
     runtime = SimpleNamespace(ops={"experts": counted, "combine": combine})
     monkeypatch.setattr(workspace, "_manager", workspace.WorkspaceManager(device))
     parallel = mock.Mock(use_mori_epv1_kernels=version == 1, dp_size=1)
-    config = mock.MagicMock(moe_parallel_config=parallel, in_dtype=torch.bfloat16)
+    config = mock.MagicMock(
+        moe_parallel_config=parallel,
+        in_dtype=torch.bfloat16,
+        dp_rank=0,
+        dp_size=1,
+        ep_size=1,
+        sp_size=1,
+    )
     kernel = modular_kernel.FusedMoEKernel(
         transport(version, Loopback(CAPACITY, WIDTH, dense.PICKS), monkeypatch),
         StandardExperts(runtime, lambda: bank, config, moe.FusedMoEQuantConfig.make()),
     )
-    for tokens in (9, 3):
+    # The last step's counts are stale: they do not cover the rows that it sends.
+    for tokens, counted_tokens in ((9, 9), (3, 3), (5, 3)):
+        kernel.fused_experts.sent_rows = tokens
+        if version == 1:
+            counts = SimpleNamespace(num_tokens_across_dp_cpu=torch.tensor([counted_tokens]))
+            step = mock.Mock(dp_metadata=counts)
+            monkeypatch.setattr(forward_context, "_forward_context", step)
         x, weights = draw.normal(tokens, WIDTH), draw.floats(tokens, dense.PICKS)
         ids = draw.floats(tokens, EXPERTS).topk(dense.PICKS).indices.int()
         y = kernel.apply(
@@ -59,4 +74,5 @@ def test_only_the_new_rows_of_its_buffer_reach_an_expert(version, device, monkey
             None, False,
         )  # fmt: skip
         assert y.equal(combine(experts(x, ids, bank), weights, ids, bank))
-    assert routed == [9, 3]
+    assert routed == [9, 3, 5]
+    assert version == 2 or heights == [9, 3, CAPACITY]

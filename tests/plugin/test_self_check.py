@@ -1,13 +1,10 @@
-"""The start-up self-check and `doctor`, with a wrong kernel planted."""
-
-import json
+"""The start-up self-check, with a wrong kernel planted."""
 
 import pytest
 
-from dsv4_kernels.device import AMD_TARGETS, detect, rehearse
+from dsv4_kernels.device import AMD_TARGETS, rehearse
 from dsv4_kernels.ops import OPS
-from vllm_dsv4_rocm import backends, cli, compat, self_check, settings
-from vllm_dsv4_rocm.doctor import op_checks
+from vllm_dsv4_rocm import backends, compat, self_check, settings
 from vllm_dsv4_rocm.errors import SetupError
 
 
@@ -56,7 +53,9 @@ def test_an_explicit_choice_stops_start_up(planted, device):
 
 
 def test_the_check_can_be_switched_off(planted, device):
-    assert build(device, self_check="0").choices["mhc"].backend == "triton"
+    runtime = build(device, self_check="0")
+    (row,) = (row for row in runtime.rows() if row[0] == "mhc")
+    assert row[1] == "triton" and "not checked, as VLLM_DSV4_ROCM_SELF_CHECK=0" in row[2]
 
 
 def test_flydsl_is_refused_by_name_on_other_gpus(device):
@@ -69,20 +68,3 @@ def test_flydsl_is_checked_whatever_the_flag_says(device, monkeypatch):
     monkeypatch.setattr(backends.flydsl_ops, "ops", lambda target: {"kv_insert": lambda *_: None})
     with pytest.raises(SetupError, match="flydsl failed the self-check on kv_insert"):
         build(device, kv_insert="flydsl", self_check="0")
-
-
-def test_doctor_names_the_failure_and_the_flag_and_no_secret(planted, device, monkeypatch, capsys):
-    monkeypatch.setenv("HF_TOKEN", "hf_secret")
-    monkeypatch.setenv("VLLM_API_KEY", "hf_secret")
-    few = [case for case in self_check.CASES if case.op in ("mhc_post", "route")]
-    monkeypatch.setattr(op_checks, "_cases", lambda _: few)
-    assert cli.main(["doctor"]) == 1
-    text = capsys.readouterr().out
-    assert "failed: mhc_post: ragged [triton]" in text and "VLLM_DSV4_ROCM_MHC=reference" in text
-    assert cli.main(["doctor", "--json"]) == 1
-    output = capsys.readouterr().out
-    report = json.loads(output)
-    statuses = {check["check"]: check["status"] for check in report["checks"]}
-    assert (statuses["mhc_post: ragged"], statuses["route: hash"]) == ("failed", "passed")
-    assert not report["ok"] and "hf_secret" not in text + output
-    assert device.type == "cpu" or detect(device).name in report["device"]

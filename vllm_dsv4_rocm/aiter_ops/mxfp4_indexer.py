@@ -53,11 +53,13 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
         """The keys, and the compressor's state."""
         return self.k_cache, self.compressor.state_cache
 
-    def _join(self, step: dict[str, Any]) -> None:
+    def _join(self, step: Step) -> None:
         """Add this layer's caches to a step of our warm-up, which describes only our own.
 
         The streams' race runs each step once before it captures it, so this is never timed.
         """
+        if step is None or self.k_cache.prefix in step:
+            return
         window = next(each for each in step.values() if isinstance(each, WindowMetadata))
         (run,) = window.batch.runs
         for cache in self.caches():
@@ -66,8 +68,7 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
     def write_keys(
         self, x: torch.Tensor, positions: torch.Tensor, rotary: nn.Module, _: Any, step: Step
     ) -> None:
-        if step is not None and self.k_cache.prefix not in step:
-            self._join(step)
+        self._join(step)
         self.compressor(self.compressor.fused_wkv_wgate(x), positions, rotary)
 
     def head_weights(self, x: torch.Tensor) -> torch.Tensor:
@@ -82,6 +83,7 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
 
     def choose(self, query: tuple[torch.Tensor, ...], _: Any, step: Step) -> torch.Tensor:
         values, scales, weights = query
+        self._join(step)
         # Of its first argument, the op reads only the length and the device.
         self.indexer_op(weights, (values, scales), None, weights)
         return self.topk_indices_buffer

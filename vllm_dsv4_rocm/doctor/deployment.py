@@ -26,7 +26,7 @@ class Deployment:
         """The model of a config.json with this `content`, tensor parallel over `ranks`."""
         flags, self._spec = settings.load(), parse(content)
         self._config = unstarted.engine_config(content, tensor_parallel_size=ranks)
-        memory = torch.cuda.get_device_properties(device).total_memory
+        memory = torch.cuda.get_device_properties(0).total_memory
         self.launches = unstarted.launches(self._config, flags, target, memory)
         choices = dict.fromkeys(flags.backends, Choice("triton", "beside what is being checked"))
         ops = {name: op.on(target) for name, op in OPS.items()}

@@ -68,15 +68,14 @@ class Rehearsal:
         return decodes + [Run(0, tokens, longest, 0)] * prefills
 
     def _attention(self, layer: DecoderLayer, x: torch.Tensor, positions: torch.Tensor) -> None:
-        runs = self._runs(len(x))
-        with self.step(runs[0]) as metadata:
+        with self.step(Run(0, len(x), 0)) as metadata:
             self.runtime.ops["fill_spans"](metadata.batch.spans, *metadata.span_inputs)
             q, index_query = layer.attn.prepare(x, positions)
-            out = torch.empty_like(q)
-            for run in runs:
-                metadata.batch = metadata.batch._replace(runs=(run,))
+        out = torch.empty_like(q)
+        for run in self._runs(len(x)):
+            with self.step(run):
                 layer.attn.attend(q, positions, out, *index_query)
-            layer.attn.output(out)
+        layer.attn.output(out)
 
     def play(self, tokens: int) -> None:
         x, positions, token_ids = self.inputs(tokens)
@@ -89,7 +88,7 @@ class Rehearsal:
             self._attention(layer, x, positions)
         for layer in {layer.ffn.gate.tid2eid is None: layer for layer in self.layers}.values():
             with self.step(Run(0, tokens, 0)):
-                for padding in (None, self._zeros(tokens, dtype=torch.bool)):
+                for padding in (None, self._zeros(tokens, dtype=torch.bool).fill_(True)):
                     layer.ffn.warm_up(x, token_ids, padding)
 
 

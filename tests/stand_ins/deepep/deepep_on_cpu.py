@@ -4,6 +4,10 @@ import dataclasses
 
 
 def install():
+    from vllm.platforms import current_platform
+
+    if current_platform.is_rocm():
+        return
     from vllm.distributed.device_communicators import all2all
     from vllm.model_executor.layers.fused_moe import all2all_utils
     from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_ht, deepep_ll

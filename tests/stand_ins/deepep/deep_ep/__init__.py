@@ -1,7 +1,7 @@
 """A stand-in for ROCm DeepEP over gloo. It is stricter than the real library, never kinder.
 
 It enforces the real limits, fills unused rows with NaN, shuffles arrivals, and withholds
-low-latency results until their hook has run.
+low-latency results until their hook has run. An emulated GPU can capture that mode in a graph.
 """
 
 import os
@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+
+from rocm_on_cpu import hip
 
 IS_STAND_IN = True
 _LOW_LATENCY_WIDTHS = (2048, 2560, 4096, 5120, 7168)
@@ -192,7 +194,9 @@ class Buffer:
         counts, senders = torch.full((local,), -1, dtype=torch.int32), []
         parcel = (x.clone(), topk_idx.clone())
 
+        @hip.kernel
         def receive():
+            senders.clear()
             parcels = self._exchange(parcel)
             for expert in range(local):
                 found = self._shuffled([
@@ -227,9 +231,11 @@ class Buffer:
         out = x.new_empty(len(topk_idx), x.shape[2]) if out is None else out
         _require(out.shape == (len(topk_idx), x.shape[2]), "shape of out")
         out.fill_(torch.nan)
-        parcel = [(found, x[expert, : len(found)].clone()) for expert, found in enumerate(senders)]
+        sent = x.clone()
 
+        @hip.kernel
         def receive():
+            parcel = [(found, sent[i, : len(found)].clone()) for i, found in enumerate(senders)]
             total = torch.zeros(out.shape)
             everyone = [answer for answers in self._exchange(parcel) for answer in answers]
             for expert, (found, rows) in enumerate(everyone):

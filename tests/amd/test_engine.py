@@ -1,0 +1,81 @@
+"""vLLM's engine under its ROCm platform, with every Triton launch run as AMD assembly.
+
+The self-check, warm-up, graphs and async scheduling are on. Whatever is used for the first time
+inside a capture ends the engine.
+"""
+
+import subprocess
+
+import pytest
+
+from tests.aiter.emulated import WITH_AITER
+from tests.amd.served import SHORT, assert_sound, grown, start
+from tests.engine.harness import ROOT, TIMEOUT
+
+pytestmark = pytest.mark.cpu
+
+AITER_ON_GFX942 = {"indexer", "mhc", "linear"}
+AITER_ON_GFX950 = AITER_ON_GFX942 | {"sparse_mla", "moe"}
+
+
+def replayed(outcome):
+    """How graphs were replayed while the first worker served."""
+    before, after = outcome[1][0]
+    return set(grown(before.replays, after.replays))
+
+
+def test_make_emulate():
+    done = subprocess.run(
+        ["make", "--silent", "emulate", "ARCH=gfx942"],
+        cwd=ROOT, text=True, capture_output=True, timeout=TIMEOUT,
+    )  # fmt: skip
+    log = done.stdout + done.stderr
+    assert done.returncode == 0, log[-8000:]
+    assert "RocmPlatform on an emulated gfx942" in log and "\nPASSED\n" in done.stdout
+    assert "Streams at batch 1: serial" in log
+
+
+def test_a_radeon_with_mtp(checkpoint):
+    folder = checkpoint("fp8", "mtp", **SHORT)
+    draft = {"method": "mtp", "num_speculative_tokens": 1}
+    outcome = start("gfx1201", folder, "1", speculative_config=draft).result()
+    assert_sound(folder, outcome)
+    assert "overlapped" in replayed(outcome)
+
+
+def test_dspark(checkpoint):
+    folder = checkpoint(draft="dspark", **SHORT)
+    outcome = start(
+        "gfx942", folder, "1", speculative_config={"method": "dspark", "num_speculative_tokens": 3},
+        compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [8]},
+    ).result()  # fmt: skip
+    assert_sound(folder, outcome)
+    assert "overlapped" in replayed(outcome)
+
+
+def test_tensor_parallel(checkpoint):
+    folder = checkpoint(**SHORT)
+    outcome = start("gfx950", folder, "0", tensor_parallel_size=2).result()
+    assert_sound(folder, outcome)
+    assert len(outcome[1]) == 2 and replayed(outcome) == {"serial"}
+
+
+@pytest.mark.parametrize("streams", ["auto", "1"])
+def test_aiter_experts_and_mxfp4_keys_on_gfx950(checkpoint, streams):
+    """Streams are off with AITER in the test of MoRI."""
+    folder = checkpoint(**SHORT | {"index_n_heads": 64, "index_topk": 64})
+    outcome = start("gfx950", folder, streams, env=WITH_AITER).result()
+    assert_sound(folder, outcome, AITER_ON_GFX950)
+    before, after = outcome[1][0]
+    assert after.rows["index keys"][0] == "mxfp4"
+    assert "cannot be checked" in after.rows["moe"][1]
+    calls = set(grown(before.aiter_calls, after.aiter_calls))
+    assert {"fused_moe", "paged_mxfp4_mqa_logits"} <= calls
+    assert ("overlapped" in replayed(outcome)) == (streams == "1")
+
+
+def test_aiter_on_gfx942(checkpoint):
+    folder = checkpoint(**SHORT)
+    outcome = start("gfx942", folder, "1", env=WITH_AITER).result()
+    assert_sound(folder, outcome, AITER_ON_GFX942)
+    assert "overlapped" in replayed(outcome)

@@ -1,0 +1,50 @@
+"""Two ranks on emulated GPUs, through vLLM's real DeepEP and MoRI classes and their stand-ins."""
+
+import os
+
+import pytest
+
+from tests.aiter.emulated import WITH_AITER
+from tests.amd.served import PROMPTS, SHORT, assert_sound, start
+from tests.amd.test_engine import AITER_ON_GFX942, replayed
+from tests.engine.harness import ROOT, results
+from tests.expert_parallel.support import WITH_STAND_IN
+from tools.data_parallel import free_port
+from vllm_dsv4_rocm.expert_parallel.preflight import HIGH_THROUGHPUT, LOW_LATENCY
+from vllm_dsv4_rocm.recipes import book
+
+pytestmark = pytest.mark.cpu
+
+
+def two_ranks(folder, backend, env):
+    env = env | {"VLLM_DP_SIZE": "2", "VLLM_DP_MASTER_PORT": str(free_port())}
+    engines = [
+        start(
+            "gfx942", folder, "0", [prompt], enable_expert_parallel=True, all2all_backend=backend,
+            env=env | {"VLLM_DP_RANK": str(rank), "VLLM_DP_RANK_LOCAL": str(rank)},
+        )
+        for rank, prompt in enumerate(PROMPTS)
+    ]  # fmt: skip
+    (first, workers), (second, others) = results(engines)
+    return first + second, workers + others
+
+
+def test_deepep_high_throughput(checkpoint):
+    folder = checkpoint(**SHORT)
+    assert_sound(folder, two_ranks(folder, HIGH_THROUGHPUT, WITH_STAND_IN))
+
+
+def test_deepep_low_latency_with_fp8_rows_under_graphs(checkpoint):
+    folder = checkpoint("fp8", **SHORT)
+    outcome = two_ranks(folder, LOW_LATENCY, WITH_STAND_IN)
+    assert_sound(folder, outcome)
+    assert replayed(outcome) and "_compact_kernel" in outcome[1][0][1].built
+
+
+def test_mori_starts_on_mi300x_from_its_recipe(checkpoint):
+    folder, recipe = checkpoint(**SHORT), book.load()["mori"]
+    paths = os.pathsep.join((str(ROOT / "tests/stand_ins/mori_site"), WITH_AITER["PYTHONPATH"]))
+    env = recipe.variables("gfx942") | {"PYTHONPATH": paths}
+    outcome = two_ranks(folder, recipe.flags["all2all-backend"], env)
+    assert_sound(folder, outcome, AITER_ON_GFX942)
+    assert replayed(outcome) == {"serial"}
