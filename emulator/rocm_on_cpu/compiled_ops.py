@@ -26,3 +26,13 @@ _LIBRARY.define(
     "int numRows, int stride0, int stride1, int topK) -> ()"
 )
 _LIBRARY.impl("top_k_per_row_decode", _top_k, "CompositeExplicitAutograd")
+
+# vLLM's fusion passes look these up as they are imported. Calling one is an error that names it.
+for _name in (
+    "dynamic_per_token_scaled_fp8_quant", "dynamic_scaled_fp8_quant", "fused_add_rms_norm",
+    "fused_add_rms_norm_static_fp8_quant", "fused_qk_norm_rope", "per_token_group_fp8_quant",
+    "rms_norm", "rms_norm_dynamic_per_token_quant", "rms_norm_per_block_quant",
+    "rms_norm_static_fp8_quant", "rotary_embedding", "silu_and_mul", "silu_and_mul_per_block_quant",
+    "silu_and_mul_quant", "static_scaled_fp8_quant",
+):  # fmt: skip
+    _LIBRARY.define(f"{_name}(Tensor x) -> ()")

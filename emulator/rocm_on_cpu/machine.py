@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +14,8 @@ from rocm_on_cpu import hip
 
 _HIP_VERSION = "7.15.0"
 """What PyTorch reports in vLLM's image."""
+_NVIDIA_ONLY = ("cutlass", "flashinfer", "humming", "nixl_ep", "quack", "tokenspeed_mla")
+"""vLLM's public wheel brings these, and its ROCm image does not."""
 
 LAUNCHES: collections.Counter[str] = collections.Counter()
 """How often each Triton kernel has run as assembly, in replays too."""
@@ -61,6 +64,7 @@ def _replace(owner: Any, **members: Any) -> None:
 @functools.cache
 def install() -> None:
     """Call this before vLLM is imported, since it keeps some of PyTorch's functions."""
+    sys.modules.update(dict.fromkeys(_NVIDIA_ONLY))  # type: ignore[arg-type]
     import torch._dynamo  # It reads the real classes and functions as it is imported.
 
     torch.version.hip, torch.version.cuda = _HIP_VERSION, None

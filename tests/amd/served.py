@@ -27,7 +27,7 @@ OPTIONS = {
     "gpu_memory_utilization": 0.9,
     "enforce_eager": False,
     "async_scheduling": True,
-    # As in the `tp` recipe. The first size is raced, and the second is also a mixed batch.
+    # The mode of the `tp` recipe.
     "compilation_config": {
         "cudagraph_mode": "FULL_AND_PIECEWISE",
         "cudagraph_capture_sizes": [2],

@@ -38,7 +38,9 @@ def test_make_emulate():
 def test_a_radeon_with_mtp(checkpoint):
     folder = checkpoint("fp8", "mtp", **SHORT)
     draft = {"method": "mtp", "num_speculative_tokens": 1}
-    outcome = start("gfx1201", folder, "1", speculative_config=draft).result()
+    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [4]}
+    engine = start("gfx1201", folder, "1", speculative_config=draft, compilation_config=graphs)
+    outcome = engine.result()
     assert_sound(folder, outcome)
     assert "overlapped" in replayed(outcome)
 
