@@ -14,8 +14,16 @@ from rocm_on_cpu import hip
 
 _HIP_VERSION = "7.15.0"
 """What PyTorch reports in vLLM's image."""
-_NVIDIA_ONLY = ("cutlass", "flashinfer", "humming", "nixl_ep", "quack", "tokenspeed_mla")
-"""vLLM's public wheel brings these, and its ROCm image does not."""
+_NVIDIA_ONLY = (
+    "cutlass",
+    "flashinfer",
+    "humming",
+    "nixl_ep",
+    "quack",
+    "tokenspeed_mla",
+    "vllm.cumem_allocator",
+)
+"""vLLM's public wheel brings these. Its ROCm image lacks them, or has other builds."""
 
 LAUNCHES: collections.Counter[str] = collections.Counter()
 """How often each Triton kernel has run as assembly, in replays too."""

@@ -29,9 +29,11 @@ def two_ranks(folder, backend, env):
     return first + second, workers + others
 
 
-def test_deepep_high_throughput(checkpoint):
+def test_deepep_high_throughput_stays_out_of_breakable_graphs(checkpoint):
     folder = checkpoint(**SHORT)
-    assert_sound(folder, two_ranks(folder, HIGH_THROUGHPUT, WITH_STAND_IN))
+    outcome = two_ranks(folder, HIGH_THROUGHPUT, WITH_STAND_IN)
+    assert_sound(folder, outcome)
+    assert not replayed(outcome)
 
 
 def test_deepep_low_latency_with_fp8_rows_under_graphs(checkpoint):

@@ -1,5 +1,6 @@
 """vLLM's own indexer for gfx950, whose MXFP4 cache only AITER can write and read."""
 
+import copy
 import functools
 from typing import Any
 
@@ -29,9 +30,11 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
 
     def __init__(self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, prefix: str) -> None:
         most = config.scheduler_config.max_num_batched_tokens
+        # vLLM later lowers the block size in its own, from which the warm-up would cut pages.
+        cache_config = copy.copy(config.cache_config)
         super().__init__(
             config, config.model_config.hf_config, spec.width, spec.q_rank,
-            linear.FixedMethod(lambda _: linear.method(spec, runtime)), config.cache_config,
+            linear.FixedMethod(lambda _: linear.method(spec, runtime)), cache_config,
             _picks(most, spec.index_topk, runtime.device), RATIO, prefix,
         )  # fmt: skip
         # These run on side streams, so they take our product. vLLM's may pick AITER's split-K,

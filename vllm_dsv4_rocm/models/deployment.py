@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -54,6 +54,16 @@ def _check_expert_parallel(config: VllmConfig, spec: ModelSpec, target: Target) 
     mori.check(config, spec)
 
 
+def _keep_high_throughput_out_of_graphs(config: VllmConfig) -> None:
+    """Its dispatch waits for the host. vLLM sees to this only with torch.compile switched on."""
+    graphs = config.compilation_config
+    uses_it = config.parallel_config.all2all_backend == preflight.HIGH_THROUGHPUT
+    if uses_it and graphs.cudagraph_mode != CUDAGraphMode.NONE:
+        compat.logger().info_once("High-throughput DeepEP cannot be captured, so graphs are off.")
+        graphs.cudagraph_mode, graphs.max_cudagraph_capture_size = CUDAGraphMode.NONE, 0
+        graphs.cudagraph_capture_sizes = []
+
+
 def _hardware() -> tuple[torch.device, Target]:
     """Where this worker's tensors live, and the GPU that its kernels are built for."""
     cpu = torch.device("cpu")
@@ -67,6 +77,7 @@ def _hardware() -> tuple[torch.device, Target]:
 def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
     flags, (device, target) = settings.load(), _hardware()
     _check_expert_parallel(config, spec, target)
+    _keep_high_throughput_out_of_graphs(config)
     ranks.require_same_flags(flags)
     started = time.monotonic()
     # vLLM builds models under other defaults.
