@@ -12,8 +12,6 @@ from pathlib import Path
 
 import torch
 
-import rocm_on_cpu
-
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 900
 DEFAULTS = {
@@ -51,6 +49,8 @@ class Engine:
         }
         environment |= env or {}
         if emulate:
+            import rocm_on_cpu  # An engine that runs this module may not find it.
+
             environment = rocm_on_cpu.environment(emulate, environment)
         with self._log.open("w") as log:
             self.process = subprocess.Popen(

@@ -1,5 +1,7 @@
 """The real engine against transformers, with prompts from which the indexer discards rows."""
 
+import functools
+
 import pytest
 
 from dsv4_kernels.ops import OPS, Op
@@ -78,7 +80,12 @@ RAN = set()
 
 def record_ops():
     def recording(name, function):
-        return lambda *args, **kwargs: (RAN.add(name), function(*args, **kwargs))[1]
+        @functools.wraps(function)
+        def recorded(*args, **kwargs):
+            RAN.add(name)
+            return function(*args, **kwargs)
+
+        return recorded
 
     for name, op in OPS.items():
         OPS[name] = Op(op.family, recording(name, op.reference), recording(name, op.triton))

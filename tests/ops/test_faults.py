@@ -153,3 +153,11 @@ def test_contiguous_rows_past_4_gib(op, ops, device):
     assert not differences(large.observe(result), expected)
     del args, result
     torch.cuda.empty_cache()
+
+
+def test_padding_gets_no_expert_and_no_weight(ops, device):
+    """MoRI's EPv2 sends a row whose ids are -1 to real experts."""
+    logits, gate, *_ = dense.route(Draw(device), 4, 16).args
+    padding = torch.tensor([False, True, False, True], device=device)
+    weights, ids = ops["route"](logits, gate, None, padding)
+    assert (ids[padding] == -1).all() and not weights[padding].any() and weights[~padding].all()

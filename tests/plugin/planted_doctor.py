@@ -7,6 +7,9 @@ import os
 import signal
 import sys
 
+import torch
+
+from dsv4_kernels.device import detect
 from dsv4_kernels.ops import OPS
 from vllm_dsv4_rocm import cli, self_check
 from vllm_dsv4_rocm.doctor import op_checks
@@ -21,14 +24,16 @@ def faulting(*args, target):
     os.kill(os.getpid(), signal.SIGABRT)
 
 
-def few_jobs(device, target, *_, jobs=op_checks.jobs):
+def few_jobs(name, **_):
+    device = torch.device(name)
     few = [case for case in self_check.CASES if case.op in ("rms_norm", "mhc_post", "route")]
-    return jobs(device, target, few)[1:]
+    _compiling, *checks = op_checks.jobs(device, detect(device), few)
+    return checks
 
 
 OPS["mhc_post"] = OPS["mhc_post"]._replace(triton=too_large)
 OPS["rms_norm"] = OPS["rms_norm"]._replace(triton=faulting)
-op_checks.jobs = few_jobs
+op_checks.on_this_machine = few_jobs
 
 if __name__ == "__main__":
     sys.exit(cli.main(["doctor", *sys.argv[1:]]))

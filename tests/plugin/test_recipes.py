@@ -84,7 +84,7 @@ def test_deepep_sizes_follow_the_config(pro, plan):
     assert plan(pro, "deepep-ht", *TWO_NODES)["env"]["ROCSHMEM_HEAP_SIZE"] == str(2 << 30)
 
 
-@pytest.mark.parametrize("recipe", ["deepep-ll", "deepep-ht"])
+@pytest.mark.parametrize("recipe", ["deepep-ll", "deepep-ht", "mori"])
 def test_two_nodes(recipe, pro, plan, parse):
     first = parse(plan(pro, recipe, *TWO_NODES))
     second = parse(plan(pro, recipe, *TWO_NODES, "--data-parallel-start-rank", "8"))

@@ -11,7 +11,7 @@ from vllm_dsv4_rocm.errors import one_line
 from vllm_dsv4_rocm.runtime import Choice, Runtime
 
 _CHECKS = {"moe": "experts_check", "indexer": "mxfp4_indexer_check"}
-_SMALL_LAYER = "checked in a small layer; the kernels tuned for the full one cannot be checked"
+_SMALL_LAYER = "aiter checked in a small layer, as the full one's kernels cannot be checked"
 
 
 def problem(family: str, config: VllmConfig, spec: ModelSpec, runtime: Runtime) -> str | None:
@@ -26,13 +26,14 @@ def problem(family: str, config: VllmConfig, spec: ModelSpec, runtime: Runtime) 
 
 
 def _experts(runtime: Runtime, why: str | None) -> Choice:
+    choice = runtime.choices["moe"]
     if why is None:
-        return runtime.choices["moe"]._replace(check=_SMALL_LAYER)
+        return choice._replace(check=f"{choice.check}; {_SMALL_LAYER}")
     if runtime.flags.backends["moe"] == "aiter":
         raise backends.refusal("moe", "aiter", why)
     compat.logger().warning("%s: %s", settings.variable("moe"), why)
     # AITER replaces no op of this family, so Triton's are in place and have been checked.
-    return runtime.choices["moe"]._replace(backend="triton", reason=why)
+    return choice._replace(backend="triton", reason=why)
 
 
 def _index_keys(why: str | None) -> Choice:
