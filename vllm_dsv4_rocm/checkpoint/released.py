@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm_dsv4_rocm.checkpoint import tiny
+from vllm_dsv4_rocm.checkpoint.spec import Format
 
 _COMMON = {
     "vocab_size": 129280,
@@ -43,7 +44,7 @@ def config(
     name: str,
     layers: int | None = None,
     draft: str | None = None,
-    kind: str = "fp4",
+    kind: Format = "fp4",
     **changes: Any,
 ) -> dict[str, Any]:
     """The config of "flash" or "pro", cut to its first `layers` if given."""

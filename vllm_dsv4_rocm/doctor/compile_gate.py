@@ -8,10 +8,16 @@ from dsv4_kernels import offline, recording
 from dsv4_kernels.device import AMD_TARGETS
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint import released
+from vllm_dsv4_rocm.checkpoint.spec import Format
 from vllm_dsv4_rocm.expert_parallel import preflight
 from vllm_dsv4_rocm.launches import unstarted
 
 _MEMORY = 192 << 30
+_MODELS: list[tuple[str, Format, str]] = [
+    ("flash", "fp4", "mtp"),
+    ("flash", "fp8", "mtp"),
+    ("pro", "fp4", "dspark"),
+]
 _DRAFT_TOKENS = {"mtp": 1, "dspark": 6}
 _TRANSPORTS = {preflight.HIGH_THROUGHPUT: 8192, preflight.LOW_LATENCY: 256}
 """Each with the batched tokens of its recipe."""
@@ -19,11 +25,7 @@ _TRANSPORTS = {preflight.HIGH_THROUGHPUT: 8192, preflight.LOW_LATENCY: 256}
 
 def _deployments(architecture: str) -> Iterator[VllmConfig]:
     """Flash, Flash-Base and Pro with their drafts, at TP1 and TP8, and at DP8 over DeepEP."""
-    for name, kind, draft in (
-        ("flash", "fp4", "mtp"),
-        ("flash", "fp8", "mtp"),
-        ("pro", "fp4", "dspark"),
-    ):
+    for name, kind, draft in _MODELS:
         content = released.config(name, draft=draft, kind=kind)
         layouts: list[dict[str, object]] = [{"tensor_parallel_size": ranks} for ranks in (1, 8)]
         if architecture in preflight.ARCHITECTURES:

@@ -1,5 +1,7 @@
 """The layers of the two drafts, with the ops that only a draft has."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from vllm.config import VllmConfig
@@ -48,7 +50,7 @@ class DSparkStages(nn.Module):
     def __init__(self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, prefix: str) -> None:
         super().__init__()
         self.spec, self.ops = spec, runtime.ops
-        self.layers = nn.ModuleList(
+        self.layers: Any = nn.ModuleList(
             DecoderLayer(config, spec, runtime, index, f"{prefix}.layers.{index}")
             for index in range(spec.layers, spec.layers + DSPARK_STAGES)
         )
