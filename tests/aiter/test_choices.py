@@ -55,8 +55,10 @@ def test_the_table_names_the_experts_that_will_serve():
 def test_doctor_turns_aiter_on_as_serve_does_unless_told_otherwise(monkeypatch):
     from vllm_dsv4_rocm.cli import doctor
 
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     for given, checked in (({}, "1"), ({"VLLM_ROCM_USE_AITER": "0"}, "0")):
-        monkeypatch.setattr(os, "environ", dict(given))
+        others = {name: value for name, value in os.environ.items() if "AITER" not in name}
+        monkeypatch.setattr(os, "environ", others | given)
         doctor._describe("cuda:0")
         assert os.environ["VLLM_ROCM_USE_AITER"] == checked
 
