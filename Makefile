@@ -28,6 +28,7 @@ test-amd: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 # A clean environment outside the checkout gets the wheel, or SOURCE if that is set.

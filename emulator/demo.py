@@ -10,8 +10,9 @@ from pathlib import Path
 
 import rocm_on_cpu
 from rocm_on_cpu import machine
-from vllm_dsv4_rocm.checkpoint import oracle, tiny
-from vllm_dsv4_rocm.scoring import score
+from vllm_dsv4_rocm.checkpoint import tiny
+from vllm_dsv4_rocm.toolkit.evaluation import oracle
+from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
 
 # Long enough to fill the window, compress rows at both ratios, and make the indexer choose.
 _PROMPT = "A plugin that serves DeepSeek-V4 on AMD GPUs should prove that it is right. " * 4

@@ -14,9 +14,16 @@ HAS_GPU = torch.cuda.is_available()
 # Triton reads these when it is first imported.
 os.environ.update(cpu.LOCAL_ENVIRONMENT if HAS_GPU else cpu.ENVIRONMENT | cpu.LOCAL_ENVIRONMENT)
 
-pytest.register_assert_rewrite("tests.engine.agreement")
+pytest.register_assert_rewrite("tests.agreement")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if not HAS_GPU:
+        from vllm_dsv4_rocm.compat import triton_interpreter
+
+        triton_interpreter.patch()
 
 
 def pytest_runtest_setup(item):

@@ -24,7 +24,7 @@ _EVERY_MODEL = {
         "type": "yarn", "factor": 16, "original_max_position_embeddings": 1 << 16,
         "beta_fast": 32, "beta_slow": 1,
     },
-    # Experts.
+    # ExpertWeights.
     "num_experts_per_tok": 6, "n_shared_experts": 1, "num_hash_layers": 3, "norm_topk_prob": True,
     "scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "hidden_act": "silu",
     "swiglu_limit": 10.0,

@@ -19,8 +19,8 @@ from pathlib import Path
 from vllm_dsv4_rocm import cpu
 from vllm_dsv4_rocm.checkpoint.spec import parse
 from vllm_dsv4_rocm.cli.support import positive, use_best_device
+from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.expert_parallel import preflight
 
 RANKS, TOKENS = 2, 256
 # The second rank finishes early, and must go on serving the first one's tokens.
@@ -34,12 +34,17 @@ def run_engine(folder: str, rank: int | None, env: dict, options: dict, result: 
     import torch
     from vllm import LLM
 
-    from vllm_dsv4_rocm.scoring import score
+    from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
 
     llm = LLM(
-        folder, max_model_len=2048, max_num_batched_tokens=TOKENS, max_num_seqs=8,
-        kv_cache_memory_bytes=1 << 28, enforce_eager=True, **options,
-    )  # fmt: skip
+        folder,
+        max_model_len=2048,
+        max_num_batched_tokens=TOKENS,
+        max_num_seqs=8,
+        kv_cache_memory_bytes=1 << 28,
+        enforce_eager=True,
+        **options,
+    )
     scored = score(llm, PROMPTS if rank is None else [PROMPTS[rank]], 4)
     torch.save([one.logprobs[:-4] for one in scored], result)
 
@@ -73,11 +78,19 @@ def compare(args: argparse.Namespace, scratch: Path) -> float:
 
     from vllm_dsv4_rocm.checkpoint import tiny
 
-    folder, config, tensor_ranks = scratch / "model", tiny.config(), args.tensor_parallel_size
+    folder, config, tp_size = scratch / "model", tiny.config(), args.tensor_parallel_size
     tiny.write(folder, config)
-    # Only the sizes are wanted here. Each engine runs the preflight on its own GPU.
-    plan = preflight.Deployment(parse(config), args.backend, True, RANKS, tensor_ranks, TOKENS, "")
-    shared = {"HSA_NO_SCRATCH_RECLAIM": "1", **preflight.variables(plan, os.environ)}
+    # Only the sizes are wanted here. Each engine checks the limits on its own GPU.
+    plan = deepep.Deployment(
+        spec=parse(config),
+        backend=args.backend,
+        expert_parallel=True,
+        dp_size=RANKS,
+        tp_size=tp_size,
+        max_num_batched_tokens=TOKENS,
+        architecture="",
+    )
+    shared = {"HSA_NO_SCRATCH_RECLAIM": "1", **deepep.variables(plan, os.environ)}
     shared = {name: os.environ.get(name, value) for name, value in shared.items()} | {
         "VLLM_DP_SIZE": str(RANKS),
         "VLLM_DP_MASTER_IP": "127.0.0.1",
@@ -86,7 +99,7 @@ def compare(args: argparse.Namespace, scratch: Path) -> float:
     options = {
         "enable_expert_parallel": True,
         "all2all_backend": args.backend,
-        "tensor_parallel_size": tensor_ranks,
+        "tensor_parallel_size": tp_size,
     }
     jobs = []
     for rank in range(RANKS):
@@ -101,7 +114,7 @@ def compare(args: argparse.Namespace, scratch: Path) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    backends = (preflight.HIGH_THROUGHPUT, preflight.LOW_LATENCY, "allgather_reducescatter", "mori")
+    backends = (deepep.HIGH_THROUGHPUT, deepep.LOW_LATENCY, "allgather_reducescatter", "mori")
     parser.add_argument("--backend", choices=backends, default=backends[0])
     parser.add_argument("--tensor-parallel-size", type=int, choices=(1, 2), default=1)
     parser.add_argument("--timeout", type=positive, default=900, help="in seconds (900)")
@@ -109,7 +122,7 @@ def main() -> int:
     try:
         use_best_device()
         os.environ.update(cpu.LOCAL_ENVIRONMENT, HF_HUB_OFFLINE="1")
-        preflight.check_library(args.backend)
+        deepep.check_library(args.backend)
         with tempfile.TemporaryDirectory() as scratch:
             difference = compare(args, Path(scratch))
     except SetupError as error:

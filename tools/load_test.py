@@ -70,9 +70,13 @@ def _serve(llm: Any, prompts: list[list[int]], reply: int, report: Report) -> li
         while waiting and len(live) < 2 * engine.vllm_config.scheduler_config.max_num_seqs:
             index, prompt = waiting.pop()
             params = SamplingParams(
-                max_tokens=source.randint(reply // 4 + 2, reply), temperature=index % 2, seed=index,
-                logprobs=0, ignore_eos=True, detokenize=False,
-            )  # fmt: skip
+                max_tokens=source.randint(reply // 4 + 2, reply),
+                temperature=index % 2,
+                seed=index,
+                logprobs=0,
+                ignore_eos=True,
+                detokenize=False,
+            )
             engine.add_request(str(index), {"prompt_token_ids": prompt}, params)
             live.add(str(index))
         outputs = engine.step()
@@ -116,7 +120,7 @@ def run(llm: Any, requests: int, longest: int, reply: int) -> Report:
     """`llm` must run in this process."""
     import torch
 
-    from vllm_dsv4_rocm.scoring import score
+    from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
 
     report, source = Report(), random.Random(0)
     _watch(llm, report)
@@ -165,10 +169,15 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         tiny.write(Path(folder), config, device=device)
         llm = LLM(
-            folder, skip_tokenizer_init=True, max_model_len=6400, max_num_seqs=64,
-            max_num_batched_tokens=1024, num_gpu_blocks_override=args.blocks,
-            kv_cache_memory_bytes=1 << 30, gpu_memory_utilization=0.1,
-        )  # fmt: skip
+            folder,
+            skip_tokenizer_init=True,
+            max_model_len=6400,
+            max_num_seqs=64,
+            max_num_batched_tokens=1024,
+            num_gpu_blocks_override=args.blocks,
+            kv_cache_memory_bytes=1 << 30,
+            gpu_memory_utilization=0.1,
+        )
         report = run(llm, max(args.requests, 8), 6000, 96)
     problems = report.problems(tolerance)
     print(report, *(f"FAILED: {problem}" for problem in problems), sep="\n")

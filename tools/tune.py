@@ -1,4 +1,4 @@
-"""Time candidate tiles on this GPU, to fill in a table of `dsv4_kernels.tiles`.
+"""Time candidate tiles on this GPU, to fill in a table of `dsv4_kernels.tile_tables`.
 
     python tools/tune.py [KERNEL ...] [--json FILE]
 
@@ -18,47 +18,78 @@ from pathlib import Path
 import torch
 
 from dsv4_kernels import tiles
-from dsv4_kernels.cases import Draw
+from dsv4_kernels.cases import Rng
 from dsv4_kernels.cases.case import differences
-from dsv4_kernels.device import Target, detect
-from dsv4_kernels.ops import OPS
-from vllm_dsv4_rocm.bench import measure, timing
-from vllm_dsv4_rocm.bench import workloads as w
+from dsv4_kernels.device import detect
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.registry import OPS, triton_ops
+from dsv4_kernels.tiles import (
+    AttentionTile,
+    DecodeTile,
+    ExpertTile,
+    LinearTile,
+    LogitsTile,
+    MhcTile,
+)
+from vllm_dsv4_rocm.toolkit.bench import measure, timing
+from vllm_dsv4_rocm.toolkit.bench import workloads as w
 
 GPU = torch.device("cuda", 0)
 
 
-def grid(make, *axes) -> list[tiles.Tile]:
-    return list(itertools.starmap(make, itertools.product(*axes)))
+Candidate = tiles.Tile | None
 
 
-def linears(tokens: int) -> list[tiles.Tile]:
+def grid(kind: type[tiles.Tile], **axes: int | tuple[int, ...]) -> list[Candidate]:
+    """Every combination of the axes."""
+    choices = [values if isinstance(values, tuple) else (values,) for values in axes.values()]
+    return [kind(**dict(zip(axes, values, strict=True))) for values in itertools.product(*choices)]
+
+
+def linears(tokens: int) -> list[Candidate]:
     if tokens <= 16:
-        thin = grid(tiles.linear, (16, 32), (8, 16), (4,), (4,), (3, 5))
-        return thin + grid(tiles.linear, (64,), (16,), (1,), (4,), (4, 6))
-    broad = grid(tiles.linear, (64,), (32, 64), (1,), (4,), (3, 4), (1, 2, 4, 8))
-    return [tiles.linear(32, 16, 4, 4, 3), *broad, tiles.linear(128, 128, 1, 8, 4), tiles.BLAS]
+        thin = grid(
+            LinearTile, block_n=(16, 32), block_m=(8, 16), warp_split_k=4, num_stages=(3, 5)
+        )
+        return thin + grid(LinearTile, block_n=64, block_m=16, num_stages=(4, 6))
+    return [
+        LinearTile(block_n=32, block_m=16, warp_split_k=4, num_stages=3),
+        *grid(LinearTile, block_n=64, block_m=(32, 64), num_stages=(3, 4), split_k=(1, 2, 4, 8)),
+        LinearTile(block_n=128, block_m=128, num_warps=8, num_stages=4),
+        tiles.BLAS,
+    ]
 
 
-def experts(rows: int, depths: tuple[int, ...]) -> list[tiles.Tile]:
+def experts(rows: int, block_k: int) -> list[Candidate]:
     if rows <= 16:
-        tokens = (8, 16) if rows <= 4 else (16, 32)
-        small = grid(tiles.experts, (16,), tokens, depths, (1,), (3, 4))
-        small += grid(tiles.experts, (32,), tokens, depths, (2,), (3, 4))
-        return small + grid(tiles.experts, (64,), tokens, depths, (4,), (3,))
-    middle = grid(tiles.experts, (64, 128), (32, 64, 128), depths[:1], (4,), (3,))
-    return middle + grid(tiles.experts, (128, 256), (64, 128), (128,), (8,), (3,))
+        small = functools.partial(
+            grid, ExpertTile, block_m=(8, 16) if rows <= 4 else (16, 32), block_k=block_k
+        )
+        return [
+            *small(block_n=16, num_warps=1, num_stages=(3, 4)),
+            *small(block_n=32, num_warps=2, num_stages=(3, 4)),
+            *small(block_n=64, num_warps=4, num_stages=3),
+        ]
+    large = functools.partial(grid, ExpertTile, num_stages=3)
+    return [
+        *large(block_n=(64, 128), block_m=(32, 64, 128), block_k=block_k),
+        *large(block_n=(128, 256), block_m=(64, 128), block_k=128, num_warps=8),
+    ]
 
 
-def attentions(heads: int) -> list[tiles.Tile]:
+def attentions(
+    heads: int, kind: type[tiles.Tile] = AttentionTile, **more: tuple[int, ...]
+) -> list[Candidate]:
+    some = functools.partial(grid, kind, block_n=(32, 64), **more)
     if heads == 16:
-        return grid(tiles.attention, (16,), (32, 64), (4, 8), (2, 3))
-    some = grid(tiles.attention, (16, 32), (32, 64), (4,), (2,))
-    return some + grid(tiles.attention, (64,), (32, 64), (8,), (1, 2, 3))
+        return some(block_h=16, num_warps=(4, 8), num_stages=(2, 3))
+    return some(block_h=(16, 32), num_stages=2) + some(
+        block_h=64, num_warps=8, num_stages=(1, 2, 3)
+    )
 
 
-def pageds(heads: int) -> list[tiles.Tile]:
-    return [tile | {"resident": count} for tile in attentions(heads) for count in (1, 2, 4)]
+def decodes(heads: int) -> list[Candidate]:
+    return attentions(heads, DecodeTile, programs_per_cu=(1, 2, 4))
 
 
 _LINEAR_SHAPES = {
@@ -69,8 +100,8 @@ _LINEAR_SHAPES = {
     "linear_wide": [(8192, 4096, "fp8"), (8192, 1024, "fp8")],
     "linear_widest": [(32768, 1024, "fp8"), (16384, 4096, "fp8")],
 }
-_LOGITS = ((64, 128), (4,), (3, 5, 7, 9))
-PLAN: list[tuple[str, w.Workload, list[tiles.Tile]]] = [
+_DECODE_LOGITS = grid(LogitsTile, block_m=1, block_n=(64, 128), num_stages=(3, 5, 7, 9))
+PLAN: list[tuple[str, w.Workload, list[Candidate]]] = [
     *(
         (kernel, w.linear(tokens, *shape), linears(tokens))
         for kernel, shapes in _LINEAR_SHAPES.items()
@@ -78,56 +109,73 @@ PLAN: list[tuple[str, w.Workload, list[tiles.Tile]]] = [
         for tokens in (8, 32, 64, 128)
     ),
     *(
-        (kernel, w.experts(tokens, kind), experts(tokens * 6 // 32, depths))
-        for kernel, kind, depths in (("experts_fp4", "fp4", (256,)), ("experts", "fp8", (128,)))
+        (kernel, w.experts(tokens, kind), experts(tokens * 6 // 32, block_k))
+        for kernel, kind, block_k in (("experts_fp4", "fp4", 256), ("experts", "fp8", 128))
         for tokens in (1, 8, 64, 160, 512)
     ),
-    *(("paged_few_heads", w.sparse_decode(t, 16), pageds(16)) for t in (1, 8, 64, 448)),
-    *(("paged_many_heads", w.sparse_decode(t, 64, 512), pageds(64)) for t in (1, 8, 64)),
-    *(("paged_many_heads", w.sparse_decode(t, 128), pageds(128)) for t in (8, 64)),
+    *(("paged_few_heads", w.sparse_decode(t, 16), decodes(16)) for t in (1, 8, 64, 448)),
+    *(("paged_many_heads", w.sparse_decode(t, 64, 512), decodes(64)) for t in (1, 8, 64)),
+    *(("paged_many_heads", w.sparse_decode(t, 128), decodes(128)) for t in (8, 64)),
     *(("gathered_attention", w.sparse_prefill(4096, h), attentions(h)) for h in (16, 128)),
     *(
-        ("decode_logits", w.decode_indexer(*shape, False), grid(tiles.logits, (1,), *_LOGITS))
+        ("decode_logits", w.decode_indexer(*shape, False), _DECODE_LOGITS)
         for shape in ((1, 8192), (1, 262144), (64, 8192), (64, 32768))
     ),
     (
         "prefill_logits",
         w.prefill_logits(2048, 8192),
-        grid(tiles.logits, (2, 4), (64, 128), (4, 8), (3, 5)),
+        grid(LogitsTile, block_m=(2, 4), block_n=(64, 128), num_warps=(4, 8), num_stages=(3, 5)),
     ),
     *(
-        ("top_k", w.top_k(*shape), [{"num_warps": warps} for warps in (4, 8, 16, 32)])
+        ("top_k", w.top_k(*shape), grid(tiles.Tile, num_warps=(4, 8, 16, 32)))
         for shape in ((1, 2052), (1, 8192), (8, 32768), (1, 262144), (4096, 2048), (2048, 8192))
     ),
     *(
-        ("mhc", w.mhc(tokens), grid(tiles.mhc, (16, 32), (32, 64), (2, 4), stages))
+        (
+            "mhc",
+            w.mhc(tokens),
+            grid(MhcTile, block_m=(16, 32), block_k=(32, 64), num_warps=(2, 4), num_stages=stages),
+        )
         for tokens, stages in ((1, (1,)), (64, (1, 2)), (4096, (2, 3)))
     ),
 ]
 
 
-def using(kernel: str, tile: tiles.Tile) -> Target:
-    target = detect(GPU)
-    return dataclasses.replace(target, tiles=target.tiles | {kernel: {tiles.ANY: tile}})
+_LABELS = {
+    LinearTile: "block_n block_m warp_split_k num_stages split_k num_warps num_stages",
+    ExpertTile: "block_n block_m block_k num_stages num_warps num_stages",
+    AttentionTile: "block_h block_n num_warps num_stages",
+    DecodeTile: "block_h block_n num_warps num_stages programs_per_cu",
+    LogitsTile: "block_m block_n num_stages num_warps num_stages",
+    MhcTile: "block_m block_k num_warps num_stages",
+    tiles.Tile: "num_warps",
+}
+"""The fields that name a tile in the output. These names are the keys of the JSON."""
+
+
+def using(kernel: str, tile: Candidate) -> Gpu:
+    gpu = detect(GPU)
+    tables = dataclasses.replace(gpu.tiles, **{kernel: {tiles.ANY: tile}})
+    return dataclasses.replace(gpu, tiles=tables)
 
 
 @functools.lru_cache(1)
 def _call(index: int):
     torch.cuda.empty_cache()
-    return PLAN[index][1].case.make(Draw(GPU, detect(GPU).fnuz_window))
+    return PLAN[index][1].case.make(Rng(GPU, detect(GPU).fnuz_window))
 
 
-def compile_one(index: int, tile: tiles.Tile) -> str | None:
+def compile_one(index: int, tile: Candidate) -> str | None:
     """Fill Triton's disk cache. A tile that the GPU cannot hold gives the reason."""
     kernel, workload, _ = PLAN[index]
     try:
-        measure.run(workload, measure.kernels(using(kernel, tile)), _call(index))
+        measure.run(workload, triton_ops(using(kernel, tile)), _call(index))
     except Exception as error:
         return type(error).__name__
     return None
 
 
-def time_all(index: int, usable: list[tiles.Tile]) -> list[tuple[float, tiles.Tile]]:
+def time_all(index: int, usable: list[Candidate]) -> list[tuple[float, Candidate]]:
     kernel, workload, _ = PLAN[index]
     calls = measure.make_calls(workload, GPU, detect(GPU))
     first, op = calls[0], OPS[workload.case.op]
@@ -135,16 +183,18 @@ def time_all(index: int, usable: list[tiles.Tile]) -> list[tuple[float, tiles.Ti
     expected = {name: seen._replace(values=seen.values.clone()) for name, seen in expected.items()}
     times = []
     for tile in usable:
-        target = using(kernel, tile)
-        if wrong := differences(first.observe(op.on(target)(*first.args)), expected):
+        gpu = using(kernel, tile)
+        if wrong := differences(first.observe(op.on(gpu)(*first.args)), expected):
             print(f"  WRONG {workload.name} {label(tile)}: {wrong[0]}")
         else:
-            times.append((measure.time_ours(workload, calls, target), tile))
+            times.append((measure.time_ours(workload, calls, gpu), tile))
     return sorted(times, key=lambda item: item[0])
 
 
-def label(tile: tiles.Tile) -> str:
-    return ",".join(map(str, tile.values())) or "BLAS"
+def label(tile: Candidate) -> str:
+    if tile is None:
+        return "BLAS"
+    return ",".join(str(getattr(tile, field)) for field in _LABELS[type(tile)].split())
 
 
 def main() -> None:
@@ -164,7 +214,9 @@ def main() -> None:
         times = {label(tile): round(time, 1) for time, tile in time_all(index, usable)}
         results[workload.name] = times
         best = "  ".join(f"{tile}={time}" for tile, time in list(times.items())[:4])
-        print(f"{workload.name} (floor {limits.floor(workload.moved, workload.flop):.1f}): {best}")
+        print(
+            f"{workload.name} (floor {limits.roofline(workload.moved, workload.flop):.1f}): {best}"
+        )
         if args.json:
             args.json.write_text(json.dumps(results, indent=1))
 

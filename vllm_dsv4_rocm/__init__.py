@@ -13,11 +13,12 @@ _MODELS = {
 def register() -> None:
     """Put our models in vLLM's registry. vLLM calls this in each process; it imports no model."""
     from vllm_dsv4_rocm import compat, cpu, settings
+    from vllm_dsv4_rocm.compat import vllm_hooks
 
     enabled = settings.load().enable
     if enabled:
         compat.require_supported_vllm()
-    compat.declare_variables([*settings.VARIABLES, cpu.SHARED_NUMA_NODE])
+    vllm_hooks.declare_variables([*settings.VARIABLES, cpu.SHARED_NUMA_NODE])
     for warning in settings.misspellings():
         compat.logger().warning_once(warning)
     if enabled:

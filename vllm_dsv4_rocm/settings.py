@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from vllm_dsv4_rocm.backends import BACKENDS
+from vllm_dsv4_rocm.backends.interface import FAMILIES
 from vllm_dsv4_rocm.errors import SetupError
 
 PREFIX = "VLLM_DSV4_ROCM_"
@@ -13,12 +15,10 @@ _SPELLINGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on"), "1"),
     **dict.fromkeys(("false", "f", "no", "n", "off"), "0"),
 }
-_BACKENDS = ("auto", "triton", "reference")
 
 BACKEND_CHOICES = {
-    "kv_insert": (*_BACKENDS, "flydsl"),
-    "compressor": _BACKENDS,
-    **dict.fromkeys(("indexer", "sparse_mla", "mhc", "linear", "moe"), (*_BACKENDS, "aiter")),
+    family: ("auto", *(name for name, backend in BACKENDS.items() if family in backend.families))
+    for family in FAMILIES
 }
 CHOICES = {
     "enable": ("1", "0"),

@@ -22,7 +22,7 @@ from amdsim import gpus
 from amdsim.errors import Unsupported
 from amdsim.launch import Launch
 from amdsim.machine import Order
-from dsv4_kernels.interpreter import supply_widening_mm
+from vllm_dsv4_rocm.compat.triton_interpreter import supply_mm_out_dtype
 
 _SCALARS: dict[str, Callable[[Any], Any]] = {
     "i1": ctypes.c_bool,
@@ -163,7 +163,7 @@ class EmulatedDriver(DriverBase):
         self.utils = _Utils(self.gpu)
         self.loaded: list[Any] = []
         """The JIT functions that have a binary loaded."""
-        supply_widening_mm()
+        supply_mm_out_dtype()
 
     def submit(self, launch: Launch) -> None:
         """Every launch passes through here. A subclass may record, alter or delay it."""

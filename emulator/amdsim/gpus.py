@@ -3,32 +3,20 @@
 from typing import NamedTuple
 
 from amdsim.errors import Unsupported
+from dsv4_kernels.gpus import AMD_GPUS
 
 
 class Gpu(NamedTuple):
     architecture: str
     compute_units: int
-    lds_bytes: int = 64 * 1024
-
-    @property
-    def cdna(self) -> bool:
-        return self.architecture.startswith("gfx9")
-
-    @property
-    def lanes(self) -> int:
-        return 64 if self.cdna else 32
+    lds_bytes: int
+    lanes: int
+    cdna: bool
 
 
 GPUS = {
-    gpu.architecture: gpu
-    for gpu in (
-        Gpu("gfx90a", 104),
-        Gpu("gfx942", 304),
-        Gpu("gfx950", 256, 160 * 1024),
-        Gpu("gfx1100", 48),
-        Gpu("gfx1151", 20),
-        Gpu("gfx1201", 32),
-    )
+    name: Gpu(name, gpu.compute_units, gpu.lds_bytes, gpu.wave_size, gpu.is_instinct)
+    for name, gpu in AMD_GPUS.items()
 }
 MOST_THREADS = 1024
 """In one workgroup."""

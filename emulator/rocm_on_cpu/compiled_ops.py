@@ -7,9 +7,15 @@ _LIBRARY = torch.library.Library("_C", "FRAGMENT")
 
 
 def _top_k(
-    logits: torch.Tensor, next_n: int, lengths: torch.Tensor, out: torch.Tensor,
-    rows: int, row_stride: int, column_stride: int, k: int,
-) -> None:  # fmt: skip
+    logits: torch.Tensor,
+    next_n: int,
+    lengths: torch.Tensor,
+    out: torch.Tensor,
+    rows: int,
+    row_stride: int,
+    column_stride: int,
+    k: int,
+) -> None:
     if next_n != 1 or (row_stride, column_stride) != logits.stride() or out.shape != (rows, k):
         raise ValueError("top_k_per_row_decode got sizes that do not describe its tensors")
     out.fill_(-1)

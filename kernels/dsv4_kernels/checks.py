@@ -3,14 +3,14 @@
 import torch
 
 
-def dense(**tensors: torch.Tensor | None) -> None:
+def contiguous(**tensors: torch.Tensor | None) -> None:
     """Require contiguous tensors."""
     for name, tensor in tensors.items():
         if tensor is not None and not tensor.is_contiguous():
             raise ValueError(f"{name} must be contiguous; it has {_layout(tensor)}")
 
 
-def dense_rows(**tensors: torch.Tensor | None) -> None:
+def contiguous_rows(**tensors: torch.Tensor | None) -> None:
     """Require tensors that are contiguous but for the distance between their rows."""
     for name, tensor in tensors.items():
         if tensor is None or tensor.is_contiguous():

@@ -1,35 +1,29 @@
 """The indexer's choice of compressed rows for a whole step, in bounded scratch."""
 
-from collections.abc import Callable
-
 import torch
 
+from dsv4_kernels import dims
 from dsv4_kernels.batch import Batch
-from dsv4_kernels.cache_layout import Pages
-from dsv4_kernels.index_logits import RATIO
-from dsv4_kernels.index_query import IndexQuery
+from dsv4_kernels.kv_cache import PagedCache
+from dsv4_kernels.ops.index_query import IndexQuery
+from dsv4_kernels.registry import Ops
 
-LOGITS_BYTES = 128 << 20
+MAX_LOGITS_BYTES = 128 << 20
 """The most logits held at once. Top-k's scratch is never larger than they are."""
 
 
-def choose_rows(
-    query: IndexQuery,
-    keys: Pages,
-    batch: Batch,
-    k: int,
-    index_logits: Callable[..., torch.Tensor],
-    top_k: Callable[..., None],
+def select_rows(
+    ops: Ops, query: IndexQuery, keys: PagedCache, batch: Batch, k: int
 ) -> torch.Tensor:
     """int32 [tokens, k]: each token's best request-local rows, and then -1."""
-    picks = batch.spans.new_empty(len(batch.spans), k)
+    topk_indices = batch.spans.new_empty(len(batch.spans), k)
     for run in batch.runs:
-        width = run.context // RATIO.value
-        step = max(1, LOGITS_BYTES // (4 * max(width, 1)))
-        for start in range(run.start, run.stop, step):
-            some = slice(start, min(start + step, run.stop))
-            part = IndexQuery(query.codes[some], query.weights[some])
-            logits = index_logits(part, keys, batch.spans[some], width, run.request is not None)
-            top_k(logits, batch.spans[some], picks[some])
-            del logits
-    return picks
+        num_keys = run.max_seq_len // dims.INDEX_RATIO
+        chunk_size = max(1, MAX_LOGITS_BYTES // (4 * max(num_keys, 1)))
+        for start in range(run.start, run.stop, chunk_size):
+            chunk = slice(start, min(start + chunk_size, run.stop))
+            part, spans = IndexQuery(query.codes[chunk], query.weights[chunk]), batch.spans[chunk]
+            logits = ops.index_logits(part, keys, spans, num_keys, run.request is not None)
+            ops.top_k(logits, spans, topk_indices[chunk])
+            del logits  # Before the next chunk's are allocated.
+    return topk_indices

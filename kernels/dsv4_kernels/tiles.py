@@ -1,153 +1,150 @@
-"""Tile sizes by GPU family: kernel -> {largest batch: launch options}.
+"""The kinds of tile, each with the rules that its kernel relies on. This module needs no torch.
 
-A batch takes the first entry that holds it. Nothing is tuned at run time.
+In every GEMM, M counts tokens, N a weight's output rows, and K its inputs.
 """
 
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import TypeVar
 
-Tile = dict[str, int]
-Table = dict[str, dict[int, Tile]]
+from dsv4_kernels import dims
 
 ANY = sys.maxsize
-BLAS: Tile = {}
-"""In a linear's row: widen the weight and leave the product to the vendor's library."""
+"""The bound of a table's last entry."""
 
 
-def _options(warps: int, stages: int, **sizes: int) -> Tile:
-    return {**sizes, "num_warps": warps, "num_stages": stages}
+def _is_power_of_2(value: int) -> bool:
+    return value == dims.next_power_of_2(value)
 
 
-def linear(rows: int, tokens: int, slices: int, warps: int, stages: int, parts: int = 1) -> Tile:
-    sizes = {"ROWS": rows, "TOKENS": tokens, "SLICES": slices, "STAGES": stages, "parts": parts}
-    return _options(warps, stages, **sizes)
+@dataclass(frozen=True, kw_only=True)
+class Tile:
+    num_warps: int = 4
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name.startswith("block_") or name.endswith(("split_k", "num_warps")):
+                self._require(_is_power_of_2(value), f"{name} must be a power of two")
+
+    def _require(self, holds: bool, rule: str) -> None:
+        if not holds:
+            raise ValueError(f"{self}: {rule}")
 
 
-def experts(rows: int, tokens: int, depth: int, warps: int, stages: int) -> Tile:
-    return _options(warps, stages, ROWS=rows, TOKENS=tokens, DEPTH=depth, STAGES=stages)
+@dataclass(frozen=True, kw_only=True)
+class LinearTile(Tile):
+    block_m: int
+    block_n: int
+    num_stages: int
+    warp_split_k: int = 1
+    """The slices of K that one program multiplies side by side."""
+    split_k: int = 1
+    """The programs that share K. A second launch adds their results."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # The kernel picks one group of inputs for the whole tile, and groups are whole FP8 blocks.
+        self._require(self.block_n <= dims.FP8_BLOCK, "a tile may not span two of wo_a's groups")
 
 
-def attention(heads: int, keys: int, warps: int, stages: int) -> Tile:
-    return _options(warps, stages, HEADS=heads, KEYS=keys)
+BLAS = None
+"""In place of a `LinearTile`: dequantize the weight, and leave the GEMM to the vendor's library."""
 
 
-def paged(
-    heads: int, keys: int, warps: int, stages: int, resident: int, pinned: bool = False
-) -> Tile:
-    """Keys are split until each compute unit has `resident` programs. `load_kv` takes `pinned`."""
-    return attention(heads, keys, warps, stages) | {"resident": resident, "PINNED": pinned}
+@dataclass(frozen=True, kw_only=True)
+class ExpertTile(Tile):
+    block_m: int
+    block_n: int
+    block_k: int
+    num_stages: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # `tl.dot` needs a depth of 16, and FP4 is multiplied a quarter of the channels at a time.
+        self._require(self.block_k >= 64, "block_k must be at least 64")
 
 
-def logits(queries: int, keys: int, warps: int, stages: int) -> Tile:
-    return _options(warps, stages, QUERIES=queries, KEYS=keys, STAGES=stages)
+@dataclass(frozen=True, kw_only=True)
+class AttentionTile(Tile):
+    block_h: int
+    """Heads."""
+    block_n: int
+    """Keys."""
+    num_stages: int
 
 
-def mhc(tokens: int, channels: int, warps: int, stages: int) -> Tile:
-    return _options(warps, stages, TOKENS=tokens, CHANNELS=channels)
+@dataclass(frozen=True, kw_only=True)
+class DecodeTile(AttentionTile):
+    programs_per_cu: int
+    """The keys are split until each compute unit has this many programs."""
+    pin_layout: bool = False
+    """See `kv_cache.load_kv_rows`."""
 
 
-# A batch is counted in tokens, but in rows an expert for experts, and in heads for gathered
-# attention. Timed with tools/tune.py on an H100 80GB, at the shapes listed there.
-HOPPER: Table = {
-    "linear_bf16_thin": {8: linear(16, 8, 4, 4, 5), 128: linear(16, 16, 4, 4, 3), ANY: BLAS},
-    "linear_bf16": {8: linear(16, 8, 4, 4, 5), 64: linear(64, 16, 1, 4, 6), ANY: BLAS},
-    "linear_narrow": {
-        8: linear(16, 8, 4, 4, 5),
-        16: linear(16, 16, 4, 4, 5),
-        32: linear(64, 32, 1, 4, 4, parts=4),
-        128: linear(64, 64, 1, 4, 4, parts=4),
-        ANY: BLAS,
-    },
-    "linear_medium": {
-        8: linear(16, 8, 4, 4, 3),
-        16: linear(16, 16, 4, 4, 3),
-        32: linear(64, 32, 1, 4, 3, parts=4),
-        64: linear(64, 64, 1, 4, 3, parts=4),
-        256: linear(64, 64, 1, 4, 4),
-        ANY: BLAS,
-    },
-    "linear_wide": {
-        8: linear(32, 8, 4, 4, 3),
-        32: linear(64, 32, 1, 4, 6),
-        128: linear(64, 64, 1, 4, 4),
-        512: linear(128, 128, 1, 8, 4),
-        ANY: BLAS,
-    },
-    "linear_widest": {
-        16: linear(64, 16, 1, 4, 4),
-        32: linear(64, 32, 1, 4, 4),
-        64: linear(64, 64, 1, 4, 3),
-        256: linear(128, 128, 1, 8, 4),
-        ANY: BLAS,
-    },
-    "experts_fp4": {
-        4: experts(32, 8, 256, 2, 4),
-        16: experts(32, 16, 256, 2, 3),
-        32: experts(128, 32, 256, 4, 3),
-        64: experts(64, 64, 256, 4, 3),
-        ANY: experts(256, 128, 128, 8, 3),
-    },
-    "experts": {
-        16: experts(32, 16, 128, 2, 3),
-        64: experts(128, 64, 128, 8, 3),
-        ANY: experts(128, 128, 128, 8, 3),
-    },
-    "paged_few_heads": {128: paged(16, 32, 4, 3, 2), ANY: paged(16, 64, 4, 3, 2)},
-    "paged_many_heads": {8: paged(16, 32, 4, 2, 2), ANY: paged(64, 64, 8, 3, 1)},
-    "gathered_attention": {32: attention(16, 64, 4, 2), ANY: attention(64, 64, 8, 2)},
-    "decode_logits": {ANY: logits(1, 64, 4, 5)},
-    "prefill_logits": {ANY: logits(2, 64, 4, 5)},
-    "top_k": {256: {"num_warps": 8}, ANY: {"num_warps": 4}},
-    "mhc": {16: mhc(16, 64, 4, 1), 256: mhc(16, 32, 2, 2), ANY: mhc(16, 64, 4, 3)},
-}
+@dataclass(frozen=True, kw_only=True)
+class LogitsTile(Tile):
+    block_m: int
+    """Query tokens."""
+    block_n: int
+    """Keys."""
+    num_stages: int
 
-# Not timed on AMD hardware: Hopper's shapes, cut to fit 64 KiB of LDS.
-_THIN = {16: linear(16, 16, 4, 4, 2), 256: linear(64, 64, 1, 4, 2, parts=4), ANY: BLAS}
-_BROAD = {16: linear(64, 16, 1, 4, 2), 256: linear(64, 64, 1, 4, 2), ANY: BLAS}
-CDNA: Table = {
-    "linear_bf16_thin": {16: _THIN[16], ANY: BLAS},
-    "linear_bf16": {16: _THIN[16], ANY: BLAS},
-    "linear_narrow": _THIN,
-    "linear_medium": _THIN,
-    "linear_wide": _THIN,
-    "linear_widest": _BROAD,
-    "experts_fp4": {16: experts(64, 16, 256, 4, 2), ANY: experts(128, 64, 128, 4, 2)},
-    "experts": {16: experts(64, 16, 128, 4, 2), ANY: experts(128, 64, 128, 4, 2)},
-    "paged_few_heads": {ANY: paged(16, 32, 4, 1, 2, pinned=True)},
-    "paged_many_heads": {ANY: paged(16, 32, 4, 1, 2, pinned=True)},
-    "gathered_attention": {16: attention(16, 32, 4, 1), ANY: attention(32, 32, 4, 1)},
-    "decode_logits": {ANY: logits(1, 64, 4, 2)},
-    "prefill_logits": {ANY: logits(2, 64, 4, 2)},
-    "top_k": {ANY: {"num_warps": 8}},
-    "mhc": {ANY: mhc(16, 64, 4, 1)},
-}
 
-# Cut further, until only attention spills: a lane has 256 registers and holds whole operands.
-_SMALL_EXPERTS = {16: experts(64, 16, 128, 4, 2), ANY: experts(128, 64, 64, 8, 2)}
-RDNA: Table = CDNA | {
-    "experts_fp4": _SMALL_EXPERTS,
-    "experts": _SMALL_EXPERTS | {16: experts(64, 16, 64, 4, 2)},
-    "decode_logits": {ANY: logits(1, 32, 4, 1)},
-    "prefill_logits": {ANY: logits(1, 32, 4, 1)},
-    "mhc": {ANY: mhc(16, 16, 2, 1)},
-    "paged_few_heads": {ANY: paged(16, 16, 4, 1, 2, pinned=True)},
-    "paged_many_heads": {ANY: paged(16, 16, 4, 1, 2, pinned=True)},
-    "gathered_attention": {ANY: attention(16, 16, 8, 1)},
-}
+@dataclass(frozen=True, kw_only=True)
+class MhcTile(Tile):
+    block_m: int
+    block_k: int
+    num_stages: int
 
-# The interpreter pays for each program and loop step, whatever their size.
-INTERPRETER: Table = {
-    **{
-        kernel: {4: linear(128, 16, 2, 4, 1, parts=2), 64: linear(128, 64, 4, 4, 1), ANY: BLAS}
-        for kernel in CDNA
-        if kernel.startswith("linear")
-    },
-    "experts_fp4": {ANY: experts(256, 128, 256, 4, 1)},
-    "experts": {ANY: experts(256, 128, 128, 4, 1)},
-    "paged_few_heads": {ANY: paged(16, 128, 4, 1, 4)},
-    "paged_many_heads": {ANY: paged(64, 128, 4, 1, 4)},
-    "gathered_attention": {ANY: attention(64, 128, 4, 1)},
-    "decode_logits": {ANY: logits(1, 256, 4, 1)},
-    "prefill_logits": {ANY: logits(16, 256, 4, 1)},
-    "top_k": {ANY: {}},
-    "mhc": {ANY: mhc(128, 128, 4, 1)},
-}
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(self.block_k <= 128, "block_k must divide every hidden size, and so 128")
+
+
+T = TypeVar("T")
+Table = Mapping[int, T]
+"""From the largest batch that a tile serves to that tile, in rising order."""
+
+
+def pick(table: Table[T], batch: int) -> T:
+    """The first tile that holds `batch`."""
+    for largest, tile in table.items():
+        if batch <= largest:
+            return tile
+    raise ValueError(f"no tile holds a batch of {batch}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiles:
+    """Every table of one GPU. A batch counts tokens, unless the table says otherwise."""
+
+    linear_bf16_thin: Table[LinearTile | None]
+    """BF16 weights of up to 512 rows."""
+    linear_bf16: Table[LinearTile | None]
+    linear_narrow: Table[LinearTile | None]
+    """FP8 weights of up to 2,048 rows. The next two hold up to 4,096 and 8,192."""
+    linear_medium: Table[LinearTile | None]
+    linear_wide: Table[LinearTile | None]
+    linear_widest: Table[LinearTile | None]
+    experts_fp4: Table[ExpertTile]
+    """By the expected rows for each expert, as is the next."""
+    experts: Table[ExpertTile]
+    paged_few_heads: Table[DecodeTile]
+    """Under 64 heads."""
+    paged_many_heads: Table[DecodeTile]
+    gathered_attention: Table[AttentionTile]
+    """By heads."""
+    decode_logits: Table[LogitsTile]
+    prefill_logits: Table[LogitsTile]
+    top_k: Table[Tile]
+    mhc: Table[MhcTile]
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            *bounds, last = getattr(self, field.name)
+            # The warm-up and the self-check meet each tile at a power of two, or just above one.
+            if last != ANY or bounds != sorted(bounds) or not all(map(_is_power_of_2, bounds)):
+                raise ValueError(f"{field.name}: bounds must be rising powers of two, and then ANY")
+        if any(tile.block_m != 1 for tile in self.decode_logits.values()):
+            raise ValueError("decode_logits: block_m must be 1, as a tile reads one request's keys")

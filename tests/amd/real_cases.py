@@ -2,7 +2,7 @@
 
 import torch
 
-from dsv4_kernels.cases import Case, attention, dense, plain, staged
+from dsv4_kernels.cases import Case, attention, batch_case, dense, indexer, moe, tensor_case
 
 
 def _in_big_storage(tensor):
@@ -12,18 +12,18 @@ def _in_big_storage(tensor):
 
 
 def _with_big_weights(case):
-    def make(draw):
-        call = case.make(draw)
+    def make(rng):
+        call = case.make(rng)
         x, ids, experts = call.args
-        gate_up, down = (w._replace(values=_in_big_storage(w.values)) for w in experts[:2])
-        return call._replace(args=(x, ids, experts._replace(gate_up=gate_up, down=down)))
+        w13, w2 = (w._replace(values=_in_big_storage(w.values)) for w in experts[:2])
+        return call._replace(args=(x, ids, experts._replace(w13=w13, w2=w2)))
 
     return Case(case.op, case.name + ", weights over 2 GiB", make)
 
 
 _EXPERTS = [
-    plain(
-        dense.experts, f"{kind}, {width} x {inner}, {tokens} tokens", kind, tokens, 2, width, inner
+    tensor_case(
+        moe.experts, f"{kind}, {width} x {inner}, {tokens} tokens", kind, tokens, 2, width, inner
     )
     for kind, width, inner in (
         ("fp4", 4096, 256),
@@ -35,29 +35,33 @@ _EXPERTS = [
 ]
 REAL_CASES = [
     *(
-        plain(
+        tensor_case(
             dense.linear, f"{outputs} x {inputs}, {tokens} tokens", "fp8", tokens, outputs, inputs
         )
         for outputs, inputs in ((1536, 4096), (2048, 7168), (4096, 1024), (16384, 1024))
         for tokens in (7, 60)
     ),
-    plain(dense.linear, "shared expert", "fp8", 4, 512, 4096, gated=True),
-    plain(dense.linear, "router", "bf16", 4, 384, 7168, dtype=torch.float32),
+    tensor_case(dense.linear, "shared expert", "fp8", 4, 512, 4096, gated=True),
+    tensor_case(dense.linear, "router", "bf16", 4, 384, 7168, out_dtype=torch.float32),
     *_EXPERTS,
     *map(_with_big_weights, _EXPERTS[2:4] + _EXPERTS[6:]),
     *(
-        plain(dense.mhc_step, f"{width}, {n} tokens", n, width)
+        tensor_case(dense.mhc_step, f"{width}, {n} tokens", n, width)
         for width in (4096, 7168)
         for n in (1, 40)
     ),
-    plain(dense.rms_norm, "Flash", 3, 1024, 512),
-    plain(dense.route, "384 experts", 9, 384),
-    plain(dense.combine, "Pro", 3, 7168),
-    staged(attention.kv_insert, "128 heads", [(255, 1), (300, 4)], 128, far=True),
-    staged(attention.index_logits, "a million tokens", [((1 << 20) - 1, 1), (70000, 1)], 64),
-    plain(attention.top_k, "a million tokens", [1 << 18, 17500], 1024),
-    staged(attention.sparse_mla, "C128, a million tokens", [((1 << 20) - 1, 1)], 16, 128),
-    staged(attention.sparse_mla, "C4, 128 heads", [(9000, 1)] * 2, 128, 4, 1024, far=True),
-    staged(attention.sparse_mla, "C4, unsplit", [(400, 3)] * 40, 64, 4, 512),
-    staged(attention.sparse_mla, "C4 prefill, 64 heads", [(3000, 64)], 64, 4, 512, far=True),
+    tensor_case(dense.rms_norm, "Flash", 3, 1024, 512),
+    tensor_case(moe.route, "384 experts", 9, 384),
+    tensor_case(moe.combine, "Pro", 3, 7168),
+    batch_case(attention.kv_insert, "128 heads", [(255, 1), (300, 4)], 128, past_4_gib=True),
+    batch_case(indexer.index_logits, "a million tokens", [((1 << 20) - 1, 1), (70000, 1)], 64),
+    tensor_case(indexer.top_k, "a million tokens", [1 << 18, 17500], 1024),
+    batch_case(attention.sparse_mla, "C128, a million tokens", [((1 << 20) - 1, 1)], 16, 128),
+    batch_case(
+        attention.sparse_mla, "C4, 128 heads", [(9000, 1)] * 2, 128, 4, 1024, past_4_gib=True
+    ),
+    batch_case(attention.sparse_mla, "C4, unsplit", [(400, 3)] * 40, 64, 4, 512),
+    batch_case(
+        attention.sparse_mla, "C4 prefill, 64 heads", [(3000, 64)], 64, 4, 512, past_4_gib=True
+    ),
 ]

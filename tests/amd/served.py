@@ -4,20 +4,14 @@ import collections
 import sys
 from types import SimpleNamespace
 
-from tests.engine.agreement import assert_agrees
-from tests.engine.harness import Engine, prompt
-from vllm_dsv4_rocm.scoring import score
+from tests.agreement import assert_agrees
+from tests.harness import TWO_LAYERS, Engine, prompt
+from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
 
 REPLY = 5
 # One is chunked, and ends a C128 row as it replies. The other decodes beside it.
 PROMPTS = [prompt(125), prompt(9, 1)]
-# The emulator's time follows the layers. These two hold every kernel but the window-only ones.
-SHORT = {
-    "num_hidden_layers": 2,
-    "compress_ratios": [4, 128],
-    "num_hash_layers": 1,
-    "index_topk": 16,
-}
+SHORT = TWO_LAYERS | {"index_topk": 16}
 OPTIONS = {
     "max_model_len": 256,
     "max_num_batched_tokens": 72,
@@ -55,8 +49,8 @@ def _built():
 def _state(worker):
     from vllm.platforms import current_platform
 
-    from dsv4_kernels.recording import binaries_of
     from rocm_on_cpu import hip, machine
+    from vllm_dsv4_rocm.runtime.self_check import binaries_of
 
     runtime, aiter = worker.get_model().runtime, sys.modules.get("aiter._gpu")
     return {

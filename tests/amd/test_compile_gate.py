@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from dsv4_kernels.device import AMD_TARGETS
+from dsv4_kernels.gpus import AMD_GPUS
 
 MATRIX_KERNELS = {"_linear", "_grouped", "_logits", "_paged", "_gathered", "_mix"}
 # A Radeon lane has 256 registers, and a row of queries alone fills them on gfx11.
@@ -14,18 +14,18 @@ MAY_SPILL_ON_RADEON = {"_paged_kernel", "_gathered_kernel"}
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("architecture", AMD_TARGETS)
+@pytest.mark.parametrize("architecture", AMD_GPUS)
 def test_everything_builds_and_fits(architecture):
     command = ["-m", "vllm_dsv4_rocm", "doctor", "--compile-for", architecture, "--json"]
     done = subprocess.run([sys.executable, *command], text=True, capture_output=True)
     assert done.returncode == 0, done.stderr
-    kernels = json.loads(done.stdout)["kernels"]
+    gpu, kernels = AMD_GPUS[architecture], json.loads(done.stdout)["kernels"]
     for kernel in kernels:
         name = kernel.pop("name")
         assert {key: type(value) for key, value in kernel.items()} == dict.fromkeys(
             ("vgprs", "spills", "lds_bytes", "matrix_instructions"), int
         )
-        assert kernel["lds_bytes"] <= (160 if architecture == "gfx950" else 64) << 10
-        assert not kernel["spills"] or (architecture[3] == "1" and name in MAY_SPILL_ON_RADEON)
+        assert kernel["lds_bytes"] <= gpu.lds_bytes
+        assert not kernel["spills"] or (not gpu.is_instinct and name in MAY_SPILL_ON_RADEON)
         kernel["name"] = name.removesuffix("_kernel")
     assert {k["name"] for k in kernels if k["matrix_instructions"]} == MATRIX_KERNELS

@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from tests.aiter.emulated import WITH_AITER
 from tests.amd.served import SHORT, assert_sound, grown, start
-from tests.engine.harness import ROOT, TIMEOUT
+from tests.emulated import WITH_AITER
+from tests.harness import ROOT, TIMEOUT
 
 pytestmark = pytest.mark.cpu
 

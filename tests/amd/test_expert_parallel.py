@@ -4,14 +4,14 @@ import os
 
 import pytest
 
-from tests.aiter.emulated import WITH_AITER
 from tests.amd.served import PROMPTS, SHORT, assert_sound, start
 from tests.amd.test_engine import AITER_ON_GFX942, replayed
-from tests.engine.harness import ROOT, results
-from tests.expert_parallel.support import WITH_STAND_IN
+from tests.deployment.stand_in import WITH_STAND_IN
+from tests.emulated import WITH_AITER
+from tests.harness import ROOT, results
 from tools.data_parallel import free_port
-from vllm_dsv4_rocm.expert_parallel.preflight import HIGH_THROUGHPUT, LOW_LATENCY
-from vllm_dsv4_rocm.recipes import book
+from vllm_dsv4_rocm.deployment.deepep import HIGH_THROUGHPUT, LOW_LATENCY
+from vllm_dsv4_rocm.toolkit.recipes import book
 
 pytestmark = pytest.mark.cpu
 

@@ -5,8 +5,8 @@ import torch
 
 import amdsim
 from dsv4_kernels.cases import CASES, check
-from dsv4_kernels.device import AMD_TARGETS
-from dsv4_kernels.ops import OPS
+from dsv4_kernels.gpus import AMD_GPUS
+from dsv4_kernels.registry import OPS
 from tests.amd.real_cases import REAL_CASES
 from tests.emulator.child import in_child
 from tests.ops.poison import poisoned
@@ -14,22 +14,15 @@ from tests.ops.poison import poisoned
 pytestmark = pytest.mark.cpu
 
 # Waves that take turns expose a missing barrier, and each direction exposes different ones.
-ORDERS = {
-    "gfx90a": "backward",
-    "gfx942": "forward",
-    "gfx950": "forward",
-    "gfx1100": "forward",
-    "gfx1151": "backward",
-    "gfx1201": "forward",
-}
+BACKWARD = {"gfx90a", "gfx1151"}
 
 
 def differences(architecture, order, real, index):
     """A case holds closures, so the child gets its place in a list."""
-    case, target = (REAL_CASES if real else CASES)[index], AMD_TARGETS[architecture]
+    case, gpu = (REAL_CASES if real else CASES)[index], AMD_GPUS[architecture]
     with amdsim.emulating(architecture, order):
-        launcher = poisoned(OPS[case.op].on(target))
-        return check(case, launcher, torch.device("cpu"), target.fnuz_window)
+        launcher = poisoned(OPS[case.op].on(gpu))
+        return check(case, launcher, torch.device("cpu"), gpu.fnuz_window)
 
 
 def on(architectures, cases):
@@ -41,9 +34,10 @@ def on(architectures, cases):
     ]
 
 
-@pytest.mark.parametrize(("architecture", "index"), on(AMD_TARGETS, CASES))
+@pytest.mark.parametrize(("architecture", "index"), on(AMD_GPUS, CASES))
 def test_assembly_matches_reference(architecture, index):
-    assert not in_child(differences, architecture, ORDERS[architecture], False, index)
+    order = "backward" if architecture in BACKWARD else "forward"
+    assert not in_child(differences, architecture, order, False, index)
 
 
 @pytest.mark.parametrize(("architecture", "index"), on(("gfx942", "gfx950"), REAL_CASES))

@@ -19,7 +19,7 @@ def _pool():
 
 
 def in_child(function, *args, **options):
-    """Call `function` there. Its module must not import `conftest.py`."""
+    """Inputs `function` there. Its module must not import `conftest.py`."""
     try:
         return _pool().submit(function, *args, **options).result()
     except BrokenProcessPool:

@@ -9,8 +9,8 @@ import torch
 
 import amdsim
 from dsv4_kernels.cases import CASES, check
-from dsv4_kernels.device import AMD_TARGETS
-from dsv4_kernels.ops import OPS
+from dsv4_kernels.gpus import AMD_GPUS
+from dsv4_kernels.registry import OPS
 from tests.emulator.child import in_child
 
 pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("emulator")]
@@ -76,10 +76,10 @@ class Damaging(amdsim.EmulatedDriver):
 def trial(damage):
     """How often the pattern matched, and what went wrong."""
     (case,) = (case for case in CASES if str(case) == damage.case)
-    target = AMD_TARGETS[damage.architecture]
+    gpu = AMD_GPUS[damage.architecture]
     with Damaging(damage).activated() as driver:
         try:
-            lines = check(case, OPS[case.op].on(target), torch.device("cpu"), target.fnuz_window)
+            lines = check(case, OPS[case.op].on(gpu), torch.device("cpu"), gpu.fnuz_window)
         except amdsim.Fault as fault:
             lines = [str(fault)]
     return driver.matches, "\n".join(lines)

@@ -11,9 +11,9 @@ from triton.runtime import driver
 from triton.runtime.errors import OutOfResources
 
 import amdsim
-from dsv4_kernels.device import AMD_TARGETS
-from dsv4_kernels.interpreter import supply_widening_mm
+from dsv4_kernels.gpus import AMD_GPUS
 from tests.emulator.child import in_child
+from vllm_dsv4_rocm.compat.triton_interpreter import supply_mm_out_dtype
 
 pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("emulator")]
 
@@ -97,7 +97,7 @@ def atomics(architecture):
     return [x.tolist() for x in (counts, tickets[::2].sort().values, sums, peaks, totals)]
 
 
-@pytest.mark.parametrize("architecture", AMD_TARGETS)
+@pytest.mark.parametrize("architecture", AMD_GPUS)
 def test_atomics_lose_no_update(architecture):
     counts, tickets, sums, peaks, totals = in_child(atomics, architecture)
     assert counts == [64, 64] and tickets == list(range(64)) and peaks == [26, 27]
@@ -181,10 +181,10 @@ def launch_with_lds(architecture, lds_bytes):
 
 @pytest.mark.parametrize("architecture", ["gfx942", "gfx950"])
 def test_triton_refuses_more_lds_than_the_gpu_has(architecture):
-    target = AMD_TARGETS[architecture]
-    assert in_child(launch_with_lds, target.name, target.lds_bytes) == 2
+    gpu = AMD_GPUS[architecture]
+    assert in_child(launch_with_lds, gpu.name, gpu.lds_bytes) == 2
     with pytest.raises(OutOfResources, match="shared memory"):
-        in_child(launch_with_lds, target.name, target.lds_bytes + 1)
+        in_child(launch_with_lds, gpu.name, gpu.lds_bytes + 1)
 
 
 def test_it_refuses_to_start_under_the_interpreter():
@@ -193,7 +193,7 @@ def test_it_refuses_to_start_under_the_interpreter():
 
 
 def test_the_cpu_multiplies_bf16_into_float32_as_a_gpu_does():
-    supply_widening_mm()
+    supply_mm_out_dtype()
     x = torch.tensor([[1, 2**-10]], dtype=torch.bfloat16)
     assert torch.mm(x, x.T, out_dtype=torch.float32).item() == 1 + 2**-20
     with pytest.raises(RuntimeError, match="cannot make"):

@@ -8,10 +8,10 @@ import torch
 
 from dsv4_kernels.device import detect
 from rocm_on_cpu import hip
-from tests.aiter.emulated import on
-from tests.engine.harness import ROOT
-from vllm_dsv4_rocm import streams
-from vllm_dsv4_rocm.doctor import graph_check
+from tests.emulated import on
+from tests.harness import ROOT
+from vllm_dsv4_rocm.runtime import streams
+from vllm_dsv4_rocm.toolkit.doctor import graph_check
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -87,7 +87,7 @@ def test_a_capture_refuses_what_rocm_would():
 
 @on("gfx942")
 def test_a_capture_refuses_a_new_binary():
-    from dsv4_kernels.ops import OPS
+    from dsv4_kernels.registry import OPS
 
     x, weight = torch.ones(1, 1664).bfloat16(), torch.ones(1664).bfloat16()
     with pytest.raises(hip.CaptureError, match="the binary"), torch.cuda.graph(hip.Graph()):

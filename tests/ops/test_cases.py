@@ -3,55 +3,55 @@
 import pytest
 import torch
 
-from dsv4_kernels import flydsl_ops
-from dsv4_kernels.cases import CASES, Draw, check
+from dsv4_kernels.cases import CASES, QUICK_CASES, Rng, check
 from dsv4_kernels.cases.case import differences
 from dsv4_kernels.cases.large import LARGE_CASES
-from dsv4_kernels.device import AMD_TARGETS, detect, rehearse
-from dsv4_kernels.ops import OPS
+from dsv4_kernels.device import adapt, detect
+from dsv4_kernels.gpus import AMD_GPUS
+from dsv4_kernels.registry import OPS
 from tests.conftest import HAS_GPU
 from tests.ops.poison import poisoned
-from vllm_dsv4_rocm import self_check
+from vllm_dsv4_rocm.backends.flydsl import FLYDSL
 
 
 def test_every_op_has_cases():
     assert {case.op for case in CASES} == set(OPS)
 
 
-@pytest.mark.parametrize("case", CASES + LARGE_CASES * HAS_GPU, ids=str)
+@pytest.mark.parametrize("case", CASES + LARGE_CASES if HAS_GPU else CASES, ids=str)
 def test_kernel_matches_reference(case, device):
-    target = detect(device)
-    assert not check(case, poisoned(OPS[case.op].on(target)), device, target.fnuz_window)
+    gpu = detect(device)
+    assert not check(case, poisoned(OPS[case.op].on(gpu)), device, gpu.fnuz_window)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", self_check.CASES, ids=str)
-@pytest.mark.parametrize("architecture", AMD_TARGETS)
+@pytest.mark.parametrize("case", QUICK_CASES, ids=str)
+@pytest.mark.parametrize("architecture", AMD_GPUS)
 def test_each_amd_targets_path_matches_reference(architecture, case, device):
-    """Without a GPU, `tests/amd/test_op_cases.py` runs each target's assembly instead."""
-    target = rehearse(AMD_TARGETS[architecture], device)
-    assert not check(case, poisoned(OPS[case.op].on(target)), device, target.fnuz_window)
+    """Without a GPU, `tests/amd/test_op_cases.py` runs each GPU's assembly instead."""
+    gpu = adapt(AMD_GPUS[architecture], device)
+    assert not check(case, poisoned(OPS[case.op].on(gpu)), device, gpu.fnuz_window)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [case for case in CASES if case.op == "kv_insert"], ids=str)
 def test_flydsl_matches_reference(case, device):
-    target = detect(device)
-    if problem := flydsl_ops.problem(target):
+    gpu = detect(device)
+    if problem := FLYDSL.unavailable("kv_insert", gpu):
         pytest.skip(problem)
-    assert not check(case, flydsl_ops.ops(target)[case.op], device, target.fnuz_window)
+    assert not check(case, FLYDSL.ops("kv_insert", gpu)[case.op], device, gpu.fnuz_window)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["triton", "reference"])
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if not case.far and case.name != "empty"], ids=str
+    "case", [case for case in CASES if not case.past_4_gib and case.name != "empty"], ids=str
 )
 def test_graph_replay_matches_eager(case, backend, device):
     """Capture fails on any host synchronisation."""
     op = OPS[case.op]
     function = op.on(detect(device)) if backend == "triton" else op.reference
-    eager, captured = (case.make(Draw(device)) for _ in range(2))
+    eager, captured = (case.make(Rng(device)) for _ in range(2))
     expected = eager.observe(function(*eager.args))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

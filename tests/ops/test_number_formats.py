@@ -5,10 +5,12 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import cache_layout, quant
-from dsv4_kernels.cases import Case, Draw, Scene, attention, check, dense
-from dsv4_kernels.device import AMD_TARGETS, detect, rehearse
-from dsv4_kernels.ops import OPS
+from dsv4_kernels import kv_cache, quant
+from dsv4_kernels.cases import Case, RandomBatch, Rng, check, indexer, moe
+from dsv4_kernels.device import adapt, detect
+from dsv4_kernels.gpus import AMD_GPUS
+from dsv4_kernels.registry import OPS
+from dsv4_kernels.weights import clear_unused_fp4_scales_
 
 FINITE = [code for code in range(256) if code & 0x7F != 0x7F]
 
@@ -21,25 +23,25 @@ def casts(request, device):
 
 
 @triton.jit
-def widen(codes_ptr, single_ptr, half_ptr, CASTS: tl.constexpr):
+def dequantize(codes_ptr, single_ptr, half_ptr, CASTS: tl.constexpr):
     at = tl.arange(0, 256)
-    tl.store(single_ptr + at, quant.widen_fp8(tl.load(codes_ptr + at), CASTS))
-    tl.store(half_ptr + at, quant.widen_fp8_half(tl.load(codes_ptr + at), CASTS))
+    tl.store(single_ptr + at, quant.fp8_to_fp32(tl.load(codes_ptr + at), CASTS))
+    tl.store(half_ptr + at, quant.fp8_to_fp16(tl.load(codes_ptr + at), CASTS))
 
 
 @triton.jit
 def encode(x_ptr, codes_ptr, exponents_ptr, FNUZ: tl.constexpr, CASTS: tl.constexpr):
     row = tl.arange(0, 128)
     at = row[:, None] * 64 + tl.arange(0, 64)[None, :]
-    codes, exponents = quant.encode_fp8(tl.load(x_ptr + at), FNUZ, CASTS)
+    codes, exponents = quant.quantize_fp8_tile(tl.load(x_ptr + at), FNUZ, CASTS)
     tl.store(codes_ptr + at, codes)
     tl.store(exponents_ptr + row, exponents)
 
 
-def test_every_code_widens_exactly(casts, device):
+def test_every_code_dequantizes_exactly(casts, device):
     codes = torch.arange(256, device=device).to(torch.uint8)
     single, half = (torch.empty(256, dtype=t, device=device) for t in (torch.float32, torch.half))
-    widen[(1,)](codes, single, half, casts)
+    dequantize[(1,)](codes, single, half, casts)
     expected = codes.view(torch.float8_e4m3fn).float()[FINITE]
     assert single[FINITE].equal(expected) and half[FINITE].float().equal(expected)
 
@@ -60,29 +62,31 @@ def test_every_bf16_in_range_rounds_as_torch_does(casts, fnuz, device):
 
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "gfx950"])
 def test_an_index_key_with_a_negative_zero_scores_right(architecture, device):
-    def make(draw):
-        call = attention.index_logits(Scene(draw, [(40, 1)]), 64)
+    def make(rng):
+        call = indexer.index_logits(RandomBatch(rng, [(40, 1)]), 64)
         keys, key = call.args[1], torch.tensor([[100, -1e-5] * 64], device=device)
-        slot = keys.table[0, :1].long() * keys.rows
-        cache_layout.write_rows(keys, slot, key)
-        assert keys.data[keys.table[0, 0], 0, 1] == 0x80
+        slot = keys.block_table[0, :1].long() * keys.page_size
+        kv_cache.write_rows(keys, slot, key)
+        assert keys.data[keys.block_table[0, 0], 0, 1] == 0x80
         return call
 
-    op = OPS["index_logits"].on(rehearse(AMD_TARGETS[architecture], device))
+    op = OPS["index_logits"].on(adapt(AMD_GPUS[architecture], device))
     assert not check(Case("index_logits", "", make), op, device)
 
 
 def test_fp4_scales_of_0_and_254(device):
     """A group of zeros may carry any scale, and must not drown its row's other groups."""
 
-    def make(draw: Draw):
-        x, ids, bank = (call := dense.experts(draw, "fp4", 3, 2, 256, 128)).args
-        for values, scales, peaks in bank[:2]:
+    def make(rng: Rng):
+        x, ids, weights = (call := moe.experts(rng, "fp4", 3, 2, 256, 128)).args
+        for weight in (weights.w13, weights.w2):
+            _, values, scales, max_scales = weight
             values[..., :16], scales[..., 0], scales[..., 1] = 0x88, 254, 0
-            expected = quant.dequantize(values, scales)
+            expected = weight.dequantize()
             for _ in range(2):
-                peaks.copy_(quant.fp4_peaks(values, scales))
-            assert quant.dequantize(values, scales).equal(expected)
-        return call._replace(args=(x, ids, bank))
+                clear_unused_fp4_scales_(values, scales)
+            max_scales.copy_(scales.amax(-1))
+            assert weight.dequantize().equal(expected)
+        return call._replace(args=(x, ids, weights))
 
     assert not check(Case("experts", "", make), OPS["experts"].on(detect(device)), device)

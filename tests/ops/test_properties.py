@@ -6,9 +6,19 @@ The builders put gaps between rows, shuffle the pages and fill unused memory wit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsv4_kernels.cases import Case, Draw, attention, check, dense, plain, staged
+from dsv4_kernels.cases import (
+    Case,
+    Rng,
+    attention,
+    batch_case,
+    check,
+    dense,
+    indexer,
+    moe,
+    tensor_case,
+)
 from dsv4_kernels.device import detect
-from dsv4_kernels.ops import OPS
+from dsv4_kernels.registry import OPS
 
 few = settings(max_examples=8)
 seeds = st.integers(0, 99)
@@ -23,27 +33,31 @@ paddings = st.integers(0, 2)
 
 
 def assert_matches(case, seed, device):
-    target = detect(device)
-    seeded = Case(case.op, "", lambda _: case.make(Draw(device, target.fnuz_window, seed)))
-    assert not check(seeded, OPS[case.op].on(target), device)
+    gpu = detect(device)
+    seeded = Case(case.op, "", lambda _: case.make(Rng(device, gpu.fnuz_window, seed)))
+    assert not check(seeded, OPS[case.op].on(gpu), device)
 
 
 @few
 @given(seeds, requests, paddings, st.integers(0, 9))
 def test_kv_insert(device, seed, batch, padding, heads):
-    assert_matches(staged(attention.kv_insert, "", batch, heads, padding=padding), seed, device)
+    assert_matches(batch_case(attention.kv_insert, "", batch, heads, padding=padding), seed, device)
 
 
 @few
-@given(seeds, requests, paddings, st.sampled_from([(4, 512), (128, 512), (4, 128)]))
+@given(
+    seeds, requests, paddings, st.sampled_from([attention.C4, attention.C128, attention.INDEX_KEYS])
+)
 def test_compress(device, seed, batch, padding, kind):
-    assert_matches(staged(attention.compress, "", batch, *kind, padding=padding), seed, device)
+    assert_matches(batch_case(attention.compress, "", batch, kind, padding=padding), seed, device)
 
 
 @few
 @given(seeds, requests, paddings, st.integers(1, 64))
 def test_index_logits(device, seed, batch, padding, heads):
-    assert_matches(staged(attention.index_logits, "", batch, heads, padding=padding), seed, device)
+    assert_matches(
+        batch_case(indexer.index_logits, "", batch, heads, padding=padding), seed, device
+    )
 
 
 @few
@@ -52,33 +66,33 @@ def test_index_logits(device, seed, batch, padding, heads):
 )
 def test_top_k(device, seed, lengths, k, ties):
     kind = "near ties" if ties else "normal"
-    assert_matches(plain(attention.top_k, "", lengths, k, kind), seed, device)
+    assert_matches(tensor_case(indexer.top_k, "", lengths, k, kind), seed, device)
 
 
 @few
-@given(seeds, requests, paddings, st.integers(1, 20), st.sampled_from([(1,), (4, 40), (128,)]))
+@given(seeds, requests, paddings, st.integers(1, 20), st.sampled_from([(None,), (4, 40), (128,)]))
 def test_sparse_mla(device, seed, batch, padding, heads, keys):
-    case = staged(attention.sparse_mla, "", batch, heads, *keys, padding=padding)
+    case = batch_case(attention.sparse_mla, "", batch, heads, *keys, padding=padding)
     assert_matches(case, seed, device)
 
 
 @few
 @given(seeds, st.sampled_from(["fp8", "bf16"]), st.integers(0, 70), widths, widths, st.booleans())
 def test_linear(device, seed, kind, tokens, outputs, inputs, gated):
-    case = plain(dense.linear, "", kind, tokens, 2 * outputs, inputs, gated=gated)
+    case = tensor_case(dense.linear, "", kind, tokens, 2 * outputs, inputs, gated=gated)
     assert_matches(case, seed, device)
 
 
 @few
 @given(seeds, st.integers(0, 40), widths, st.booleans(), st.booleans())
 def test_mhc(device, seed, tokens, width, first, head):
-    assert_matches(plain(dense.mhc_step, "", tokens, width, first, head), seed, device)
+    assert_matches(tensor_case(dense.mhc_step, "", tokens, width, first, head), seed, device)
 
 
 @few
 @given(seeds, st.integers(0, 9), st.integers(6, 400), st.sampled_from(["bias", "hash", "ties"]))
 def test_route(device, seed, tokens, experts, kind):
-    assert_matches(plain(dense.route, "", tokens, experts, kind), seed, device)
+    assert_matches(tensor_case(moe.route, "", tokens, experts, kind), seed, device)
 
 
 @few
@@ -89,4 +103,4 @@ def test_route(device, seed, tokens, experts, kind):
     widths,
 )
 def test_batched_experts(device, seed, kind, counts, width):
-    assert_matches(plain(dense.batched_experts, "", kind, counts, 20, width, 128), seed, device)
+    assert_matches(tensor_case(moe.batched_experts, "", kind, counts, 20, width, 128), seed, device)

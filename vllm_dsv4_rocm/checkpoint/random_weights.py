@@ -24,7 +24,7 @@ def _scales(
     middle = 127 + round(math.log2(inputs**-0.5 / (_FP4_STD if packed else _FP8_STD)))
     exponents = torch.empty(entries[name].shape, dtype=torch.uint8, device=random.device)
     scales = exponents.random_(middle - 1, middle + 1, generator=random).view(torch.float8_e8m0fnu)
-    return scales.float() if spec.format == "fp8" else scales
+    return scales.float() if spec.expert_format == "fp8" else scales
 
 
 def _tensor(
@@ -34,7 +34,7 @@ def _tensor(
     if dtypes in (schema.FP8_SCALE, schema.FP4_SCALE):
         return _scales(name, entries, spec, random)
     if dtypes == schema.IDS:
-        scores = torch.rand(shape[0], spec.experts, generator=random, device=random.device)
+        scores = torch.rand(shape[0], spec.n_routed_experts, generator=random, device=random.device)
         return scores.topk(shape[1]).indices
     if dtypes == schema.FP4:
         codes = torch.empty(shape, dtype=torch.int8, device=random.device)

@@ -3,14 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from vllm_dsv4_rocm.checkpoint.spec import (
-    BLOCK,
-    DSPARK_STAGES,
-    HEAD,
-    INDEX_HEAD,
-    STREAMS,
-    ModelSpec,
-)
+from dsv4_kernels.dims import FP4_BLOCK, FP8_BLOCK, HC_MULT, HEAD_DIM, INDEX_HEAD_DIM, state_dim
+from vllm_dsv4_rocm.checkpoint.spec import DSPARK_STAGES, LayerSpec, ModelSpec
 
 # The safetensors types that hold each kind of tensor, the released one first.
 BF16 = ("BF16", "F32", "F16")
@@ -54,85 +48,107 @@ def _matrix(name: str, kind: str, outputs: int, inputs: int) -> _Entries:
         yield f"{name}.weight", Entry(BF16, (outputs, inputs))
     elif kind == "fp8":
         yield f"{name}.weight", Entry(FP8, (outputs, inputs))
-        yield f"{name}.scale", Entry(FP8_SCALE, (outputs // BLOCK, inputs // BLOCK))
+        yield f"{name}.scale", Entry(FP8_SCALE, (outputs // FP8_BLOCK, inputs // FP8_BLOCK))
     else:
         yield f"{name}.weight", Entry(FP4, (outputs, inputs // 2))
-        yield f"{name}.scale", Entry(FP4_SCALE, (outputs, inputs // 32))
+        yield f"{name}.scale", Entry(FP4_SCALE, (outputs, inputs // FP4_BLOCK))
 
 
 def _linear(spec: ModelSpec, name: str, outputs: int, inputs: int) -> _Entries:
-    return _matrix(name, "bf16" if spec.format == "bf16" else "fp8", outputs, inputs)
+    return _matrix(name, spec.dense_format, outputs, inputs)
 
 
 def _norm(name: str, width: int) -> _Entries:
     yield f"{name}.weight", Entry(BF16, (width,))
 
 
-def _mhc(spec: ModelSpec, name: str, outputs: int, scales: int) -> _Entries:
-    yield f"{name}_fn", Entry(F32, (outputs, STREAMS * spec.width))
-    yield f"{name}_base", Entry(F32, (outputs,))
-    yield f"{name}_scale", Entry(F32, (scales,))
+def mhc_shapes(spec: ModelSpec, head: bool) -> dict[str, tuple[int, ...]]:
+    """The model's head has only the pre mix. A layer also has the post and the residual mix."""
+    num_logits, num_kinds = (HC_MULT, 1) if head else ((2 + HC_MULT) * HC_MULT, 3)
+    return {
+        "fn": (num_logits, HC_MULT * spec.hidden_size),
+        "scale": (num_kinds,),
+        "base": (num_logits,),
+    }
+
+
+def _mhc(spec: ModelSpec, name: str, head: bool) -> _Entries:
+    for part, shape in mhc_shapes(spec, head).items():
+        yield f"{name}_{part}", Entry(F32, shape)
 
 
 def _head(spec: ModelSpec, prefix: str) -> _Entries:
-    yield from _mhc(spec, f"{prefix}hc_head", STREAMS, 1)
-    yield from _norm(f"{prefix}norm", spec.width)
+    yield from _mhc(spec, f"{prefix}hc_head", head=True)
+    yield from _norm(f"{prefix}norm", spec.hidden_size)
 
 
-def _compressor(spec: ModelSpec, name: str, ratio: int, width: int) -> _Entries:
-    channels = width * (2 if ratio == 4 else 1)
-    yield from _matrix(f"{name}.wkv", "bf16", channels, spec.width)
-    yield from _matrix(f"{name}.wgate", "bf16", channels, spec.width)
+def _compressor(spec: ModelSpec, name: str, ratio: int, overlap: bool, head_dim: int) -> _Entries:
+    channels = state_dim(head_dim, overlap)
+    yield from _matrix(f"{name}.wkv", "bf16", channels, spec.hidden_size)
+    yield from _matrix(f"{name}.wgate", "bf16", channels, spec.hidden_size)
     yield f"{name}.ape", Entry(F32, (ratio, channels))
-    yield from _norm(f"{name}.norm", width)
+    yield from _norm(f"{name}.norm", head_dim)
 
 
-def _attention(spec: ModelSpec, name: str, ratio: int) -> _Entries:
-    yield from _linear(spec, f"{name}.wq_a", spec.q_rank, spec.width)
-    yield from _linear(spec, f"{name}.wkv", HEAD, spec.width)
-    yield from _linear(spec, f"{name}.wq_b", spec.heads * HEAD, spec.q_rank)
-    ranks = spec.groups * spec.o_rank
-    yield from _linear(spec, f"{name}.wo_a", ranks, spec.heads * HEAD // spec.groups)
-    yield from _linear(spec, f"{name}.wo_b", spec.width, ranks)
-    yield from _norm(f"{name}.q_norm", spec.q_rank)
-    yield from _norm(f"{name}.kv_norm", HEAD)
-    yield f"{name}.attn_sink", Entry(F32, (spec.heads,))
-    if ratio > 1:
-        yield from _compressor(spec, f"{name}.compressor", ratio, HEAD)
-    if ratio == 4:
-        yield from _compressor(spec, f"{name}.indexer.compressor", ratio, INDEX_HEAD)
-        yield from _linear(spec, f"{name}.indexer.wq_b", spec.index_heads * INDEX_HEAD, spec.q_rank)
-        yield from _matrix(f"{name}.indexer.weights_proj", "bf16", spec.index_heads, spec.width)
+def _attention(spec: ModelSpec, name: str, layer: LayerSpec) -> _Entries:
+    yield from _linear(spec, f"{name}.wq_a", spec.q_lora_rank, spec.hidden_size)
+    yield from _linear(spec, f"{name}.wkv", HEAD_DIM, spec.hidden_size)
+    yield from _linear(spec, f"{name}.wq_b", spec.num_heads * HEAD_DIM, spec.q_lora_rank)
+    o_size = spec.o_groups * spec.o_lora_rank
+    yield from _linear(spec, f"{name}.wo_a", o_size, spec.num_heads * HEAD_DIM // spec.o_groups)
+    yield from _linear(spec, f"{name}.wo_b", spec.hidden_size, o_size)
+    yield from _norm(f"{name}.q_norm", spec.q_lora_rank)
+    yield from _norm(f"{name}.kv_norm", HEAD_DIM)
+    yield f"{name}.attn_sink", Entry(F32, (spec.num_heads,))
+    if (ratio := layer.compress_ratio) is None:
+        return
+    yield from _compressor(spec, f"{name}.compressor", ratio, layer.overlap, HEAD_DIM)
+    if layer.has_indexer:
+        yield from _compressor(
+            spec, f"{name}.indexer.compressor", ratio, layer.overlap, INDEX_HEAD_DIM
+        )
+        yield from _linear(
+            spec, f"{name}.indexer.wq_b", spec.index_n_heads * INDEX_HEAD_DIM, spec.q_lora_rank
+        )
+        yield from _matrix(
+            f"{name}.indexer.weights_proj", "bf16", spec.index_n_heads, spec.hidden_size
+        )
 
 
-def _moe(spec: ModelSpec, name: str, hashed: bool) -> _Entries:
-    yield from _matrix(f"{name}.gate", "bf16", spec.experts, spec.width)
-    if hashed:
-        yield f"{name}.gate.tid2eid", Entry(IDS, (spec.vocabulary, spec.picks))
+def _expert(spec: ModelSpec, name: str, format: str, intermediate_size: int) -> _Entries:
+    yield from _matrix(f"{name}.w1", format, intermediate_size, spec.hidden_size)
+    yield from _matrix(f"{name}.w2", format, spec.hidden_size, intermediate_size)
+    yield from _matrix(f"{name}.w3", format, intermediate_size, spec.hidden_size)
+
+
+def _moe(spec: ModelSpec, name: str, hash_routed: bool) -> _Entries:
+    yield from _matrix(f"{name}.gate", "bf16", spec.n_routed_experts, spec.hidden_size)
+    if hash_routed:
+        yield f"{name}.gate.tid2eid", Entry(IDS, (spec.vocab_size, spec.num_experts_per_tok))
     else:
-        yield f"{name}.gate.bias", Entry(F32, (spec.experts,))
-    for matrix, turn in (("w1", 1), ("w2", -1), ("w3", 1)):
-        if spec.shared_experts:
-            shape = (spec.inner * spec.shared_experts, spec.width)[::turn]
-            yield from _linear(spec, f"{name}.shared_experts.{matrix}", *shape)
-        for expert in range(spec.experts):
-            shape = (spec.inner, spec.width)[::turn]
-            yield from _matrix(f"{name}.experts.{expert}.{matrix}", spec.format, *shape)
+        yield f"{name}.gate.bias", Entry(F32, (spec.n_routed_experts,))
+    if spec.n_shared_experts:
+        size = spec.moe_intermediate_size * spec.n_shared_experts
+        yield from _expert(spec, f"{name}.shared_experts", spec.dense_format, size)
+    for expert in range(spec.n_routed_experts):
+        yield from _expert(
+            spec, f"{name}.experts.{expert}", spec.expert_format, spec.moe_intermediate_size
+        )
 
 
 def _layer(spec: ModelSpec, name: str, layer: int) -> _Entries:
-    yield from _attention(spec, f"{name}.attn", spec.ratio(layer))
-    yield from _moe(spec, f"{name}.ffn", spec.is_hashed(layer))
+    yield from _attention(spec, f"{name}.attn", spec.layer(layer))
+    yield from _moe(spec, f"{name}.ffn", spec.layer(layer).hash_routed)
     for part in ("attn", "ffn"):
-        yield from _norm(f"{name}.{part}_norm", spec.width)
-        yield from _mhc(spec, f"{name}.hc_{part}", (2 + STREAMS) * STREAMS, 3)
+        yield from _norm(f"{name}.{part}_norm", spec.hidden_size)
+        yield from _mhc(spec, f"{name}.hc_{part}", head=False)
 
 
 def target(spec: ModelSpec) -> Schema:
     schema = dict(_head(spec, ""))
     for name in ("embed", "head"):
-        schema.update(_matrix(name, "bf16", spec.vocabulary, spec.width))
-    for layer in range(spec.layers):
+        schema.update(_matrix(name, "bf16", spec.vocab_size, spec.hidden_size))
+    for layer in range(spec.num_layers):
         schema.update(_layer(spec, f"layers.{layer}", layer))
     return schema
 
@@ -140,11 +156,13 @@ def target(spec: ModelSpec) -> Schema:
 def mtp(spec: ModelSpec) -> Schema:
     schema: Schema = {}
     for step in range(spec.mtp_layers):
-        schema.update(_layer(spec, f"mtp.{step}", spec.layers + step))
+        schema.update(_layer(spec, f"mtp.{step}", spec.num_layers + step))
         schema.update(_head(spec, f"mtp.{step}."))
         for source in "eh":
-            schema.update(_linear(spec, f"mtp.{step}.{source}_proj", spec.width, spec.width))
-            schema.update(_norm(f"mtp.{step}.{source}norm", spec.width))
+            schema.update(
+                _linear(spec, f"mtp.{step}.{source}_proj", spec.hidden_size, spec.hidden_size)
+            )
+            schema.update(_norm(f"mtp.{step}.{source}norm", spec.hidden_size))
     return schema
 
 
@@ -152,15 +170,19 @@ def dspark(spec: ModelSpec) -> Schema:
     last = f"mtp.{DSPARK_STAGES - 1}."
     schema = dict(_head(spec, last))
     for stage in range(DSPARK_STAGES):
-        schema.update(_layer(spec, f"mtp.{stage}", spec.layers + stage))
+        schema.update(_layer(spec, f"mtp.{stage}", spec.num_layers + stage))
     schema.update(
-        _linear(spec, "mtp.0.main_proj", spec.width, len(spec.dspark_layers) * spec.width)
+        _linear(
+            spec, "mtp.0.main_proj", spec.hidden_size, len(spec.dspark_layers) * spec.hidden_size
+        )
     )
-    schema.update(_norm("mtp.0.main_norm", spec.width))
+    schema.update(_norm("mtp.0.main_norm", spec.hidden_size))
     for name in ("markov_w1", "markov_w2"):
         name = f"{last}markov_head.{name}"
-        schema.update(_matrix(name, "bf16", spec.vocabulary, spec.markov_rank))
-    schema.update(_matrix(f"{last}confidence_head.proj", "bf16", 1, spec.width + spec.markov_rank))
+        schema.update(_matrix(name, "bf16", spec.vocab_size, spec.markov_rank))
+    schema.update(
+        _matrix(f"{last}confidence_head.proj", "bf16", 1, spec.hidden_size + spec.markov_rank)
+    )
     return schema
 
 

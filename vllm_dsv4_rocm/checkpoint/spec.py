@@ -6,19 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from dsv4_kernels import dims
+from dsv4_kernels.dims import FP8_BLOCK
 from vllm_dsv4_rocm.errors import SetupError
 
 Format = Literal["fp4", "fp8", "bf16"]
 """How the routed experts are stored. With "fp4" or "fp8", most other matrices are block FP8."""
 
-HEAD, INDEX_HEAD, STREAMS, BLOCK = 512, 128, 4, 128
 DSPARK_STAGES = 3
 
 _FIXED = {
-    "head_dim": HEAD,
-    "index_head_dim": INDEX_HEAD,
-    "qk_rope_head_dim": 64,
-    "hc_mult": STREAMS,
+    "head_dim": dims.HEAD_DIM,
+    "index_head_dim": dims.INDEX_HEAD_DIM,
+    "qk_rope_head_dim": dims.ROPE_DIM,
+    "hc_mult": dims.HC_MULT,
     "num_key_value_heads": 1,
     "scoring_func": "sqrtsoftplus",
     "hidden_act": "silu",
@@ -32,52 +33,75 @@ _RATES = {
 
 
 @dataclass(frozen=True)
+class LayerSpec:
+    """What kind of layer it is. The default is a draft's: a window, and a learned router."""
+
+    compress_ratio: int | None = None
+    """The tokens in a compressed row, or None where there is only the window."""
+    overlap: bool = False
+    """Whether a compressed row also pools the tokens of the row before."""
+    has_indexer: bool = False
+    hash_routed: bool = False
+    """Whether token ids choose the experts."""
+
+
+def _v4_layer(compress_ratio: int, hash_routed: bool) -> LayerSpec:
+    """From an entry of the config's compress_ratios, in which 0 means none."""
+    is_c4 = compress_ratio == dims.INDEX_RATIO
+    return LayerSpec(
+        compress_ratio or None, overlap=is_c4, has_indexer=is_c4, hash_routed=hash_routed
+    )
+
+
+@dataclass(frozen=True)
 class ModelSpec:
-    format: Format
-    vocabulary: int
-    width: int
-    ratios: tuple[int, ...]
-    """For each layer, the tokens in a compressed row; 1 where there is only the window."""
-    hashed: tuple[bool, ...]
-    """For each layer, whether token ids choose the experts."""
-    heads: int
-    groups: int
-    q_rank: int
-    o_rank: int
-    window: int
-    index_heads: int
+    """The fields keep their names in config.json, where they have one."""
+
+    expert_format: Format
+    layers: tuple[LayerSpec, ...]
+    vocab_size: int
+    hidden_size: int
+    num_heads: int
+    o_groups: int
+    q_lora_rank: int
+    o_lora_rank: int
+    sliding_window: int
+    index_n_heads: int
     index_topk: int
-    experts: int
-    picks: int
-    inner: int
-    shared_experts: int
-    routed_scale: float
-    normalize: bool
+    n_routed_experts: int
+    num_experts_per_tok: int
+    moe_intermediate_size: int
+    n_shared_experts: int
+    routed_scaling_factor: float
+    norm_topk_prob: bool
     swiglu_limit: float
-    norm_eps: float
-    mhc_eps: float
-    sinkhorn_iterations: int
+    rms_norm_eps: float
+    hc_eps: float
+    hc_sinkhorn_iters: int
     mtp_layers: int
     dspark_layers: tuple[int, ...]
     """The target layers that a DSpark draft reads. Empty when `mtp.*` holds no such draft."""
     markov_rank: int
 
     @property
-    def layers(self) -> int:
-        return len(self.ratios)
+    def dense_format(self) -> Format:
+        """That of most matrices outside the routed experts."""
+        return "bf16" if self.expert_format == "bf16" else "fp8"
 
-    def ratio(self, layer: int) -> int:
-        """Draft layers, which are numbered after the target's, have only a window."""
-        return self.ratios[layer] if layer < self.layers else 1
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
 
-    def is_hashed(self, layer: int) -> bool:
-        return layer < self.layers and self.hashed[layer]
+    def layer(self, index: int) -> LayerSpec:
+        """A draft's layers are numbered after the target's."""
+        return self.layers[index] if index < self.num_layers else LayerSpec()
 
     def check_tensor_parallel(self, size: int) -> None:
-        if size < 1 or self.groups % size:
-            sizes = ", ".join(str(n) for n in range(1, self.groups + 1) if self.groups % n == 0)
+        groups = self.o_groups
+        if size < 1 or groups % size:
+            sizes = ", ".join(str(n) for n in range(1, groups + 1) if groups % n == 0)
             raise SetupError(
-                f"--tensor-parallel-size {size} does not divide the model's {self.groups} "
+                f"--tensor-parallel-size {size} does not divide the model's {groups} "
                 f"attention groups. Choose {sizes}."
             )
 
@@ -95,7 +119,7 @@ def foreign_format(config: Mapping[str, Any]) -> str | None:
         return f"{method} quantisation"
     if algorithm := scheme.get("moe_quant_algo"):
         return f"{algorithm} experts"
-    if scheme.get("weight_block_size") not in ([BLOCK, BLOCK], (BLOCK, BLOCK)):
+    if scheme.get("weight_block_size") not in ([FP8_BLOCK] * 2, (FP8_BLOCK,) * 2):
         return f"FP8 blocks of {scheme.get('weight_block_size')}"
     if scheme.get("ignored_layers") or scheme.get("modules_to_not_convert"):
         return "layers left out of its quantisation"
@@ -143,7 +167,7 @@ class _Reader:
         rates = self.get("compress_rates", {})
         if not isinstance(rates, Mapping) or _RATES | dict(rates) != _RATES:
             raise SetupError(f"The config's compress_rates are {rates}; V4's are 4 and 128.")
-        return tuple(max(ratio, 1) for ratio in ratios[:layers])
+        return tuple(ratios[:layers])
 
     def hashed(self, layers: int) -> tuple[bool, ...]:
         if self.config.get("mlp_layer_types") is None:
@@ -165,33 +189,31 @@ def parse(config: Mapping[str, Any]) -> ModelSpec:
         if config.get(key, value) != value:
             raise SetupError(f"The config's {key} is {config[key]!r}; V4's kernels need {value!r}.")
     read = _Reader(config)
-    layers, groups = read.count("num_hidden_layers"), read.count("o_groups")
-    picks = read.count("num_experts_per_tok")
+    num_layers, groups = read.count("num_hidden_layers"), read.count("o_groups")
+    top_k = read.count("num_experts_per_tok")
+    is_quantized = bool(config.get("quantization_config"))
     return ModelSpec(
-        format=(config.get("expert_dtype") or "fp4")
-        if config.get("quantization_config")
-        else "bf16",
-        vocabulary=read.count("vocab_size"),
-        width=read.count("hidden_size", step=BLOCK),
-        ratios=read.ratios(layers),
-        hashed=read.hashed(layers),
-        heads=read.count("num_attention_heads", step=groups),
-        groups=groups,
-        q_rank=read.count("q_lora_rank", step=BLOCK),
-        o_rank=read.count("o_lora_rank", step=BLOCK),
-        window=read.count("sliding_window", 128),
-        index_heads=read.count("index_n_heads", 64),
+        expert_format=(config.get("expert_dtype") or "fp4") if is_quantized else "bf16",
+        vocab_size=read.count("vocab_size"),
+        hidden_size=read.count("hidden_size", step=FP8_BLOCK),
+        layers=tuple(map(_v4_layer, read.ratios(num_layers), read.hashed(num_layers))),
+        num_heads=read.count("num_attention_heads", step=groups),
+        o_groups=groups,
+        q_lora_rank=read.count("q_lora_rank", step=FP8_BLOCK),
+        o_lora_rank=read.count("o_lora_rank", step=FP8_BLOCK),
+        sliding_window=read.count("sliding_window", 128),
+        index_n_heads=read.count("index_n_heads", 64),
         index_topk=read.count("index_topk"),
-        experts=read.count("n_routed_experts", least=picks),
-        picks=picks,
-        inner=read.count("moe_intermediate_size", step=BLOCK),
-        shared_experts=read.count("n_shared_experts", 1, least=0),
-        routed_scale=read.real("routed_scaling_factor", 1.5),
-        normalize=bool(read.get("norm_topk_prob", True)),
+        n_routed_experts=read.count("n_routed_experts", least=top_k),
+        num_experts_per_tok=top_k,
+        moe_intermediate_size=read.count("moe_intermediate_size", step=FP8_BLOCK),
+        n_shared_experts=read.count("n_shared_experts", 1, least=0),
+        routed_scaling_factor=read.real("routed_scaling_factor", 1.5),
+        norm_topk_prob=bool(read.get("norm_topk_prob", True)),
         swiglu_limit=read.real("swiglu_limit", 10.0),
-        norm_eps=read.real("rms_norm_eps", 1e-6),
-        mhc_eps=read.real("hc_eps", 1e-6),
-        sinkhorn_iterations=read.count("hc_sinkhorn_iters", 20),
+        rms_norm_eps=read.real("rms_norm_eps", 1e-6),
+        hc_eps=read.real("hc_eps", 1e-6),
+        hc_sinkhorn_iters=read.count("hc_sinkhorn_iters", 20),
         mtp_layers=read.count("num_nextn_predict_layers", 0, least=0),
         dspark_layers=tuple(read.listed("dspark_target_layer_ids", range(1 << 16), 0)),
         markov_rank=read.count("dspark_markov_rank", 0, least=0),

@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 from vllm_dsv4_rocm import compat
-from vllm_dsv4_rocm.bench import report
 from vllm_dsv4_rocm.cli.support import positive, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit.bench import report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     import torch
 
-    from vllm_dsv4_rocm.bench import engine, ops, timing, workloads
+    from vllm_dsv4_rocm.toolkit.bench import engine, ops, timing, workloads
 
     starts = tuple(text.lower() for text in args.only) or ("",)
     chosen = [work for work in workloads.SUITE if work.name.lower().startswith(starts)]

@@ -41,15 +41,21 @@ def run(args: argparse.Namespace) -> int:
     console.print(f"Starting vLLM on {device} with a tiny DeepSeek-V4. This takes about a minute.")
     from vllm import LLM
 
-    from vllm_dsv4_rocm.checkpoint import oracle, tiny
-    from vllm_dsv4_rocm.scoring import score
+    from vllm_dsv4_rocm.checkpoint import tiny
+    from vllm_dsv4_rocm.toolkit.evaluation import oracle
+    from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
 
     with tempfile.TemporaryDirectory() as folder:
         tiny.write(Path(folder), tiny.config())
         llm = LLM(
-            folder, max_model_len=1024, max_num_seqs=4, max_num_batched_tokens=512,
-            kv_cache_memory_bytes=1 << 28, gpu_memory_utilization=0.05, use_tqdm_on_load=False,
-        )  # fmt: skip
+            folder,
+            max_model_len=1024,
+            max_num_seqs=4,
+            max_num_batched_tokens=512,
+            kv_cache_memory_bytes=1 << 28,
+            gpu_memory_utilization=0.05,
+            use_tqdm_on_load=False,
+        )
         tokenizer = llm.get_tokenizer()
         (scored,) = score(llm, [tokenizer.encode(_PROMPT)], _REPLY)
         expected = oracle.Oracle(Path(folder)).logprobs(scored.tokens)

@@ -18,10 +18,10 @@ from typing import Any, TextIO
 from vllm_dsv4_rocm import compat, cpu, settings
 from vllm_dsv4_rocm.checkpoint import headers, locate, memory, spec
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, use_best_device, versions
-from vllm_dsv4_rocm.doctor import supervisor
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.recipes import book
-from vllm_dsv4_rocm.recipes.plan import tensor_ranks
+from vllm_dsv4_rocm.toolkit.doctor import supervisor
+from vllm_dsv4_rocm.toolkit.recipes import book
+from vllm_dsv4_rocm.toolkit.recipes.plan import largest_tp_size
 
 _SHOWN = 20
 _FIELDS = ("name", "vgprs", "spills", "lds_bytes", "matrix_instructions")
@@ -48,7 +48,7 @@ def _compile(architecture: str, as_json: bool) -> int:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     del os.environ["TRITON_INTERPRET"]
     print(f"Compiling for {architecture}. This takes a few minutes.", file=sys.stderr, flush=True)
-    from vllm_dsv4_rocm.doctor import compile_gate
+    from vllm_dsv4_rocm.toolkit.doctor import compile_gate
 
     kernels = compile_gate.build(architecture)
     if as_json:
@@ -71,13 +71,13 @@ def _checkpoint(model: str) -> dict[str, Any]:
         problems = headers.problems(folder, described)
     except SetupError as error:
         return {"problems": [str(error)]}
-    layouts = {f"TP{n}": (n, 1) for n in (1, 2, 4, 8) if described.groups % n == 0} | {
+    layouts = {f"TP{n}": (n, 1) for n in (1, 2, 4, 8) if described.o_groups % n == 0} | {
         "DP8": (1, 8)
     }
     return {
         "problems": problems,
-        "format": described.format,
-        "layers": described.layers,
+        "format": described.expert_format,
+        "layers": described.num_layers,
         "weights_gib_a_rank": {
             name: round(memory.weight_bytes(described, *ranks) / 2**30, 1)
             for name, ranks in layouts.items()
@@ -108,21 +108,21 @@ def _describe(name: str) -> tuple[str, int]:
     device = torch.device(name)
     if device.type == "cpu":
         return "no GPU, so kernels run in Triton's interpreter", 0
-    gpu, count = torch.cuda.get_device_properties(device), torch.cuda.device_count()
+    card, count = torch.cuda.get_device_properties(device), torch.cuda.device_count()
     for variable, value in book.load()["tp"].variables(detect(device).name).items():
         os.environ.setdefault(variable, value)
     return (
-        f"{count} x {gpu.name}, {detect(device).name}, "
-        f"{gpu.total_memory / 2**30:.0f} GiB, {gpu.multi_processor_count} compute units"
+        f"{count} x {card.name}, {detect(device).name}, "
+        f"{card.total_memory / 2**30:.0f} GiB, {card.multi_processor_count} compute units"
     ), count
 
 
 def _findings(name: str, gpus: int, model: str | None) -> Iterator[supervisor.Finding]:
-    from vllm_dsv4_rocm.doctor import op_checks
+    from vllm_dsv4_rocm.toolkit.doctor import op_checks
 
     content, described = _served_model(model)
     list_jobs = functools.partial(
-        op_checks.on_this_machine, name, ranks=tensor_ranks(described.groups, gpus)
+        op_checks.on_this_machine, name, tp_size=largest_tp_size(described.o_groups, gpus)
     )
     try:
         compat.require_supported_vllm()

@@ -8,9 +8,9 @@ import itertools
 import os
 import sys
 
-from vllm_dsv4_rocm import needle
 from vllm_dsv4_rocm.cli.support import positive
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit.evaluation import needle
 
 _LENGTHS = (8192, 32768, 131072)
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from vllm_dsv4_rocm.recipes import book
+from vllm_dsv4_rocm.toolkit.recipes import book
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,10 +12,10 @@ import sysconfig
 
 from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive
+from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.expert_parallel import preflight
-from vllm_dsv4_rocm.recipes import book, plan
-from vllm_dsv4_rocm.recipes.flags import Flags
+from vllm_dsv4_rocm.toolkit.recipes import book, plan
+from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,10 +36,12 @@ def _machine(architecture: str | None, dry: bool) -> plan.Machine:
 
     if settings.load().cpu or not torch.cuda.is_available():
         return plan.Machine(architecture)
-    gpu = torch.cuda.get_device_properties(0)
-    found = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    count = torch.cuda.device_count()
-    return plan.Machine(architecture or found, count, gpu.multi_processor_count, gpu.total_memory)
+    from dsv4_kernels.device import detect
+
+    gpu, memory = detect(torch.device("cuda", 0)), torch.cuda.get_device_properties(0).total_memory
+    return plan.Machine(
+        architecture or gpu.name, torch.cuda.device_count(), gpu.compute_units, memory
+    )
 
 
 def _become(command: plan.Command) -> int:
@@ -68,5 +70,5 @@ def run(args: argparse.Namespace) -> int:
         if machine.compute_units is None and not recipe.on_cpu:
             raise SetupError("PyTorch sees no GPU. Use --recipe cpu, or --dry-run.")
         compat.require_supported_vllm()
-        preflight.check_library(Flags(command.argv[3:]).text("all2all-backend"))
+        deepep.check_library(Flags(command.argv[3:]).text("all2all-backend"))
     return _become(command)

@@ -4,10 +4,10 @@ import argparse
 import os
 from importlib import metadata
 
+from dsv4_kernels.gpus import AMD_GPUS
 from vllm_dsv4_rocm import cpu, settings
 
-ARCHITECTURES = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201")
-"""The keys of `dsv4_kernels.device.AMD_TARGETS`, which takes seconds to import."""
+ARCHITECTURES = tuple(AMD_GPUS)
 
 
 def positive(text: str) -> int:

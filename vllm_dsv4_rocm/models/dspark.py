@@ -10,14 +10,15 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.models.qwen3_dspark import DSparkConfidenceHead, DSparkMarkovHead
 from vllm.model_executor.models.utils import maybe_prefix
 
-from dsv4_kernels.mhc import Residual
+from dsv4_kernels.dims import HC_MULT
+from dsv4_kernels.ops.mhc import Residual
 from vllm_dsv4_rocm.checkpoint import schema
-from vllm_dsv4_rocm.checkpoint.spec import DSPARK_STAGES, STREAMS
+from vllm_dsv4_rocm.checkpoint.spec import DSPARK_STAGES
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.launches import rehearsal
-from vllm_dsv4_rocm.layers.drafts import DSparkStages
-from vllm_dsv4_rocm.models import deployment, loading, warm_up
+from vllm_dsv4_rocm.models import loading, startup, warm_up
 from vllm_dsv4_rocm.models.handover import Replacement
+from vllm_dsv4_rocm.models.launches import dummy_run
+from vllm_dsv4_rocm.models.layers.drafts import DSparkStages
 
 _OUTSIDE_LAYERS = re.compile(r"mtp\.\d+\.(?=main_|norm\.|hc_head_|markov_head\.|confidence_head\.)")
 
@@ -31,7 +32,7 @@ class DSparkDraft(Replacement):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = vllm_config.speculative_config.draft_model_config.hf_config
-        spec, runtime = deployment.admit(vllm_config)
+        spec, runtime = startup.configure_engine(vllm_config)
         self.spec = spec
         if not spec.dspark_layers:
             remedy = 'Use "method": "mtp"' if spec.mtp_layers else "Drop --speculative-config"
@@ -39,15 +40,15 @@ class DSparkDraft(Replacement):
         prefix = maybe_prefix(prefix, "model")
         model: Any = DSparkStages(vllm_config, spec, runtime, prefix)
         model.markov_head = DSparkMarkovHead(
-            spec.vocabulary, spec.vocabulary, spec.markov_rank, f"{prefix}.markov_head"
+            spec.vocab_size, spec.vocab_size, spec.markov_rank, f"{prefix}.markov_head"
         )
         model.confidence_head = DSparkConfidenceHead(
-            spec.width + spec.markov_rank, f"{prefix}.confidence_head"
+            spec.hidden_size + spec.markov_rank, f"{prefix}.confidence_head"
         )
         self.model = model
         self.lm_head = model.embed_tokens = None
-        self.logits_processor = LogitsProcessor(spec.vocabulary)
-        warm_up.schedule(rehearsal.of_dspark(vllm_config, spec, runtime, model))
+        self.logits_processor = LogitsProcessor(spec.vocab_size)
+        warm_up.schedule(dummy_run.of_dspark(vllm_config, spec, runtime, model))
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self.model.embed_tokens(input_ids)
@@ -75,7 +76,7 @@ class DSparkDraft(Replacement):
     ) -> torch.Tensor:
         """The head's output before its norm, which the confidence head reads."""
         x = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-        y, residual = None, Residual(x[:, None].repeat(1, STREAMS, 1))
+        y, residual = None, Residual(x[:, None].repeat(1, HC_MULT, 1))
         for layer in self.model.layers:
             y, residual = layer(y, residual, positions, input_ids)
         return self.model.mixed(y, residual)

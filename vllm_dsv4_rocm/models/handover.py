@@ -9,21 +9,28 @@ from torch import nn
 from vllm.config import VllmConfig
 from vllm.models import deepseek_v4
 
+from dsv4_kernels.dims import BLOCK_SIZE
 from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.checkpoint.spec import foreign_format
-from vllm_dsv4_rocm.expert_parallel import preflight
+from vllm_dsv4_rocm.deployment import rules
 
 
-def reason(config: VllmConfig) -> str | None:
-    """What this deployment has that we lack. The target and both drafts get one answer."""
-    if foreign := foreign_format(config.model_config.hf_config.to_dict()):
-        return f"a checkpoint with {foreign}"
-    features = {
-        "--monokernel": config.kernel_config.monokernel,
-        "--kv-cache-dtype fp8_e4m3": config.cache_config.cache_dtype == "fp8_e4m3",
-        "--moe-backend aiter_mega_moe": config.kernel_config.moe_backend == "aiter_mega_moe",
-    }
-    return next((feature for feature, used in features.items() if used), None)
+def _options(config: VllmConfig) -> rules.Options:
+    cache, parallel, kernels = config.cache_config, config.parallel_config, config.kernel_config
+    return rules.Options(
+        foreign_format=foreign_format(config.model_config.hf_config.to_dict()),
+        monokernel=kernels.monokernel,
+        moe_backend=kernels.moe_backend,
+        all2all_backend=parallel.all2all_backend,
+        block_size=cache.block_size if cache.user_specified_block_size else BLOCK_SIZE,
+        kv_cache_dtype=cache.cache_dtype,
+        dtype=str(config.model_config.dtype).removeprefix("torch."),
+        enable_eplb=parallel.enable_eplb,
+        enable_dbo=parallel.use_ubatching,
+        decode_context_parallel_size=parallel.decode_context_parallel_size,
+        prefill_context_parallel_size=parallel.prefill_context_parallel_size,
+        expert_placement_strategy=parallel.expert_placement_strategy,
+    )
 
 
 class Replacement(nn.Module):
@@ -34,9 +41,7 @@ class Replacement(nn.Module):
     packed_modules_mapping = deepseek_v4.DeepseekV4ForCausalLM.packed_modules_mapping
 
     def __new__(cls, *, vllm_config: VllmConfig, prefix: str = "") -> Any:
-        if why := reason(vllm_config):
-            if vllm_config.kernel_config.monokernel:
-                preflight.refuse_monokernel(vllm_config.parallel_config.all2all_backend)
-            compat.logger().info_once("vllm-dsv4-rocm leaves %s to vLLM's own model class.", why)
+        if reason := rules.decide(_options(vllm_config)):
+            compat.logger().info_once("vllm-dsv4-rocm leaves %s to vLLM's own model class.", reason)
             return getattr(deepseek_v4, cls.stock)(vllm_config=vllm_config, prefix=prefix)
         return super().__new__(cls)

@@ -1,4 +1,4 @@
-"""The multi-token-prediction draft: one window-only layer over the target's last streams."""
+"""The multi-token-prediction draft: one window-only layer over the target's last residual."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,13 +11,13 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import maybe_prefix
 
-from dsv4_kernels.mhc import Residual
+from dsv4_kernels.ops.mhc import Residual
 from vllm_dsv4_rocm.checkpoint import schema
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.launches import rehearsal
-from vllm_dsv4_rocm.layers.drafts import MtpLayer
-from vllm_dsv4_rocm.models import deployment, loading, warm_up
+from vllm_dsv4_rocm.models import loading, startup, warm_up
 from vllm_dsv4_rocm.models.handover import Replacement
+from vllm_dsv4_rocm.models.launches import dummy_run
+from vllm_dsv4_rocm.models.layers.drafts import MtpLayer
 
 
 class MtpDraft(Replacement):
@@ -26,7 +26,7 @@ class MtpDraft(Replacement):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = vllm_config.model_config.hf_config
-        spec, runtime = deployment.admit(vllm_config)
+        spec, runtime = startup.configure_engine(vllm_config)
         self.spec = spec
         if spec.dspark_layers or not spec.mtp_layers:
             remedy = 'Use "method": "dspark"' if spec.dspark_layers else "Drop --speculative-config"
@@ -34,7 +34,7 @@ class MtpDraft(Replacement):
         prefix = maybe_prefix(prefix, "model")
         layers = [
             MtpLayer(vllm_config, spec, runtime, index, f"{prefix}.layers.{index}")
-            for index in range(spec.layers, spec.layers + spec.mtp_layers)
+            for index in range(spec.num_layers, spec.num_layers + spec.mtp_layers)
         ]
         model: Any = nn.Module()
         model.layers, model.embed_tokens = nn.ModuleList(layers), None
@@ -42,9 +42,9 @@ class MtpDraft(Replacement):
         self.model, self.lm_head = model, None
         self.has_own_embed_tokens = not get_pp_group().is_first_rank
         if self.has_own_embed_tokens:
-            self.model.embed_tokens = VocabParallelEmbedding(spec.vocabulary, spec.width)
-        self.logits_processor = LogitsProcessor(spec.vocabulary)
-        warm_up.schedule(rehearsal.of_mtp(vllm_config, spec, runtime, layers[0]))
+            self.model.embed_tokens = VocabParallelEmbedding(spec.vocab_size, spec.hidden_size)
+        self.logits_processor = LogitsProcessor(spec.vocab_size)
+        warm_up.schedule(dummy_run.of_mtp(vllm_config, spec, runtime, layers[0]))
 
     def _layer(self, step: int) -> MtpLayer:
         return self.model.layers[step % len(self.model.layers)]
@@ -61,12 +61,12 @@ class MtpDraft(Replacement):
         inputs_embeds: torch.Tensor | None = None,
         spec_step_idx: int = 0,
     ) -> torch.Tensor:
-        """The streams before the head, flat: the next draft step reads them too."""
+        """The residual before the head, flat: the next draft step reads it too."""
         layer = self._layer(spec_step_idx)
         embedded = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-        streams = layer.merge(embedded.masked_fill(positions[:, None] == 0, 0), hidden_states)
-        y, residual = layer(None, Residual(streams), positions, input_ids)
-        return layer.ops["mhc_post"](y, residual).flatten(1)
+        states = layer.merge(embedded.masked_fill(positions[:, None] == 0, 0), hidden_states)
+        y, residual = layer(None, Residual(states), positions, input_ids)
+        return layer.ops.mhc_post(y, residual).flatten(1)
 
     def compute_logits(self, hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:
         return self.logits_processor(self.lm_head, self._layer(spec_step_idx).normed(hidden_states))
@@ -76,7 +76,7 @@ class MtpDraft(Replacement):
         return self.logits_processor.get_top_tokens(self.lm_head, x)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
-        embedding = schema.Entry(schema.BF16, (self.spec.vocabulary, self.spec.width))
+        embedding = schema.Entry(schema.BF16, (self.spec.vocab_size, self.spec.hidden_size))
         entries = schema.mtp(self.spec) | {"embed.weight": embedding}
         own = (item for item in weights if item[0].startswith(("mtp.", "embed.")))
         return loading.load(self, own, self.spec, entries, _locate)

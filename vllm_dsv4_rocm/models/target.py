@@ -19,15 +19,16 @@ from vllm.models.deepseek_v4.common.spec_decode import needs_mtp_hidden_buffer
 from vllm.models.deepseek_v4.compressor import dsv4_swa_replay_enabled
 from vllm.sequence import IntermediateTensors
 
-from dsv4_kernels.mhc import Residual
+from dsv4_kernels.dims import HC_MULT
+from dsv4_kernels.ops.mhc import Residual
 from vllm_dsv4_rocm.checkpoint import schema
-from vllm_dsv4_rocm.checkpoint.spec import STREAMS, ModelSpec
-from vllm_dsv4_rocm.launches import rehearsal
-from vllm_dsv4_rocm.layers.decoder import DecoderLayer
-from vllm_dsv4_rocm.layers.mhc import Connection
-from vllm_dsv4_rocm.models import deployment, loading, warm_up
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.models import loading, startup, warm_up
 from vllm_dsv4_rocm.models.handover import Replacement
-from vllm_dsv4_rocm.runtime import Runtime
+from vllm_dsv4_rocm.models.launches import dummy_run
+from vllm_dsv4_rocm.models.layers.decoder import DecoderLayer
+from vllm_dsv4_rocm.models.layers.mhc import HyperConnection
+from vllm_dsv4_rocm.runtime.state import Runtime
 
 _PATHS = {"embed.weight": "model.embed_tokens.weight", "head.weight": "lm_head.weight"}
 
@@ -41,38 +42,41 @@ class DeepseekV4Model(nn.Module, EagleModelMixin):
         self.embed_tokens = PPMissingLayer()
         if stage.is_first_rank:
             self.embed_tokens = VocabParallelEmbedding(
-                spec.vocabulary, spec.width, prefix=f"{prefix}.embed_tokens"
+                spec.vocab_size, spec.hidden_size, prefix=f"{prefix}.embed_tokens"
             )
         self.start_layer, self.end_layer, self.layers = make_layers(
-            spec.layers,
+            spec.num_layers,
             lambda prefix: DecoderLayer(
                 config, spec, runtime, int(prefix.rpartition(".")[2]), prefix
             ),
             prefix=f"{prefix}.layers",
         )
-        self.head = Connection(self, spec, "hc_head", "norm", head=True)
-        self.final_streams = None
+        self.head = HyperConnection(self, spec, "hc_head", "norm", head=True)
+        self.final_states = None
         if stage.is_last_rank and needs_mtp_hidden_buffer(config.speculative_config):
-            most = config.scheduler_config.max_num_batched_tokens
-            self.final_streams = torch.empty(most, STREAMS * spec.width, dtype=torch.bfloat16)
+            max_tokens = config.scheduler_config.max_num_batched_tokens
+            self.final_states = torch.empty(
+                max_tokens, HC_MULT * spec.hidden_size, dtype=torch.bfloat16
+            )
         own_layers = list(self.layers[self.start_layer : self.end_layer])
-        warm_up.schedule(rehearsal.of_target(config, spec, runtime, own_layers, self.head))
+        warm_up.schedule(dummy_run.of_target(config, spec, runtime, own_layers, self.head))
 
     def forward(
-        self, streams: torch.Tensor, positions: torch.Tensor, token_ids: torch.Tensor | None
+        self, states: torch.Tensor, positions: torch.Tensor, token_ids: torch.Tensor | None
     ) -> Any:
-        y, residual, taps = None, Residual(streams), []
+        y, residual, aux_hidden_states = None, Residual(states), []
         for index in range(self.start_layer, self.end_layer):
             y, residual = self.layers[index](y, residual, positions, token_ids)
             if index + 1 in self.aux_hidden_state_layers:
                 # A DSpark draft reads these. The next layer mixes y in again, fused.
-                taps.append(self.ops["mhc_post"](y, residual).mean(1))
+                aux_hidden_states.append(self.ops.mhc_post(y, residual).mean(1))
+        assert y is not None, "every pipeline stage has a layer"
         if not get_pp_group().is_last_rank:
-            return IntermediateTensors({"hidden_states": self.ops["mhc_post"](y, residual)})
-        x, residual = self.ops["mhc_step"](y, residual, self.head.weights)
-        if self.final_streams is not None:
-            self.final_streams[: len(x)] = residual.streams.flatten(1)
-        return (x, taps) if taps else x
+            return IntermediateTensors({"hidden_states": self.ops.mhc_post(y, residual)})
+        x, residual = self.ops.mhc_step(y, residual, self.head.weights)
+        if self.final_states is not None:
+            self.final_states[: len(x)] = residual.states.flatten(1)
+        return (x, aux_hidden_states) if aux_hidden_states else x
 
 
 class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
@@ -85,15 +89,15 @@ class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = vllm_config.model_config.hf_config
-        spec, self.runtime = deployment.admit(vllm_config)
+        spec, self.runtime = startup.configure_engine(vllm_config)
         self.spec = spec
         self.model = DeepseekV4Model(vllm_config, spec, self.runtime, maybe_prefix(prefix, "model"))
         self.lm_head = PPMissingLayer()
         if get_pp_group().is_last_rank:
             self.lm_head = ParallelLMHead(
-                spec.vocabulary, spec.width, prefix=maybe_prefix(prefix, "lm_head")
+                spec.vocab_size, spec.hidden_size, prefix=maybe_prefix(prefix, "lm_head")
             )
-        self.logits_processor = LogitsProcessor(spec.vocabulary)
+        self.logits_processor = LogitsProcessor(spec.vocab_size)
         if dsv4_swa_replay_enabled(vllm_config):
             from vllm.models.deepseek_v41.nvidia.model_state import DeepseekV41ModelState
 
@@ -105,8 +109,8 @@ class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
     def make_empty_intermediate_tensors(
         self, batch_size: int, dtype: torch.dtype, device: torch.device
     ) -> IntermediateTensors:
-        streams = torch.zeros(batch_size, STREAMS, self.spec.width, dtype=dtype, device=device)
-        return IntermediateTensors({"hidden_states": streams})
+        states = torch.zeros(batch_size, HC_MULT, self.spec.hidden_size, dtype=dtype, device=device)
+        return IntermediateTensors({"hidden_states": states})
 
     def forward(
         self,
@@ -117,11 +121,11 @@ class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
     ) -> Any:
         if get_pp_group().is_first_rank:
             x = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-            streams = x[:, None].repeat(1, STREAMS, 1)
+            states = x[:, None].repeat(1, HC_MULT, 1)
         else:
             assert intermediate_tensors is not None
-            streams = intermediate_tensors["hidden_states"]
-        return self.model(streams, positions, input_ids)
+            states = intermediate_tensors["hidden_states"]
+        return self.model(states, positions, input_ids)
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor | None:
         return self.logits_processor(self.lm_head, hidden_states)
@@ -130,7 +134,7 @@ class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
         return self.logits_processor(self.lm_head, hidden_states, skip_gather=True)
 
     def get_mtp_target_hidden_states(self) -> torch.Tensor | None:
-        return self.model.final_streams
+        return self.model.final_states
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
         own = ((name, tensor) for name, tensor in weights if not name.startswith("mtp."))

@@ -1,151 +1,211 @@
-"""Calls of the ops that write or read the caches."""
+"""Cases of the ops that write or read the KV caches."""
+
+from typing import Any, NamedTuple
 
 import torch
 
-from dsv4_kernels import quant
-from dsv4_kernels.batch import END, Batch
-from dsv4_kernels.cache_layout import HEAD, INDEX_HEAD
-from dsv4_kernels.cases.case import BF16, EXACT, FLOAT32, FP8, FP8_SUMS, Call, Draw, Observed
-from dsv4_kernels.cases.scene import Scene, observe_rows
-from dsv4_kernels.compressor import CompressorWeights
-from dsv4_kernels.index_query import IndexQuery, index_query_reference
-from dsv4_kernels.rope import ROTARY
-from dsv4_kernels.sparse_mla.reference import Keys, Queries, terms
+from dsv4_kernels import dims
+from dsv4_kernels.batch import Batch, Run
+from dsv4_kernels.cases.case import BF16, EPS, EXACT, FP8_FLIPS, Case, Inputs, Observed, Served
+from dsv4_kernels.cases.random_batch import (
+    DECODE,
+    FEW,
+    FRESH,
+    MIXED,
+    NOTHING,
+    RandomBatch,
+    batch_case,
+    observe_rows,
+    spread,
+)
+from dsv4_kernels.cases.rng import Rng
+from dsv4_kernels.kv_cache import CacheFormat, PagedCache
+from dsv4_kernels.ops.compress import CompressorWeights
+from dsv4_kernels.ops.sparse_mla.reference import (
+    CompressedKeys,
+    Keys,
+    Queries,
+    probabilities_and_values,
+)
 
-EPS = 1e-6
-# A float32 last bit moves a BF16 rounding once in 2**15 values, and FP8 sees few of those.
-_FLIPS = 1e-3
+_MAX_SERVED_ROWS = 1024
+"""As many compressed rows as any indexer selects, and enough to call for the most splits."""
 
 
-def fill_spans(scene: Scene, floor: int = 0) -> Call:
-    starts, lengths, slots, floors, *rest = scene.span_inputs
-    spans = torch.full_like(scene.batch.spans, 7)
-    slots[2::5] = -1
-    args = (spans, starts, lengths, slots, floors + floor, *rest)
-    return Call(args, lambda _: {"spans": Observed(spans, EXACT)})
+class CompressorKind(NamedTuple):
+    ratio: int
+    overlap: bool
+    index_keys: bool = False
+
+    @property
+    def head_dim(self) -> int:
+        return dims.INDEX_HEAD_DIM if self.index_keys else dims.HEAD_DIM
 
 
-def kv_insert(scene: Scene, heads: int, missing_slots: int = 0) -> Call:
-    draw, tokens = scene.draw, scene.tokens
-    q = draw.spaced(draw.normal(tokens, heads, HEAD.value), scene.far) if heads else None
-    kv = draw.heavy(tokens, HEAD.value)
-    # An all-zero group; a peak of exactly 448; the next BF16 above it.
+C4 = CompressorKind(4, overlap=True)
+C128 = CompressorKind(128, overlap=False)
+INDEX_KEYS = CompressorKind(dims.INDEX_RATIO, overlap=True, index_keys=True)
+
+
+def fill_spans(step: RandomBatch, replay_start: int = 0) -> Inputs:
+    query_start_loc, seq_lens, slot_mapping, zeros, window, causal = step.span_inputs
+    spans = torch.full_like(step.batch.spans, 7)
+    slot_mapping[2::5] = -1
+    args = (spans, query_start_loc, seq_lens, slot_mapping, zeros + replay_start, window, causal)
+    return Inputs(args, lambda _: {"spans": Observed(spans, EXACT)})
+
+
+def kv_insert(step: RandomBatch, num_heads: int, missing_slots: int = 0) -> Inputs:
+    rng, num_tokens, q = step.rng, step.num_tokens, None
+    if num_heads:
+        q = rng.strided(rng.normal(num_tokens, num_heads, dims.HEAD_DIM), step.past_4_gib)
+    kv = rng.heavy_tailed(num_tokens, dims.HEAD_DIM)
+    # An all-zero group; a largest magnitude of exactly 448; the next BF16 above it.
     kv[:1, :64], kv[:1, 64], kv[:1, 128] = 0, 448, -450
-    cache = scene.window(filled=False)
-    cache = cache._replace(slots=cache.slots[: tokens - missing_slots])
+    cache = step.window(filled=False)
+    cache = cache._replace(slot_mapping=cache.slot_mapping[: num_tokens - missing_slots])
 
     def observe(_: None) -> dict[str, Observed]:
-        rows = observe_rows(cache, cache.slots, flips=0)
+        rows = observe_rows(cache, cache.slot_mapping, flips=0)
         return rows if q is None else rows | {"q": Observed(q, BF16)}
 
-    return Call((q, draw.spaced(kv), scene.positions, scene.angles, cache, EPS), observe)
+    return Inputs((q, rng.strided(kv), step.positions, step.cos_sin_cache, cache, EPS), observe)
 
 
-def compress(scene: Scene, ratio: int, width: int) -> Call:
-    draw, half = scene.draw, width * (2 if ratio == 4 else 1)
-    weights = CompressorWeights(draw.floats(ratio, half), draw.normal(width), EPS)
-    projected = draw.spaced(draw.floats(scene.tokens, 2 * half) * 2, scene.far)
-    state, cache = scene.state(ratio, 2 * half), scene.compressed(ratio, width, filled=False)
+def compress(step: RandomBatch, kind: CompressorKind) -> Inputs:
+    rng, ratio, channels = step.rng, kind.ratio, dims.state_dim(kind.head_dim, kind.overlap)
+    weights = CompressorWeights(rng.floats(ratio, channels), rng.normal(kind.head_dim), EPS)
+    kv_score = rng.strided(rng.floats(step.num_tokens, 2 * channels) * 2, step.past_4_gib)
+    state = step.state(ratio, kind.head_dim, kind.overlap)
+    cache = step.compressed(ratio, kind.index_keys, filled=False)
 
     def observe(_: None) -> dict[str, Observed]:
-        complete = scene.real & ((scene.positions + 1) % ratio == 0)
+        ends_a_row = step.is_real & ((step.positions + 1) % ratio == 0)
         saved = {"state": Observed(state.data.view(torch.int32).contiguous(), EXACT)}
-        return saved | observe_rows(cache, cache.slots[complete] // ratio, _FLIPS)
+        return saved | observe_rows(cache, cache.slot_mapping[ends_a_row] // ratio, FP8_FLIPS)
 
-    return Call((projected, weights, scene.batch.spans, scene.angles, state, cache), observe)
-
-
-def index_query(scene: Scene, heads: int) -> Call:
-    q = scene.draw.heavy(scene.tokens, heads, INDEX_HEAD.value)
-    weights = scene.draw.normal(scene.tokens, heads)
-
-    def observe(query: IndexQuery) -> dict[str, Observed]:
-        return {
-            "codes": Observed(query.codes, EXACT, _FLIPS),
-            "negative zeros": Observed((query.codes == 0x80).sum(), EXACT),
-            "weighted q": Observed(quant.decode_fp8(query.codes) * query.weights[..., None], FP8),
-            "weights": Observed(query.weights, FLOAT32),
-        }
-
-    return Call((q, weights, scene.positions, scene.angles), observe)
+    return Inputs((kv_score, weights, step.batch.spans, step.cos_sin_cache, state, cache), observe)
 
 
-def index_logits(scene: Scene, heads: int, limit: int = 0, shared: bool | None = None) -> Call:
-    """`limit` is the width that a graph would ask for, if that is more than the batch needs."""
-    query = index_query_reference(*index_query(scene, heads).args)
-    keys, spans = scene.compressed(4, INDEX_HEAD.value), scene.batch.spans
-    width = max(scene.lengths) // 4
-
-    def observe(logits: torch.Tensor) -> dict[str, Observed]:
-        seen = torch.arange(width, device=spans.device) < spans[:, END.value, None] // 4
-        return {"logits": Observed(torch.where(seen, logits[:, :width], 0), FP8_SUMS)}
-
-    if shared is None:
-        shared = scene.tokens > 0 and scene.batch.runs[0].request is not None
-    return Call((query, keys, spans, max(width, limit), shared), observe)
+def _topk_indices(step: RandomBatch, k: int) -> torch.Tensor:
+    num_visible = step.batch.spans[:, dims.SPAN_END, None] // dims.INDEX_RATIO
+    num_keys = max(k, max(step.seq_lens) // dims.INDEX_RATIO)
+    scores = step.rng.floats(step.num_tokens, num_keys)
+    scores.masked_fill_(torch.arange(num_keys, device=scores.device) >= num_visible, -torch.inf)
+    indices = scores.topk(k).indices.sort().values
+    return torch.where(indices < num_visible, indices, -1).int()
 
 
-def top_k(draw: Draw, seen: list[int], k: int, kind: str = "normal") -> Call:
-    logits = draw.floats(len(seen), max(seen, default=0) // 16 * 16 + 32)
-    if kind == "equal":
-        logits = logits * 0  # Zeros of both signs.
-    elif kind == "near ties":
-        logits = 1 + (logits * 2).round() * 2**-23
-    elif kind == "not finite":
-        for start, value in enumerate((torch.nan, -torch.inf, -torch.nan)):
-            logits[:, start::4] = value
-        logits[:, 3::400] = torch.inf
-    elif kind == "all NaN":
-        logits[:, 7:] = torch.nan
-    elif kind == "negative":
-        logits -= 9
-    elif kind == "periodic":
-        logits[:, torch.arange(logits.shape[1]) % 4096 < k // 2] += 10
-    spans = draw.tensor([(0, 0, 4 * count + 3, 0) for count in seen]).view(-1, 4)
-    for row, count in zip(logits, seen, strict=True):
-        row[count:] = torch.inf
-    out = draw.integers(-9, 0, len(seen), k)
-
-    def observe(_: None) -> dict[str, Observed]:
-        return {"picks": Observed(out.sort().values, EXACT), "padding": Observed(out < 0, EXACT)}
-
-    return Call((logits, spans, out), observe)
-
-
-def _picks(scene: Scene, k: int) -> torch.Tensor:
-    seen = scene.batch.spans[:, END.value, None] // 4
-    width = max(k, max(scene.lengths) // 4)
-    scores = scene.draw.floats(scene.tokens, width)
-    scores.masked_fill_(torch.arange(width, device=seen.device) >= seen, -torch.inf)
-    picks = scores.topk(k).indices.sort().values
-    return torch.where(picks < seen, picks, -1).int()
-
-
-def _spread(queries: Queries, keys: Keys, batch: Batch, out: torch.Tensor) -> torch.Tensor:
+def _term_norms(queries: Queries, keys: Keys, batch: Batch, out: torch.Tensor) -> torch.Tensor:
     """The root of the sum of each output's squared terms.
 
     A row's root mean square is this on average, but far less where two outliers cancel.
     """
-    # Squares of small shares underflow in float32.
+    # Squares of small probabilities underflow in float32.
     squares = torch.zeros_like(out, dtype=torch.float64)
-    for some, shares, values in terms(queries, keys, batch):
-        squares[some] = shares.double().square() @ values.double().square()
+    for chunk, p, values in probabilities_and_values(queries, keys, batch):
+        squares[chunk] = p.double().square() @ values.double().square()
     # The rotation mixes neighbours.
-    pairs = squares[..., -ROTARY.value :].unflatten(-1, (-1, 2))
+    pairs = squares[..., -dims.ROPE_DIM :].unflatten(-1, (-1, 2))
     pairs.copy_(pairs.amax(-1, keepdim=True))
     return squares.sqrt_().float()
 
 
-def sparse_mla(scene: Scene, heads: int, ratio: int, k: int = 0, no_picks: bool = False) -> Call:
-    draw = scene.draw
-    q = draw.spaced(draw.normal(scene.tokens, heads, HEAD.value), scene.far)
-    sinks = draw.floats(heads) * 3 + 3
+def sparse_mla(
+    step: RandomBatch, num_heads: int, ratio: int | None, k: int = 0, none_valid: bool = False
+) -> Inputs:
+    """With no `ratio` there is only the window. With a `k`, an indexer has selected the rows."""
+    rng = step.rng
+    q = rng.strided(rng.normal(step.num_tokens, num_heads, dims.HEAD_DIM), step.past_4_gib)
+    sinks = rng.floats(num_heads) * 3 + 3
     sinks[0] = -torch.inf
-    picks = _picks(scene, k) if k else None
-    if picks is not None and no_picks:
-        picks.fill_(-1)
-    keys = Keys(scene.window(), scene.compressed(ratio) if ratio > 1 else None, ratio, picks)
-    out = draw.spaced(torch.full_like(q, torch.nan), scene.far)
-    args = (Queries(q, sinks, scene.positions, scene.angles), keys, scene.batch, out)
-    # Two roundings: the softmax's shares on their way into the matrix unit, and the output.
-    return Call(args, lambda _: {"out": Observed(out, 2 * BF16, scale=lambda: _spread(*args))})
+    topk_indices = _topk_indices(step, k) if k else None
+    if topk_indices is not None and none_valid:
+        topk_indices.fill_(-1)
+    keys = Keys(step.window())
+    if ratio is not None:
+        keys = keys._replace(compressed=CompressedKeys(step.compressed(ratio), ratio, topk_indices))
+    out = rng.strided(torch.full_like(q, torch.nan), step.past_4_gib)
+    args = (Queries(q, sinks, step.positions, step.cos_sin_cache), keys, step.batch, out)
+    # Two roundings: the probabilities on their way into the matrix unit, and the output.
+    return Inputs(
+        args, lambda _: {"out": Observed(out, 2 * BF16, scale=lambda: _term_norms(*args))}
+    )
+
+
+CASES = [
+    batch_case(kv_insert, "decode", DECODE, 6, padding=2, quick=True),
+    batch_case(kv_insert, "fewer slots than queries", FEW, 16, missing_slots=2),
+    batch_case(kv_insert, "KV only", FRESH, 0),
+    batch_case(kv_insert, "only padding", NOTHING, 4, padding=2),
+    batch_case(kv_insert, "past 4 GiB", FEW, 4, past_4_gib=True),
+    batch_case(kv_insert, "empty", NOTHING, 4),
+    batch_case(compress, "C4 decode", DECODE, C4, padding=2, quick=True),
+    batch_case(compress, "C4 from the start", FRESH, C4),
+    batch_case(compress, "C128 decode", DECODE, C128, padding=1, quick=True),
+    batch_case(compress, "C128 mixed", MIXED, C128),
+    batch_case(compress, "index keys", DECODE + FRESH, INDEX_KEYS, padding=1, quick=True),
+    batch_case(compress, "past 4 GiB", FEW, C4, past_4_gib=True),
+    batch_case(compress, "empty", NOTHING, INDEX_KEYS),
+    batch_case(fill_spans, "mixed", DECODE + MIXED, padding=3, quick=True),
+    batch_case(fill_spans, "long", [(5, 1500)]),
+    batch_case(fill_spans, "replayed window", FEW, replay_start=250),
+    batch_case(fill_spans, "draft block", FEW, causal=False),
+    batch_case(sparse_mla, "window decode", DECODE, 8, None, padding=1),
+    batch_case(sparse_mla, "C4 decode", DECODE, 16, 4, 96, padding=1, quick=True),
+    batch_case(sparse_mla, "C4, one token", [(3000, 1)], 16, 4, 512),
+    batch_case(sparse_mla, "C4, 64 heads", FEW, 64, 4, 40, quick=True),
+    batch_case(sparse_mla, "C4, no picks", FEW, 8, 4, 32, none_valid=True),
+    batch_case(sparse_mla, "C128 decode", [(20000, 1), (127, 1)], 24, 128),
+    batch_case(sparse_mla, "draft block", FEW, 8, None, causal=False),
+    batch_case(sparse_mla, "window prefill", FRESH, 8, None),
+    batch_case(sparse_mla, "C4 mixed", MIXED, 16, 4, 40, padding=2),
+    batch_case(sparse_mla, "C128 prefill, 40 heads", [(350, 64)], 40, 128, quick=True),
+    batch_case(sparse_mla, "past 4 GiB", MIXED, 8, 4, 40, past_4_gib=True),
+    batch_case(sparse_mla, "empty", NOTHING, 8, 4, 32),
+]
+
+
+def _served_kv_insert(q: torch.Tensor | None, kv: torch.Tensor, *_: Any) -> Case:
+    num_heads = 0 if q is None else q.shape[1]
+    return batch_case(kv_insert, f"{num_heads} heads", spread(len(kv)), num_heads)
+
+
+def _served_compress(kv_score: torch.Tensor, weights: CompressorWeights, *rest: Any) -> Case:
+    cache: PagedCache = rest[-1]
+    (ratio, channels), head_dim = weights.ape.shape, len(weights.norm)
+    kind = CompressorKind(ratio, channels > head_dim, cache.format is CacheFormat.INDEX_KEYS)
+    return batch_case(compress, f"C{ratio}, width {head_dim}", spread(len(kv_score)), kind)
+
+
+def _served_fill_spans(spans: torch.Tensor, *rest: Any) -> Case:
+    causal: bool = rest[-1]
+    name = "causal" if causal else "a draft's block"
+    return batch_case(fill_spans, name, spread(len(spans)), causal=causal)
+
+
+def _served_sparse_mla(queries: Queries, keys: Keys, batch: Batch, _: torch.Tensor) -> Case:
+    (run,), (num_tokens, num_heads, _dim) = batch.runs, queries.q.shape
+    ratio, k = keys.compress_ratio, 0 if keys.topk_indices is None else keys.topk_indices.shape[1]
+    seq_len = min(run.max_seq_len, (ratio or 1) * _MAX_SERVED_ROWS)
+    if run.request is None:
+        phase, requests = "decode", spread(num_tokens, seq_len)
+    else:
+        phase, requests = "prefill", [(max(seq_len - num_tokens, 0), num_tokens)]
+
+    def make(rng: Rng) -> Inputs:
+        step = RandomBatch(rng, requests)
+        runs = (Run(0, num_tokens, max(step.seq_lens), run.request),)
+        step.batch = Batch(step.batch.spans, runs, max(batch.window, step.batch.window))
+        return sparse_mla(step, num_heads, ratio, k)
+
+    layer = "window" if ratio is None else f"C{ratio}"
+    return Case("sparse_mla", f"{layer} {phase} to {seq_len}", make)
+
+
+SERVED: Served = {
+    "kv_insert": _served_kv_insert,
+    "compress": _served_compress,
+    "fill_spans": _served_fill_spans,
+    "sparse_mla": _served_sparse_mla,
+}

@@ -1,14 +1,16 @@
 """A seeded call of one op, and the judgement of an implementation against the reference."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from dsv4_kernels.ops import OPS
+from dsv4_kernels.cases.rng import Rng
+from dsv4_kernels.registry import OPS
 
-# Tolerances, as a share of a value's size plus its row's root mean square.
+EPS = 1e-6
+
+# Tolerances, as a fraction of a value's magnitude plus its row's root mean square.
 EXACT = 0.0
 FLOAT32 = 2**-13
 """Sums in another order, with weights held to 16 bits."""
@@ -18,75 +20,23 @@ BF16 = 2**-7
 """One step of BF16: two right answers can round apart."""
 FP8 = 2**-3
 """One step of FP8."""
+FP8_FLIPS = 1e-3
+"""The fraction of FP8 bytes that may differ.
 
-_PAST_4_GIB = 9 << 29
-_SMALL = 1 << 21
-
-
-class Draw:
-    """Seeded tensors on one device.
-
-    Small ones are drawn on the CPU, so that a user's GPU is judged on the inputs that we tested.
-    """
-
-    def __init__(self, device: torch.device, fnuz_window: bool = False, seed: int = 0) -> None:
-        self.device, self.fnuz_window = device, fnuz_window
-        self._small, self._large = (torch.Generator(d).manual_seed(seed) for d in ("cpu", device))
-
-    def _drawn(
-        self,
-        fill: Callable[..., torch.Tensor],
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        *args: int,
-    ) -> torch.Tensor:
-        source = self._small if math.prod(shape) <= _SMALL else self._large
-        values = torch.empty(shape, dtype=dtype, device=source.device)
-        return fill(values, *args, generator=source).to(self.device)
-
-    def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-        # The BF16 sequence differs between versions of PyTorch.
-        drawn = torch.float32 if math.prod(shape) <= _SMALL else dtype
-        return self._drawn(torch.Tensor.normal_, shape, drawn).to(dtype)
-
-    def floats(self, *shape: int) -> torch.Tensor:
-        return self.normal(*shape, dtype=torch.float32)
-
-    def heavy(self, *shape: int) -> torch.Tensor:
-        """Heavy-tailed BF16: outliers beside values that round to -0 in FP8."""
-        return (self.floats(*shape) * self.floats(*shape).mul(1.5).exp() / 8).bfloat16()
-
-    def integers(
-        self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.int32
-    ) -> torch.Tensor:
-        return self._drawn(torch.Tensor.random_, shape, dtype, low, high)
-
-    def shuffled(self, count: int) -> torch.Tensor:
-        return torch.randperm(count, device="cpu", generator=self._small).to(self.device)
-
-    def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.int32) -> torch.Tensor:
-        return torch.tensor(values, dtype=dtype, device=self.device)
-
-    def spaced(self, rows: torch.Tensor, far: bool = False) -> torch.Tensor:
-        """A copy with gaps between its rows. With `far`, the last rows lie past 4 GiB."""
-        if not len(rows):
-            return rows
-        least = _PAST_4_GIB // max(len(rows) - 1, 3) if far else rows[0].nbytes
-        stride = (least // 576 + 1) * 576 // rows.itemsize
-        shape, strides = rows.shape, (stride, *rows[0].contiguous().stride())
-        return torch.empty_strided(shape, strides, dtype=rows.dtype, device=self.device).copy_(rows)
+A float32's last bit moves a BF16 rounding once in 2**15 values, and FP8 sees few of those.
+"""
 
 
 class Observed(NamedTuple):
     values: torch.Tensor
     tolerance: float
     outliers: float = 0.0
-    """The share of values that may miss, where a last-bit difference flips a rounding."""
+    """The fraction of values that may miss, where a last-bit difference flips a rounding."""
     scale: Callable[[], torch.Tensor] | None = None
     """For each value, what stands in for its row's root mean square."""
 
 
-class Call(NamedTuple):
+class Inputs(NamedTuple):
     args: tuple[Any, ...]
     observe: Callable[[Any], dict[str, Observed]]
     """From the op's result to everything that it defines, its writes included."""
@@ -95,12 +45,33 @@ class Call(NamedTuple):
 class Case(NamedTuple):
     op: str
     name: str
-    make: Callable[[Draw], Call]
-    far: bool = False
-    """It reserves over 4 GiB."""
+    make: Callable[[Rng], Inputs]
+    past_4_gib: bool = False
+    """Whether it reserves that much, to put some rows beyond 32-bit offsets."""
+    quick: bool = False
+    """Whether it is one of the few that the self-check runs in Triton's interpreter."""
 
     def __str__(self) -> str:
         return f"{self.op}: {self.name}"
+
+
+Served = dict[str, Callable[..., Case]]
+"""By op, a function from the arguments of a recorded launch to a case."""
+
+
+def tensor_case(
+    builder: Callable[..., Inputs], name: str, *args: Any, quick: bool = False, **options: Any
+) -> Case:
+    """A case whose builder, named after its op, takes an `Rng`."""
+    past_4_gib = options.get("past_4_gib", False)
+    return Case(
+        builder.__name__, name, lambda rng: builder(rng, *args, **options), past_4_gib, quick
+    )
+
+
+def one_result(tolerance: float, *args: object) -> Inputs:
+    """For an op that returns one tensor and writes nothing."""
+    return Inputs(args, lambda y: {"result": Observed(y, tolerance)})
 
 
 def differences(actual: dict[str, Observed], expected: dict[str, Observed]) -> list[str]:
@@ -114,9 +85,9 @@ def differences(actual: dict[str, Observed], expected: dict[str, Observed]) -> l
         if tolerance == EXACT:
             wrong = got != wanted
         else:
-            usual = scale() if scale else wanted.float().square().mean(-1, keepdim=True).sqrt()
-            size = wanted.float().abs() + usual
-            wrong = ~((got.float() - wanted.float()).abs() <= tolerance * size)
+            rms = scale() if scale else wanted.float().square().mean(-1, keepdim=True).sqrt()
+            allowed = tolerance * (wanted.float().abs() + rms)
+            wrong = ~((got.float() - wanted.float()).abs() <= allowed)
         if (count := int(wrong.sum())) > outliers * wrong.numel():
             at = tuple(wrong.nonzero()[0].tolist())
             lines.append(
@@ -132,7 +103,7 @@ def check(
     """How `implementation` differs from the reference on `case`; empty when it passes."""
 
     def observe(function: Callable[..., Any]) -> dict[str, Observed]:
-        call = case.make(Draw(device, fnuz_window))
-        return call.observe(function(*call.args))
+        inputs = case.make(Rng(device, fnuz_window))
+        return inputs.observe(function(*inputs.args))
 
     return differences(observe(implementation), observe(OPS[case.op].reference))

@@ -1,84 +1,83 @@
-"""Calls of the ops that need no cache."""
-
-from typing import NamedTuple
+"""Cases of the norms, the linears and the hyper-connections."""
 
 import torch
 
-from dsv4_kernels import quant
-from dsv4_kernels.batched_experts import Inbox
-from dsv4_kernels.cases.attention import EPS
-from dsv4_kernels.cases.case import BF16, EXACT, FLOAT32, Call, Draw, Observed
-from dsv4_kernels.experts import Experts
-from dsv4_kernels.linear import Weight
-from dsv4_kernels.mhc import MhcWeights, Residual
-from dsv4_kernels.routing import Gate
+from dsv4_kernels import dims, quant
+from dsv4_kernels.cases.case import (
+    BF16,
+    EPS,
+    EXACT,
+    FLOAT32,
+    Case,
+    Inputs,
+    Observed,
+    Served,
+    one_result,
+    tensor_case,
+)
+from dsv4_kernels.cases.rng import Rng
+from dsv4_kernels.dims import HC_MULT
+from dsv4_kernels.ops.mhc import MhcWeights, Residual
+from dsv4_kernels.released import FLASH
+from dsv4_kernels.weights import Weight, WeightFormat, clear_unused_fp4_scales_
 
-LIMIT = 10.0
-PICKS = 6
-
-
-class Picks(NamedTuple):
-    """The form of the ids that name a token's experts."""
-
-    each: int = PICKS
-    dtype: torch.dtype = torch.int32
-
-
-_USUAL = Picks()
-
-
-def weight(draw: Draw, kind: str, *shape: int) -> Weight:
-    """A "bf16", "fp8" or "fp4" weight that keeps activations near 1. Every finite code occurs."""
-    *experts, outputs, inputs = shape
-    if kind == "bf16":
-        return Weight(draw.normal(*shape) * inputs**-0.5)
-    shift = inputs.bit_length() // 2
-    if kind == "fp4":
-        packed = draw.integers(0, 256, *experts, outputs, inputs // 2, dtype=torch.uint8)
-        groups = (*experts, outputs, inputs // quant.FP4_BLOCK)
-        exponents = draw.integers(123 - shift, 127 - shift, *groups, dtype=torch.uint8)
-        return Weight(packed, exponents, quant.fp4_peaks(packed, exponents))
-    codes = draw.integers(0, 256, *shape, dtype=torch.uint8)
-    codes.masked_fill_(codes & 0x7F == 0x7F, 0x80)
-    blocks = (*experts, outputs // quant.FP8_BLOCK, inputs // quant.FP8_BLOCK)
-    exponents = draw.integers(119 - shift, 122 - shift, *blocks, dtype=torch.uint8)
-    return Weight(codes, quant.powers_of_two(exponents))
+SWIGLU_LIMIT = FLASH.swiglu_limit
 
 
-def _result(tolerance: float, *args: object) -> Call:
-    return Call(args, lambda y: {"result": Observed(y, tolerance)})
+def weight(rng: Rng, format: WeightFormat, *shape: int) -> Weight:
+    """A weight that keeps activations near 1. Every finite code occurs."""
+    *experts, n, k = shape
+    if format == "bf16":
+        return Weight(format, rng.normal(*shape) * k**-0.5)
+    shift = k.bit_length() // 2
+    if format == "fp4":
+        packed = rng.integers(0, 256, *experts, n, k // 2, dtype=torch.uint8)
+        groups = (*experts, n, k // dims.FP4_BLOCK)
+        exponents = rng.integers(123 - shift, 127 - shift, *groups, dtype=torch.uint8)
+        clear_unused_fp4_scales_(packed, exponents)
+        return Weight(format, packed, exponents, exponents.amax(-1))
+    codes = rng.integers(0, 256, *shape, dtype=torch.uint8)
+    codes.masked_fill_(codes & 0x7F == 0x7F, 0x80)  # NaN becomes -0.
+    blocks = (*experts, n // dims.FP8_BLOCK, k // dims.FP8_BLOCK)
+    exponents = rng.integers(119 - shift, 122 - shift, *blocks, dtype=torch.uint8)
+    return Weight(format, codes, quant.decode_ue8m0(exponents))
 
 
-def rms_norm(draw: Draw, tokens: int, *widths: int, far: bool = False) -> Call:
-    x = draw.spaced(draw.heavy(tokens, sum(widths)), far)
-    return Call(
-        (x, tuple(draw.normal(width) for width in widths), EPS),
+def rms_norm(rng: Rng, num_tokens: int, *sizes: int, past_4_gib: bool = False) -> Inputs:
+    x = rng.strided(rng.heavy_tailed(num_tokens, sum(sizes)), past_4_gib)
+    return Inputs(
+        (x, tuple(rng.normal(size) for size in sizes), EPS),
         lambda parts: {f"part {i}": Observed(part, BF16) for i, part in enumerate(parts)},
     )
 
 
 def linear(
-    draw: Draw,
-    kind: str,
-    tokens: int,
-    outputs: int,
-    inputs: int,
+    rng: Rng,
+    format: WeightFormat,
+    m: int,
+    n: int,
+    k: int,
     groups: int = 1,
+    *,
     gated: bool = False,
-    dtype: torch.dtype = torch.bfloat16,
-    far: bool = False,
-) -> Call:
+    out_dtype: torch.dtype = torch.bfloat16,
+    past_4_gib: bool = False,
+) -> Inputs:
     # Gated rows reach several times the clamp.
-    x = draw.spaced(draw.normal(tokens, groups * inputs) * (16 if gated else 1), far)
+    x = rng.strided(rng.normal(m, groups * k) * (16 if gated else 1), past_4_gib)
     # Long batches round the gate and the up projection to BF16 before multiplying them.
-    tolerance = FLOAT32 if dtype == torch.float32 else 2 * BF16 if gated else BF16
-    matrix = weight(draw, kind, outputs, inputs)
-    return _result(tolerance, x, matrix, groups, LIMIT if gated else None, dtype)
+    tolerance = 2 * BF16 if gated else BF16
+    if out_dtype == torch.float32:
+        tolerance = FLOAT32
+    matrix = weight(rng, format, n, k)
+    return one_result(tolerance, x, matrix, groups, SWIGLU_LIMIT if gated else None, out_dtype)
 
 
-def _residual(draw: Draw, tokens: int, width: int) -> tuple[torch.Tensor, Residual]:
-    post, matrix = draw.floats(tokens, 4).sigmoid(), draw.floats(tokens, 4, 4).sigmoid()
-    return draw.normal(tokens, width), Residual(draw.normal(tokens, 4, width) * 3, post, matrix)
+def _residual(rng: Rng, num_tokens: int, hidden_size: int) -> tuple[torch.Tensor, Residual]:
+    post_mix = rng.floats(num_tokens, HC_MULT).sigmoid()
+    res_mix = rng.floats(num_tokens, HC_MULT, HC_MULT).sigmoid()
+    y = rng.normal(num_tokens, hidden_size)
+    return y, Residual(rng.normal(num_tokens, HC_MULT, hidden_size) * 3, post_mix, res_mix)
 
 
 def _on_grid(x: torch.Tensor | None, steps: int) -> torch.Tensor:
@@ -86,146 +85,111 @@ def _on_grid(x: torch.Tensor | None, steps: int) -> torch.Tensor:
     return x.mul(steps).round() / steps
 
 
-def mhc_post(draw: Draw, tokens: int, width: int) -> Call:
-    return _result(BF16, *_residual(draw, tokens, width))
+def mhc_post(rng: Rng, num_tokens: int, hidden_size: int) -> Inputs:
+    return one_result(BF16, *_residual(rng, num_tokens, hidden_size))
 
 
 def mhc_step(
-    draw: Draw,
-    tokens: int,
-    width: int,
+    rng: Rng,
+    num_tokens: int,
+    hidden_size: int,
     first: bool = False,
     head: bool = False,
     norm: bool = True,
-    iterations: int = 20,
-) -> Call:
-    y, residual = _residual(draw, tokens, width)
-    # On a coarse grid the mixing is exact, so both sides project the very same streams.
+    sinkhorn_iters: int = 20,
+) -> Inputs:
+    y, residual = _residual(rng, num_tokens, hidden_size)
+    # On a coarse grid the mixing is exact, so both sides project the very same states.
     y, residual = _on_grid(y, 8), Residual(*map(_on_grid, residual, (8, 64, 64)))
-    outputs = 4 if head else 24
+    num_logits = HC_MULT if head else (2 + HC_MULT) * HC_MULT
     weights = MhcWeights(
-        draw.floats(outputs, 4 * width) / (2 * width**0.5), draw.floats(1 if head else 3) / 4 + 1,
-        draw.floats(outputs), draw.normal(width) if norm else None, EPS, EPS, iterations,
-    )  # fmt: skip
+        fn=rng.floats(num_logits, HC_MULT * hidden_size) / (2 * hidden_size**0.5),
+        scale=rng.floats(1 if head else 3) / 4 + 1,
+        base=rng.floats(num_logits),
+        norm=rng.normal(hidden_size) if norm else None,
+        norm_eps=EPS,
+        eps=EPS,
+        sinkhorn_iters=sinkhorn_iters,
+    )
 
     def observe(result: tuple[torch.Tensor, Residual]) -> dict[str, Observed]:
-        x, (streams, post, matrix) = result
+        x, (states, post_mix, res_mix) = result
         # x is rounded before its norm and again after it.
-        observed = {"x": Observed(x, 2 * BF16), "streams": Observed(streams, EXACT)}
-        if post is not None and matrix is not None:
-            observed["mix"] = Observed(torch.cat((post, matrix.flatten(1)), 1), FLOAT32)
+        observed = {"x": Observed(x, 2 * BF16), "states": Observed(states, EXACT)}
+        if post_mix is not None and res_mix is not None:
+            observed["mix"] = Observed(torch.cat((post_mix, res_mix.flatten(1)), 1), FLOAT32)
         return observed
 
-    args = (None, Residual(residual.streams)) if first else (y, residual)
-    return Call((*args, weights), observe)
+    args = (None, Residual(residual.states)) if first else (y, residual)
+    return Inputs((*args, weights), observe)
 
 
-def route(draw: Draw, tokens: int, experts: int, kind: str = "bias") -> Call:
-    logits = draw.floats(tokens, experts) * 4 - 4
-    gate, token_ids, padding = Gate(PICKS, 1.5, True), None, None
-    if kind == "hash":
-        gate = gate._replace(table=draw.integers(0, experts, 50, PICKS))
-        token_ids = draw.integers(-2, 53, tokens)
-    elif kind == "ties":
-        logits, gate = logits.round(), gate._replace(normalize=False)
-        logits[::2, ::3], logits[:1] = torch.nan, torch.nan
-        padding = draw.floats(tokens) > 0.5
-    else:
-        gate = gate._replace(bias=draw.floats(experts))
-    return Call(
-        (logits, gate, token_ids, padding, torch.int64 if kind == "ties" else torch.int32),
-        lambda got: {"weights": Observed(got[0], FLOAT32), "ids": Observed(got[1], EXACT)},
+CASES = [
+    tensor_case(rms_norm, "query and KV", 5, 1536, 512, quick=True),
+    tensor_case(rms_norm, "one part", 3, 384),
+    tensor_case(rms_norm, "past 4 GiB", 4, 128, 512, past_4_gib=True),
+    tensor_case(rms_norm, "empty", 0, 128, 512),
+    tensor_case(mhc_step, "between sublayers", 5, 384, quick=True),
+    tensor_case(mhc_step, "first", 18, 128, first=True),
+    tensor_case(mhc_step, "head", 3, 256, head=True),
+    tensor_case(mhc_step, "long, with no norm", 260, 128, head=True, norm=False),
+    tensor_case(mhc_step, "many splits", 2, 1280),
+    tensor_case(mhc_step, "empty", 0, 128),
+    tensor_case(mhc_post, "ragged", 19, 384, quick=True),
+    tensor_case(linear, "FP8", "fp8", 3, 256, 1024, quick=True),
+    tensor_case(linear, "FP8, odd blocks", "fp8", 37, 128, 384),
+    tensor_case(linear, "FP8, shared inputs", "fp8", 4, 128, 4096),
+    tensor_case(
+        linear, "FP8, shared inputs, 40 tokens", "fp8", 40, 256, 4096, groups=2, quick=True
+    ),
+    tensor_case(linear, "BF16, compressor", "bf16", 20, 1024, 256, out_dtype=torch.float32),
+    tensor_case(linear, "FP8, widest", "fp8", 70, 8320, 128),
+    tensor_case(linear, "FP8, medium", "fp8", 2, 2176, 256),
+    tensor_case(linear, "FP8, wide", "fp8", 20, 4224, 128),
+    tensor_case(linear, "FP8, long", "fp8", 1100, 256, 256, quick=True),
+    tensor_case(linear, "wo_a", "fp8", 5, 256, 512, groups=2, quick=True),
+    tensor_case(linear, "wo_a, long", "fp8", 1100, 256, 256, groups=2),
+    tensor_case(linear, "wo_a in BF16", "bf16", 5, 256, 512, groups=2),
+    tensor_case(linear, "clamped SwiGLU", "fp8", 7, 512, 512, gated=True, quick=True),
+    tensor_case(linear, "clamped SwiGLU, long", "fp8", 1100, 256, 128, gated=True),
+    tensor_case(linear, "gate of 170", "bf16", 4, 170, 512, out_dtype=torch.float32),
+    tensor_case(linear, "gate of 170, long", "bf16", 1100, 170, 128, out_dtype=torch.float32),
+    tensor_case(linear, "past 4 GiB", "fp8", 4, 128, 128, past_4_gib=True),
+    tensor_case(linear, "empty", "fp8", 0, 128, 128),
+]
+
+
+def _served_rms_norm(x: torch.Tensor, weights: tuple[torch.Tensor, ...], _: float) -> Case:
+    sizes = [len(part) for part in weights]
+    return tensor_case(rms_norm, f"widths {sizes}", len(x), *sizes)
+
+
+def _served_mhc_step(y: torch.Tensor | None, residual: Residual, weights: MhcWeights) -> Case:
+    num_tokens, _, hidden_size = residual.states.shape
+    traits = {"first": y is None, "head": weights.is_head, "norm": weights.norm is not None}
+    name = ", ".join(trait for trait, present in traits.items() if present)
+    return tensor_case(
+        mhc_step, name, num_tokens, hidden_size, **traits, sinkhorn_iters=weights.sinkhorn_iters
     )
 
 
-def bank(draw: Draw, kind: str, size: int, width: int, inner: int, first: int = 0) -> Experts:
-    gate_up = weight(draw, kind, size, 2 * inner, width)
-    return Experts(gate_up, weight(draw, kind, size, width, inner), LIMIT, first)
+def _served_mhc_post(y: torch.Tensor, _: Residual) -> Case:
+    return tensor_case(mhc_post, f"width {y.shape[1]}", *y.shape)
 
 
-def _ids(draw: Draw, tokens: int, size: int, first: int, picks: Picks) -> torch.Tensor:
-    """Distinct experts for each token. On a later rank, some are foreign or -1."""
-    among = size + 2 * first
-    scores = draw.floats(tokens, among)
-    # The first tokens cover every expert that they can, which fixes the weights read.
-    covering = torch.arange(min(among, tokens * picks.each), device=draw.device)
-    scores[covering // picks.each, draw.shuffled(among)[covering]] = torch.inf
-    ids = scores.topk(min(picks.each, among)).indices.to(picks.dtype)
-    return ids - 1 if first else ids
-
-
-def experts(
-    draw: Draw,
-    kind: str,
-    tokens: int,
-    size: int,
-    width: int,
-    inner: int,
-    first: int = 0,
-    gain: float = 1,
-    far: bool = False,
-    picks: Picks = _USUAL,
-    ranks: int = 1,
-) -> Call:
-    ids = _ids(draw, tokens, size, first, picks)
-    here = (ids >= first) & (ids < first + size)
-    x = draw.normal(tokens, width) * gain
-    x[~here.any(1)] = torch.nan
-    return Call(
-        (
-            draw.spaced(x, far),
-            ids,
-            bank(draw, kind, size, width, inner, first)._replace(ranks=ranks),
-        ),
-        lambda answers: {"answers": Observed(answers[here], BF16)},
+def _served_linear(
+    x: torch.Tensor, matrix: Weight, groups: int, swiglu_limit: float | None, out_dtype: torch.dtype
+) -> Case:
+    (n, k), gated = matrix.values.shape, swiglu_limit is not None
+    name = f"{matrix.format} {n} x {k}"
+    return tensor_case(
+        linear, name, matrix.format, len(x), n, k, groups, gated=gated, out_dtype=out_dtype
     )
 
 
-def batched_experts(
-    draw: Draw,
-    kind: str,
-    counts: list[int],
-    capacity: int,
-    width: int,
-    inner: int,
-    dispatch: tuple[torch.dtype, float] | None = None,
-    gain: float = 1,
-    typical: int | None = None,
-) -> Call:
-    """`dispatch` is the FP8 type of the arriving rows, and the value that their peaks map to."""
-    rows, scales = draw.normal(sum(counts), width) * gain, None
-    received = draw.tensor(counts)
-    arrived = torch.arange(capacity, device=draw.device) < received[:, None]
-    if dispatch is not None:
-        groups = rows.float().unflatten(1, (-1, quant.FP8_BLOCK))
-        steps = groups.abs().amax(2) / dispatch[1]
-        rows = (groups / steps[..., None]).flatten(1).to(dispatch[0])
-        # DeepEP transposes the scales in memory.
-        scales = steps.new_full((len(counts), steps.shape[1], capacity), torch.nan).mT
-        scales[arrived] = steps
-    x = rows.new_empty(len(counts), capacity, width)
-    x.view(torch.uint8).fill_(0xFF)[arrived] = rows.view(torch.uint8)
-    out = torch.zeros(x.shape, dtype=torch.bfloat16, device=draw.device)
-    most = max(capacity * PICKS, sum(counts))
-    inbox = Inbox(x, scales, received, most, typical or -(-sum(counts) // len(counts)))
-    return Call(
-        (inbox, bank(draw, kind, len(counts), width, inner), out),
-        lambda _: {"answers": Observed(out[arrived], BF16)},
-    )
-
-
-def combine(
-    draw: Draw,
-    tokens: int,
-    width: int,
-    first: int = 0,
-    shared: bool = True,
-    picks: Picks = _USUAL,
-    size: int = 8,
-) -> Call:
-    ids = _ids(draw, tokens, size, first, picks)
-    answers = draw.normal(*ids.shape, width)
-    answers[(ids < first) | (ids >= first + size)] = torch.nan
-    extra = draw.normal(tokens, width) if shared else None
-    rank = bank(draw, "bf16", size, 128, 128, first)
-    return _result(BF16, answers, draw.floats(*ids.shape), ids, rank, extra)
+SERVED: Served = {
+    "rms_norm": _served_rms_norm,
+    "mhc_step": _served_mhc_step,
+    "mhc_post": _served_mhc_post,
+    "linear": _served_linear,
+}

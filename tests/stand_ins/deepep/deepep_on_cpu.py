@@ -14,13 +14,13 @@ def install():
 
     from dsv4_kernels.device import detect
     from vllm_dsv4_rocm.cpu.communicator import GlooCommunicator
-    from vllm_dsv4_rocm.models import deployment
+    from vllm_dsv4_rocm.models import startup
 
     # vLLM imports these only on a GPU platform.
     all2all_utils.DeepEPHTPrepareAndFinalize = deepep_ht.DeepEPHTPrepareAndFinalize
     all2all_utils.DeepEPLLPrepareAndFinalize = deepep_ll.DeepEPLLPrepareAndFinalize
     all2all_utils.DEEPEP_QUANT_BLOCK_SHAPE = deepep_ll.DEEPEP_QUANT_BLOCK_SHAPE
-    deployment.detect = lambda device: dataclasses.replace(
+    startup.detect = lambda device: dataclasses.replace(
         detect(device), name="gfx942", fnuz_window=True
     )
     managers = {

@@ -1,0 +1,141 @@
+"""Cases of the indexer's query, logits and top-k."""
+
+from typing import Any
+
+import torch
+
+from dsv4_kernels import dims, quant
+from dsv4_kernels.cases.case import (
+    EXACT,
+    FLOAT32,
+    FP8,
+    FP8_FLIPS,
+    FP8_SUMS,
+    Case,
+    Inputs,
+    Observed,
+    Served,
+    tensor_case,
+)
+from dsv4_kernels.cases.random_batch import (
+    DECODE,
+    FEW,
+    FRESH,
+    NOTHING,
+    RandomBatch,
+    batch_case,
+    spread,
+)
+from dsv4_kernels.cases.rng import Rng
+from dsv4_kernels.ops.index_query import IndexQuery, index_query_reference
+
+
+def index_query(step: RandomBatch, num_heads: int) -> Inputs:
+    q = step.rng.heavy_tailed(step.num_tokens, num_heads, dims.INDEX_HEAD_DIM)
+    weights = step.rng.normal(step.num_tokens, num_heads)
+
+    def observe(query: IndexQuery) -> dict[str, Observed]:
+        return {
+            "codes": Observed(query.codes, EXACT, FP8_FLIPS),
+            "negative zeros": Observed((query.codes == 0x80).sum(), EXACT),
+            "weighted q": Observed(quant.decode_fp8(query.codes) * query.weights[..., None], FP8),
+            "weights": Observed(query.weights, FLOAT32),
+        }
+
+    return Inputs((q, weights, step.positions, step.cos_sin_cache), observe)
+
+
+def index_logits(
+    step: RandomBatch, num_heads: int, graph_keys: int = 0, one_request: bool | None = None
+) -> Inputs:
+    """`graph_keys` is the width that a graph would ask for, if the batch needs less."""
+    query = index_query_reference(*index_query(step, num_heads).args)
+    keys, spans = step.compressed(dims.INDEX_RATIO, index_keys=True), step.batch.spans
+    num_keys = max(step.seq_lens) // dims.INDEX_RATIO
+
+    def observe(logits: torch.Tensor) -> dict[str, Observed]:
+        num_visible = spans[:, dims.SPAN_END, None] // dims.INDEX_RATIO
+        visible = torch.arange(num_keys, device=spans.device) < num_visible
+        return {"logits": Observed(torch.where(visible, logits[:, :num_keys], 0), FP8_SUMS)}
+
+    if one_request is None:
+        one_request = step.num_tokens > 0 and step.batch.runs[0].request is not None
+    return Inputs((query, keys, spans, max(num_keys, graph_keys), one_request), observe)
+
+
+def top_k(rng: Rng, num_keys: list[int], k: int, kind: str = "normal") -> Inputs:
+    """One row for each of `num_keys`. What lies past a row's end is plus infinity."""
+    logits = rng.floats(len(num_keys), max(num_keys, default=0) // 16 * 16 + 32)
+    if kind == "equal":
+        logits = logits * 0  # Zeros of both signs.
+    elif kind == "near ties":
+        logits = 1 + (logits * 2).round() * 2**-23
+    elif kind == "not finite":
+        for start, value in enumerate((torch.nan, -torch.inf, -torch.nan)):
+            logits[:, start::4] = value
+        logits[:, 3::400] = torch.inf
+    elif kind == "all NaN":
+        logits[:, 7:] = torch.nan
+    elif kind == "negative":
+        logits -= 9
+    elif kind == "periodic":
+        # The best share a few lanes, which defeats the filter by strided maxima.
+        logits[:, torch.arange(logits.shape[1]) % 4096 < k // 2] += 10
+    spans = rng.tensor([(0, 0, 4 * count + 3, 0) for count in num_keys]).view(-1, dims.SPAN_SIZE)
+    for row, count in zip(logits, num_keys, strict=True):
+        row[count:] = torch.inf
+    out = rng.integers(-9, 0, len(num_keys), k)
+
+    def observe(_: None) -> dict[str, Observed]:
+        return {"indices": Observed(out.sort().values, EXACT), "padding": Observed(out < 0, EXACT)}
+
+    return Inputs((logits, spans, out), observe)
+
+
+CASES = [
+    batch_case(index_query, "64 heads", FEW, 64, quick=True),
+    batch_case(index_query, "odd heads", DECODE, 5),
+    batch_case(index_query, "empty", NOTHING, 64),
+    batch_case(index_logits, "decode", DECODE, 64, padding=1, quick=True),
+    batch_case(index_logits, "long context", [(9001, 1)], 64, 4000),
+    batch_case(index_logits, "prefill", [(1000, 67)], 64, quick=True),
+    batch_case(index_logits, "odd heads", FRESH, 5),
+    batch_case(index_logits, "past 4 GiB", FEW, 64, past_4_gib=True),
+    batch_case(index_logits, "empty", NOTHING, 64),
+    tensor_case(top_k, "around k", [0, 1, 511, 512, 513, 4096], 512, quick=True),
+    tensor_case(top_k, "long rows", [4097, 20000, 130000], 1024),
+    tensor_case(top_k, "odd k", [7, 300], 24),
+    *(
+        tensor_case(top_k, kind, [1500, 9000], 512, kind, quick=kind in ("near ties", "negative"))
+        for kind in ("equal", "near ties", "not finite", "all NaN", "negative")
+    ),
+    tensor_case(top_k, "periodic", [40000], 1024, "periodic"),
+    tensor_case(top_k, "empty", [], 512),
+]
+
+
+def _served_index_query(q: torch.Tensor, *_: Any) -> Case:
+    return batch_case(index_query, f"{q.shape[1]} heads", spread(len(q)), q.shape[1])
+
+
+def _served_index_logits(query: IndexQuery, *rest: Any) -> Case:
+    one_request: bool = rest[-1]
+    num_tokens, num_heads = query.weights.shape
+    name, requests = (
+        ("prefill", [(512, num_tokens)]) if one_request else ("decode", spread(num_tokens))
+    )
+    return batch_case(index_logits, name, requests, num_heads, one_request=one_request)
+
+
+def _served_top_k(logits: torch.Tensor, _: torch.Tensor, out: torch.Tensor) -> Case:
+    num_tokens, k = out.shape
+    # Rows on either side of k, and one that the kernel cannot hold at once.
+    num_keys = [(10 * k, k + 1, k - 1, 3 * k)[token % 4] for token in range(num_tokens)]
+    return tensor_case(top_k, f"k of {k}", num_keys, k)
+
+
+SERVED: Served = {
+    "index_query": _served_index_query,
+    "index_logits": _served_index_logits,
+    "top_k": _served_top_k,
+}

@@ -1,0 +1,97 @@
+"""The table of GPUs: what each can do, and its tiles. This module needs no torch."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from dsv4_kernels import tile_tables
+from dsv4_kernels.tiles import Tiles
+
+GPUS_PER_NODE = 8
+MAX_SPLIT_KV_ROWS = 20_400
+"""Scratch has room for this many partial outputs of decode attention: one a head and split."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """Launchers take one, so that any GPU's code path can be compiled or run anywhere."""
+
+    name: str
+    compute_units: int
+    tiles: Tiles = field(repr=False, hash=False)
+    wave_size: int = 32
+    lds_bytes: int = 64 * 1024
+    fp8_dot: Literal["ocp", "fnuz"] | None = None
+    """The FP8 format that the matrix unit multiplies, if any."""
+    fp8_casts: bool = False
+    """Whether one instruction converts OCP FP8. Elsewhere integer arithmetic is cheaper."""
+    fp4_dot: bool = False
+    fnuz_window: bool = False
+    """Whether vLLM stores the window cache as fnuz here."""
+    aiter_families: tuple[str, ...] = ()
+    """The families of ops for which vLLM uses AITER here."""
+    has_deepep: bool = False
+    has_flydsl: bool = False
+    interpreted: bool = False
+    """There is no GPU, and kernels can run only in Triton's interpreter."""
+
+    def __post_init__(self) -> None:
+        for tile in (*self.tiles.paged_few_heads.values(), *self.tiles.paged_many_heads.values()):
+            if self.compute_units * tile.programs_per_cu * tile.block_h > MAX_SPLIT_KV_ROWS:
+                raise ValueError(f"{tile}: on {self.name} its splits outgrow the reserved scratch")
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
+
+    @property
+    def is_instinct(self) -> bool:
+        """CDNA, which also has twice the registers of a Radeon."""
+        return self.wave_size == 64
+
+
+_ROWS = (
+    Gpu(name="gfx90a", compute_units=104, tiles=tile_tables.CDNA, wave_size=64),
+    Gpu(
+        name="gfx942",
+        compute_units=304,
+        tiles=tile_tables.CDNA,
+        wave_size=64,
+        fp8_dot="fnuz",
+        fnuz_window=True,
+        aiter_families=("linear", "mhc", "indexer"),
+        has_deepep=True,
+        has_flydsl=True,
+    ),
+    Gpu(
+        name="gfx950",
+        compute_units=256,
+        tiles=tile_tables.CDNA,
+        wave_size=64,
+        lds_bytes=160 * 1024,
+        fp8_dot="ocp",
+        fp8_casts=True,
+        fp4_dot=True,
+        aiter_families=("linear", "mhc", "indexer", "sparse_mla", "moe"),
+        has_deepep=True,
+        has_flydsl=True,
+    ),
+    Gpu(name="gfx1100", compute_units=48, tiles=tile_tables.RDNA),
+    Gpu(name="gfx1151", compute_units=20, tiles=tile_tables.RDNA),
+    Gpu(name="gfx1201", compute_units=32, tiles=tile_tables.RDNA, fp8_dot="ocp"),
+)
+AMD_GPUS = {gpu.name: gpu for gpu in _ROWS}
+
+# It has no `fp8_dot`: Hopper's FP8 sums keep about 14 bits, too few for the indexer's tolerance.
+HOPPER = Gpu(
+    name="sm_90", compute_units=132, tiles=tile_tables.HOPPER, lds_bytes=227 * 1024, fp8_casts=True
+)
+INTERPRETER = Gpu(
+    name="interpreter", compute_units=4, tiles=tile_tables.INTERPRETER, interpreted=True
+)
+
+
+def find(name: str) -> Gpu:
+    """An unlisted GPU gets the code paths that need no special hardware."""
+    if known := (AMD_GPUS | {HOPPER.name: HOPPER}).get(name):
+        return known
+    return replace(AMD_GPUS["gfx90a" if name.startswith("gfx9") else "gfx1100"], name=name)

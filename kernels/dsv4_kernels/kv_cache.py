@@ -1,0 +1,202 @@
+"""The bytes of vLLM's paged caches, and the only code that writes them.
+
+A page of B rows holds all of its rows' data and then all of their scales:
+
+    KV (`fp8_ds_mla`)  B x (448 FP8 + 64 BF16), then B x (7 UE8M0 bytes + a zero)
+    index keys         B x 128 FP8,             then B x one float32
+
+So `data[block, i]` is not a row. Pages of several layers share a block: the distance
+between pages is `stride(0)`. A slot is block * B + i, and negative slots are skipped.
+"""
+
+import enum
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from dsv4_kernels import dims, quant
+from dsv4_kernels.tl_dims import (
+    INDEX_HEAD_DIM,
+    KV_DATA_BYTES,
+    KV_GROUP,
+    KV_SCALE_BYTES,
+    NOPE_DIM,
+)
+
+
+class CacheFormat(enum.Enum):
+    KV = enum.auto()
+    KV_FNUZ = enum.auto()
+    """The same layout, in gfx942's FP8. vLLM uses it for the window there."""
+    INDEX_KEYS = enum.auto()
+    STATE = enum.auto()
+    """A compressor's plain float32 rows."""
+
+
+def window_format(fnuz: bool) -> CacheFormat:
+    return CacheFormat.KV_FNUZ if fnuz else CacheFormat.KV
+
+
+class PagedCache(NamedTuple):
+    """One layer's cache, as one step sees it."""
+
+    data: torch.Tensor
+    """uint8 [blocks, page size, bytes in a row], or for a state float32 [..., channels]."""
+    block_table: torch.Tensor
+    """int32 [requests, pages]."""
+    slot_mapping: torch.Tensor
+    """int64 [tokens]: where each token is written. Compressed caches count in tokens too."""
+    format: CacheFormat
+
+    @property
+    def page_size(self) -> int:
+        """The rows in a page."""
+        return self.data.shape[1]
+
+    @property
+    def fnuz(self) -> bool:
+        return self.format is CacheFormat.KV_FNUZ
+
+    def slots_of(self, requests: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """Look request-local row numbers up in the block table. Stray ones give some valid slot."""
+        page = (rows // self.page_size).clamp(0, self.block_table.shape[1] - 1)
+        block = self.block_table[requests, page].long().clamp(min=0)
+        return block * self.page_size + rows % self.page_size
+
+    def data_and_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Two views [blocks, page size, bytes] of a quantized cache."""
+        blocks, page_size, row_bytes = self.data.shape
+        is_index = self.format is CacheFormat.INDEX_KEYS
+        split = page_size * (dims.INDEX_HEAD_DIM if is_index else dims.KV_DATA_BYTES)
+        pages = self.data.view(blocks, page_size * row_bytes)
+        data, scales = pages[:, :split], pages[:, split:]
+        return data.view(blocks, page_size, -1), scales.view(blocks, page_size, -1)
+
+    def gather_bytes(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The data bytes and the scale bytes of the rows in `slots`, which may have any shape."""
+        data, scales = self.data_and_scales()
+        block, row = slots // self.page_size, slots % self.page_size
+        return data[block, row], scales[block, row]
+
+
+def scatter_rows(pages: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -> None:
+    """Write `rows` into [blocks, page size, width], skipping negative slots with no host wait."""
+    if not len(slots):
+        return
+    # A skipped row repeats the write of a kept one, or else rewrites slot 0 with itself.
+    kept = slots >= 0
+    source = torch.where(kept, torch.arange(len(slots), device=slots.device), kept.int().argmax())
+    slots = slots[source].clamp(min=0)
+    rows = torch.where(kept.any(), rows[source], pages[0, 0])
+    pages[slots // pages.shape[1], slots % pages.shape[1]] = rows
+
+
+def write_rows(cache: PagedCache, slots: torch.Tensor, rows: torch.Tensor) -> None:
+    """Quantize rotated [n, 512] KV rows or [n, 128] index keys into their slots."""
+    if cache.format is CacheFormat.INDEX_KEYS:
+        data, exponents = quant.quantize_fp8(rows)
+        scales = quant.decode_ue8m0(exponents)[:, None].view(torch.uint8)
+    else:
+        groups = rows[:, : dims.NOPE_DIM].unflatten(1, (-1, dims.KV_GROUP))
+        codes, exponents = quant.quantize_fp8(groups, cache.fnuz)
+        rope_bytes = rows[:, dims.NOPE_DIM :].bfloat16().contiguous().view(torch.uint8)
+        data = torch.cat((codes.flatten(1), rope_bytes), 1)
+        scales = torch.nn.functional.pad(exponents, (0, 1))
+    for pages, values in zip(cache.data_and_scales(), (data, scales), strict=True):
+        scatter_rows(pages, slots, values)
+
+
+def read_rows(cache: PagedCache, slots: torch.Tensor) -> torch.Tensor:
+    """The float32 KV rows or index keys in `slots`, which may have any shape."""
+    data, scales = cache.gather_bytes(slots)
+    if cache.format is CacheFormat.INDEX_KEYS:
+        return quant.decode_fp8(data) * scales.view(torch.float32)
+    codes = quant.decode_fp8(data[..., : dims.NOPE_DIM], cache.fnuz)
+    nope = codes.unflatten(-1, (-1, dims.KV_GROUP)) * quant.decode_ue8m0(scales[..., :-1, None])
+    rope = data[..., dims.NOPE_DIM :].view(torch.bfloat16).float()
+    return torch.cat((nope.flatten(-2), rope), -1)
+
+
+@triton.jit
+def page_of(cache_ptr, cache_stride, block_table_ptr, rows, PAGE_SIZE: tl.constexpr):
+    """The start of the page that holds each of one request's `rows`."""
+    block = tl.maximum(tl.load(block_table_ptr + rows // PAGE_SIZE), 0)
+    return cache_ptr + block.to(tl.int64) * cache_stride
+
+
+@triton.jit
+def store_index_key(
+    cache_ptr, cache_stride, slot, key, PAGE_SIZE: tl.constexpr, FP8_CASTS: tl.constexpr
+):
+    """`write_rows` for one float32 [1, 128] index key."""
+    page_ptr = cache_ptr + slot // PAGE_SIZE * cache_stride
+    i = slot % PAGE_SIZE
+    codes, exponents = quant.quantize_fp8_tile(key, False, FP8_CASTS)
+    tl.store(page_ptr + i * INDEX_HEAD_DIM + tl.arange(0, INDEX_HEAD_DIM)[None, :], codes)
+    scale_ptr = (page_ptr + PAGE_SIZE * INDEX_HEAD_DIM).to(tl.pointer_type(tl.float32))
+    tl.store(scale_ptr + i + tl.arange(0, 1), quant.ue8m0_to_fp32(exponents))
+
+
+@triton.jit
+def store_kv_row(
+    cache_ptr,
+    cache_stride,
+    slot,
+    row,
+    PAGE_SIZE: tl.constexpr,
+    FNUZ: tl.constexpr,
+    FP8_CASTS: tl.constexpr,
+):
+    """`write_rows` for one float32 [1, 512] KV row. The last of its eight groups stays BF16."""
+    page_ptr = cache_ptr + slot // PAGE_SIZE * cache_stride
+    i = slot % PAGE_SIZE
+    groups = tl.reshape(row, (KV_SCALE_BYTES, KV_GROUP))
+    codes, exponents = quant.quantize_fp8_tile(groups, FNUZ, FP8_CASTS)
+    group = tl.arange(0, KV_SCALE_BYTES)
+    channel = group[:, None] * KV_GROUP + tl.arange(0, KV_GROUP)[None, :]
+    row_ptr = page_ptr + i * KV_DATA_BYTES
+    tl.store(row_ptr + channel, codes, channel < NOPE_DIM)
+    rope_ptr = (row_ptr + NOPE_DIM).to(tl.pointer_type(tl.bfloat16))
+    tl.store(rope_ptr + (channel - NOPE_DIM), groups.to(tl.bfloat16), channel >= NOPE_DIM)
+    exponents = tl.where(group * KV_GROUP < NOPE_DIM, exponents, 0).to(tl.uint8)
+    tl.store(page_ptr + PAGE_SIZE * KV_DATA_BYTES + i * KV_SCALE_BYTES + group, exponents)
+
+
+@triton.jit
+def load_kv_rows(
+    page_ptrs,
+    rows,
+    PAGE_SIZE: tl.constexpr,
+    FNUZ: tl.constexpr,
+    FP8_CASTS: tl.constexpr,
+    PIN_LAYOUT: tl.constexpr = False,
+):
+    """`read_rows` as a tuple of eight BF16 [n, 64] tiles.
+
+    Masks are costly here, so callers point their spare lanes at some row that is written.
+
+    `PIN_LAYOUT` works around Triton 3.8, which on AMD GPUs moves the change to the matrix unit's
+    layout above the dequantization, and so shuffles single bytes through LDS. It moves nothing
+    above a select, so this adds one that is always true. Remove it when the decode kernel's LDS
+    and spills in `doctor --compile-for` are the same without it.
+    """
+    i = rows % PAGE_SIZE
+    row_ptrs = tl.multiple_of(page_ptrs + i * KV_DATA_BYTES, 16)
+    scale_ptrs = page_ptrs + PAGE_SIZE * KV_DATA_BYTES + i * KV_SCALE_BYTES
+    # One load brings a row's eight scales.
+    exponents = tl.load(scale_ptrs.to(tl.pointer_type(tl.int64)))
+    channel = tl.arange(0, KV_GROUP)[None, :]
+    tiles = ()
+    for group in tl.static_range(NOPE_DIM // KV_GROUP):
+        codes = tl.load(row_ptrs[:, None] + group * KV_GROUP + channel)
+        scale = quant.ue8m0_to_fp32((exponents >> (8 * group)) & 0xFF) * (0.5 if FNUZ else 1.0)
+        values = quant.fp8_to_fp32(codes, FP8_CASTS and not FNUZ) * scale[:, None]
+        values = quant.truncate_to_bf16(values)  # Exact: FP8 times a power of two.
+        if PIN_LAYOUT:
+            values = tl.where(tl.program_id(0) >= 0, values, tl.zeros_like(values))
+        tiles += (values,)
+    rope_ptrs = tl.multiple_of((row_ptrs + NOPE_DIM).to(tl.pointer_type(tl.bfloat16)), 16)
+    tiles += (tl.load(rope_ptrs[:, None] + channel),)
+    return tiles

@@ -1,0 +1,126 @@
+"""Experts over DeepEP's low-latency format, where rows arrive already grouped by expert.
+
+The buffer is sized for the worst case and mostly uninitialised. Counts are read on the
+device, and only the rows that arrived are touched.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from dsv4_kernels import checks, dims, quant
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops.experts import ExpertWeights, run_sorted
+from dsv4_kernels.ops.grouped_gemm import staging, store_staged_row
+from dsv4_kernels.tl_dims import FP8_BLOCK
+
+_PROGRAMS_PER_EXPERT = 16  # Untuned.
+
+
+class ReceiveBuffer(NamedTuple):
+    rows: torch.Tensor
+    """[experts, capacity, hidden size]: BF16, or FP8 in either format."""
+    scales: torch.Tensor | None
+    """With FP8, float32 [experts, capacity, hidden size / 128], in any memory order."""
+    counts: torch.Tensor
+    """int32 [experts]: the rows that arrived."""
+    max_rows: int
+    """A bound on the sum of the counts."""
+    expected_m: int
+    """A guess at each count. It affects only the choice of tiles."""
+
+
+def batched_experts_reference(
+    received: ReceiveBuffer, weights: ExpertWeights, out: torch.Tensor
+) -> None:
+    """Write each row's output to its place in BF16 `out`. The other rows there are undefined."""
+    for i, expert in enumerate(torch.arange(weights.num_local_experts, device=out.device)[:, None]):
+        # Reading a count would wait for a GPU.
+        arrived = slice(int(received.counts[i]) if out.is_cpu else None)
+        x = received.rows[i, arrived].float()
+        if received.scales is not None:
+            x = x * received.scales[i, arrived].repeat_interleave(dims.FP8_BLOCK, 1)
+        out[i, arrived] = weights.apply(x, expert)
+
+
+@triton.jit
+def _compact_kernel(
+    rows_ptr,
+    scales_ptr,
+    scale_expert_stride,
+    scale_row_stride,
+    scale_group_stride,
+    counts_ptr,
+    staged_ptr,
+    destination_ptr,
+    capacity,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PLANES: tl.constexpr,
+    FNUZ: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+):
+    """rows [experts, capacity, K] to staged [rows that arrived, K], dequantized and with no gaps.
+
+    Grid: (experts, programs that take its rows in turn).
+    """
+    expert = tl.program_id(0).to(tl.int64)
+    offs_e = tl.arange(0, BLOCK_E)
+    start = tl.sum(tl.load(counts_ptr + offs_e, offs_e < expert, 0)).to(tl.int64)
+    channel = tl.arange(0, BLOCK_K)
+    for i in range(tl.program_id(1), tl.load(counts_ptr + expert), tl.num_programs(1)):
+        x = tl.load(rows_ptr + (expert * capacity + i) * K + channel, channel < K)
+        if scales_ptr is not None:
+            offs = expert * scale_expert_stride + i * scale_row_stride
+            offs += channel // FP8_BLOCK * scale_group_stride
+            scale = tl.load(scales_ptr + offs, channel < K) * (0.5 if FNUZ else 1.0)
+            x = quant.fp8_to_fp32(x, False) * scale
+        store_staged_row(x.to(tl.float32), staged_ptr + (start + i) * K, K, PLANES)
+        tl.store(destination_ptr + start + i, expert * capacity + i)
+
+
+def batched_experts_triton(
+    gpu: Gpu, received: ReceiveBuffer, weights: ExpertWeights, out: torch.Tensor
+) -> None:
+    """[experts, capacity, hidden size] to `out` of that shape. A compaction and two GEMMs."""
+    rows, scales, counts = received.rows, received.scales, received.counts
+    num_experts, capacity, hidden_size = rows.shape
+    checks.shaped(
+        "out", out, torch.bfloat16, weights.num_local_experts, capacity, weights.hidden_size
+    )
+    checks.shaped("counts", counts, torch.int32, num_experts)
+    checks.contiguous(rows=rows)
+    if (scales is None) != (rows.dtype == torch.bfloat16):
+        raise ValueError(f"rows must be BF16, or FP8 with scales; they are {rows.dtype}")
+    form, max_rows = staging(gpu, weights.w13), min(received.max_rows, num_experts * capacity)
+    staged = out.new_empty(max_rows, hidden_size, dtype=form.dtype)
+    destination = counts.new_empty(max_rows)
+    expert_stride, row_stride, group_stride = (0, 0, 0) if scales is None else scales.stride()
+    _compact_kernel[num_experts, _PROGRAMS_PER_EXPERT](
+        rows_ptr=rows if scales is None else rows.view(torch.uint8),
+        scales_ptr=scales,
+        scale_expert_stride=expert_stride,
+        scale_row_stride=row_stride,
+        scale_group_stride=group_stride,
+        counts_ptr=counts,
+        staged_ptr=staged,
+        destination_ptr=destination,
+        capacity=capacity,
+        K=hidden_size,
+        BLOCK_K=dims.next_power_of_2(hidden_size),
+        PLANES=form.planes,
+        FNUZ=rows.dtype == torch.float8_e4m3fnuz,
+        BLOCK_E=dims.next_power_of_2(num_experts),
+    )
+    run_sorted(
+        gpu,
+        staged,
+        weights,
+        out,
+        counts=counts,
+        source=None,
+        destination=destination,
+        expected_m=received.expected_m,
+    )

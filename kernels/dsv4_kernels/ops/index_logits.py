@@ -1,0 +1,186 @@
+"""Score every compressed row that a query may see, straight from the paged index keys."""
+
+import torch
+import triton
+import triton.language as tl
+
+from dsv4_kernels import checks, dims, kv_cache, quant, tiles
+from dsv4_kernels.dims import cdiv
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.kv_cache import PagedCache
+from dsv4_kernels.ops.index_query import IndexQuery
+from dsv4_kernels.tl_dims import INDEX_HEAD_DIM, INDEX_RATIO, SPAN_END, SPAN_REQUEST, SPAN_SIZE
+
+ROW_ALIGNMENT = tl.constexpr(16)
+"""Rows of logits are padded to this. Triton would compile another binary for any other stride."""
+
+_REFERENCE_VALUES = 1 << 26
+"""The reference works on this many at a time."""
+_PROGRAMS_PER_CU = 4  # Untuned.
+
+
+def padded_width(num_keys: int) -> int:
+    return cdiv(max(num_keys, 1), ROW_ALIGNMENT.value) * ROW_ALIGNMENT.value
+
+
+def index_logits_reference(
+    query: IndexQuery, keys: PagedCache, spans: torch.Tensor, num_keys: int, one_request: bool
+) -> torch.Tensor:
+    """float32 [tokens, at least `num_keys`]: the sum over heads of weight * relu(q . key).
+
+    Columns that a token cannot see are undefined. `one_request` promises that all tokens are of
+    the same request, so that they can share each key.
+    """
+    q = quant.decode_fp8(query.codes)
+    rows = torch.arange(padded_width(num_keys), device=q.device)
+    out = q.new_empty(len(q), len(rows))
+    requests = spans[:, dims.SPAN_REQUEST]
+    chunk_size = max(1, _REFERENCE_VALUES // (len(rows) * dims.INDEX_HEAD_DIM))
+    for start in range(0, len(q), chunk_size):
+        chunk = slice(start, start + chunk_size)
+        owners = requests.amax(0, True) if one_request else requests[chunk]
+        k = kv_cache.read_rows(keys, keys.slots_of(owners[:, None], rows[None]))
+        out[chunk] = (query.weights[chunk, None] @ (q[chunk] @ k.mT).relu())[:, 0]
+    return out
+
+
+@triton.jit
+def _dot_operand(codes, FP8_DOT: tl.constexpr, FP8_CASTS: tl.constexpr):
+    """OCP bytes in a type that the matrix unit multiplies. As fnuz they have half their value."""
+    if FP8_DOT == "ocp":
+        values = codes.to(tl.float8e4nv, bitcast=True)
+    elif FP8_DOT == "fnuz":
+        values = codes.to(tl.float8e4b8, bitcast=True)
+    else:
+        values = quant.fp8_to_fp16(codes, FP8_CASTS)
+    return values
+
+
+@triton.jit
+def _load_keys(row_ptrs, FP8_DOT: tl.constexpr):
+    """uint8 [keys, 128]. For fnuz hardware, where 0x80 is NaN, that byte becomes 0."""
+    if FP8_DOT == "fnuz":
+        word_ptrs = tl.multiple_of(row_ptrs.to(tl.pointer_type(tl.int32)), 16)
+        words = tl.load(word_ptrs[:, None] + tl.arange(0, INDEX_HEAD_DIM // 4))
+        # Build a mask for four bytes at a time. It clears the sign of a byte that is zero.
+        #   byte     s mmmmmmm
+        #   & 0x7F   0 mmmmmmm
+        #   + 0x7F   c .......    c is 1 unless every m is 0
+        #   | 0x7F   c 1111111
+        words &= ((words & 0x7F7F7F7F) + 0x7F7F7F7F) | 0x7F7F7F7F
+        bytes_ = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24))
+        codes = tl.reshape(bytes_.to(tl.uint8), (words.shape[0], INDEX_HEAD_DIM))
+    else:
+        codes = tl.load(row_ptrs[:, None] + tl.arange(0, INDEX_HEAD_DIM))
+    return codes
+
+
+@triton.jit(
+    do_not_specialize=["num_tokens", "block_table_stride"],
+    do_not_specialize_on_alignment=["block_table_ptr", "weights_ptr"],
+)
+def _logits_kernel(
+    q_ptr,
+    weights_ptr,
+    cache_ptr,
+    cache_stride,
+    block_table_ptr,
+    block_table_stride,
+    spans_ptr,
+    out_ptr,
+    out_stride,
+    num_tokens,
+    num_heads,
+    PAGE_SIZE: tl.constexpr,
+    FP8_DOT: tl.constexpr,
+    FP8_CASTS: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+):
+    """q [tokens, heads, 128] to out [tokens, keys]. Grid: (blocks of tokens, splits of the keys).
+
+    A block's tokens are of one request. Each step is one GEMM of BLOCK_N keys by every head of
+    BLOCK_M tokens, and then a weighted sum over the heads.
+    """
+    first_token = tl.program_id(0).to(tl.int64) * BLOCK_M
+    token = first_token + tl.arange(0, BLOCK_M)
+    visible = (
+        tl.load(spans_ptr + token * SPAN_SIZE + SPAN_END, token < num_tokens, 0) // INDEX_RATIO
+    )
+    request = tl.max(tl.load(spans_ptr + token * SPAN_SIZE + SPAN_REQUEST, token < num_tokens, 0))
+    block_table_ptr += request.to(tl.int64) * block_table_stride
+    # A graph fixes the grid, so the size of a split is worked out here, from the real length.
+    num_keys = tl.minimum(tl.max(visible), out_stride)
+    split_size = tl.cdiv(tl.cdiv(num_keys, BLOCK_N), tl.num_programs(1)) * BLOCK_N
+    start = tl.program_id(1) * split_size
+    if start >= num_keys:
+        return
+
+    lane = tl.arange(0, BLOCK_M * BLOCK_H)
+    q_mask = (first_token + lane // BLOCK_H < num_tokens) & (lane % BLOCK_H < num_heads)
+    row = (first_token + lane // BLOCK_H) * num_heads + lane % BLOCK_H
+    channel = tl.arange(0, INDEX_HEAD_DIM)
+    q = tl.load(q_ptr + row[None, :] * INDEX_HEAD_DIM + channel[:, None], q_mask[None, :], 0)
+    q = _dot_operand(q, FP8_DOT, FP8_CASTS)
+    weights = tl.load(weights_ptr + row, q_mask, 0.0)
+    if FP8_DOT == "fnuz":
+        weights *= 4.0  # Both operands are read at half their value.
+    stop = tl.minimum(start + split_size, num_keys)
+    for block_start in tl.range(start, stop, BLOCK_N, num_stages=NUM_STAGES):
+        key = block_start + tl.arange(0, BLOCK_N)
+        key_mask = key < num_keys
+        # Whole pages are read unmasked: a stale key spoils only its own column.
+        lookup = block_start if PAGE_SIZE % BLOCK_N == 0 else tl.minimum(key, num_keys - 1)
+        page_ptrs = kv_cache.page_of(cache_ptr, cache_stride, block_table_ptr, lookup, PAGE_SIZE)
+        i = tl.arange(0, BLOCK_N) % PAGE_SIZE if BLOCK_N % PAGE_SIZE == 0 else key % PAGE_SIZE
+        k = _load_keys(page_ptrs + i * INDEX_HEAD_DIM, FP8_DOT)
+        scale_ptrs = (page_ptrs + PAGE_SIZE * INDEX_HEAD_DIM).to(tl.pointer_type(tl.float32))
+        scale = tl.load(scale_ptrs + i)
+        scores = tl.maximum(tl.dot(_dot_operand(k, FP8_DOT, FP8_CASTS), q), 0.0) * weights[None, :]
+        logits = tl.sum(tl.reshape(scores, (BLOCK_N, BLOCK_M, BLOCK_H)), 2) * scale[:, None]
+        out_mask = key_mask[:, None] & (token < num_tokens)[None, :]
+        tl.store(out_ptr + token[None, :] * out_stride + key[:, None], logits, out_mask)
+
+
+def index_logits_triton(
+    gpu: Gpu,
+    query: IndexQuery,
+    keys: PagedCache,
+    spans: torch.Tensor,
+    num_keys: int,
+    one_request: bool,
+) -> torch.Tensor:
+    """float32 [tokens, padded keys]. One launch, whose keys are split to fill the GPU."""
+    checks.shaped("the keys", keys.data, torch.uint8, None, None, dims.INDEX_ROW_BYTES)
+    checks.contiguous(codes=query.codes, weights=query.weights, spans=spans)
+    num_tokens, num_heads = query.weights.shape
+    out = query.weights.new_empty(num_tokens, padded_width(num_keys))
+    table = gpu.tiles.prefill_logits if one_request else gpu.tiles.decode_logits
+    tile = tiles.pick(table, num_tokens)
+    num_blocks = cdiv(num_tokens, tile.block_m)
+    num_splits = cdiv(_PROGRAMS_PER_CU * gpu.compute_units, max(num_blocks, 1))
+    _logits_kernel[num_blocks, min(num_splits, cdiv(out.shape[1], tile.block_n))](
+        q_ptr=query.codes,
+        weights_ptr=query.weights,
+        cache_ptr=keys.data,
+        cache_stride=keys.data.stride(0),
+        block_table_ptr=keys.block_table,
+        block_table_stride=keys.block_table.stride(0),
+        spans_ptr=spans,
+        out_ptr=out,
+        out_stride=out.stride(0),
+        num_tokens=num_tokens,
+        num_heads=num_heads,
+        PAGE_SIZE=keys.page_size,
+        FP8_DOT=gpu.fp8_dot,
+        FP8_CASTS=gpu.fp8_casts,
+        BLOCK_H=max(16, dims.next_power_of_2(num_heads)),
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        NUM_STAGES=tile.num_stages,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+    )
+    return out

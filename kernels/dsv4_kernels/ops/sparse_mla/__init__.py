@@ -1,0 +1,38 @@
+"""Sparse MLA: one softmax over a token's window and its compressed rows, with a sink.
+
+A cached row is both key and value. The output is rotated back to the query's position
+here, while it is still in registers, so that `wo_a` is a plain grouped GEMM.
+"""
+
+import torch
+
+from dsv4_kernels import checks, dims
+from dsv4_kernels.batch import Batch
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops.sparse_mla.gathered import attend_gathered
+from dsv4_kernels.ops.sparse_mla.paged import attend_paged
+from dsv4_kernels.ops.sparse_mla.reference import (
+    CompressedKeys,
+    Keys,
+    Queries,
+    sparse_mla_reference,
+)
+
+__all__ = ["CompressedKeys", "Keys", "Queries", "sparse_mla_reference", "sparse_mla_triton"]
+
+
+def sparse_mla_triton(
+    gpu: Gpu, queries: Queries, keys: Keys, batch: Batch, out: torch.Tensor
+) -> None:
+    """BF16 q and out [tokens, heads, 512], whose rows may be strided.
+
+    Each run has launches of its own: a prefill gathers its rows first, and a decode reads pages.
+    """
+    checks.shaped("q", queries.q, torch.bfloat16, None, len(queries.sinks), dims.HEAD_DIM)
+    checks.shaped("out", out, torch.bfloat16, *queries.q.shape)
+    checks.shaped("the window", keys.window.data, torch.uint8, None, None, dims.KV_ROW_BYTES)
+    checks.contiguous_rows(q=queries.q, out=out)
+    checks.contiguous(topk_indices=keys.topk_indices, spans=batch.spans)
+    for run in batch.runs:
+        attend = attend_paged if run.request is None else attend_gathered
+        attend(gpu, queries, keys, batch, run, out)

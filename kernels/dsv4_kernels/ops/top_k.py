@@ -1,0 +1,218 @@
+"""The indexer's top-k: exact, with one program a row and no sort.
+
+It looks for a threshold that exactly k logits reach, in three stages that docs/kernels.md explains:
+
+1. Filter a row that does not fit in registers down to a few candidates.
+2. Search among those by interpolation, which usually takes a few counts.
+3. After ties or infinities, bisect on distinct integer ranks, which cannot fail.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from dsv4_kernels import checks, dims, tiles
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops.index_logits import ROW_ALIGNMENT
+from dsv4_kernels.tl_dims import INDEX_RATIO, SPAN_END, SPAN_SIZE
+
+_MIN_RANK = tl.constexpr(-(2**63))
+_MARK_BITS = tl.constexpr(30)
+"""The bits of an int32 that a lane marks its finds in. They keep clear of the sign."""
+_MIN_STEP, _MAX_STEP = tl.constexpr(0.2), tl.constexpr(0.8)
+"""Where in its interval a guess may lie. So each guess removes at least a fifth of it."""
+_MAX_GUESSES = tl.constexpr(24)
+"""A cap on wasted work, not on accuracy: stage 3 takes over, and needs at most 64 counts."""
+_MIN_BLOCK = 4096
+"""With at least 4k strided maxima, few values but those that set them reach the k-th largest."""
+
+
+def top_k_reference(logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor) -> None:
+    """Fill int32 `out` [tokens, k] with each token's best columns, and then -1.
+
+    The lower column wins a tie, and NaN counts as minus infinity. The order of the columns
+    is left to the implementation, but is the same for the same logits.
+    """
+    num_keys = spans[:, dims.SPAN_END, None] // dims.INDEX_RATIO
+    ignored = (torch.arange(logits.shape[1], device=out.device) >= num_keys) | logits.isnan()
+    order = logits.masked_fill(ignored, -torch.inf).sort(dim=1, descending=True, stable=True)
+    best = order.indices[:, : out.shape[1]].sort(1).values
+    out.fill_(-1)
+    out[:, : best.shape[1]] = torch.where(best < num_keys, best, -1)
+
+
+@triton.jit
+def _ranks(x, column):
+    """Distinct int64s, in the order of preference.
+
+    bits 63..32   the logit as a signed integer: its magnitude bits, negated if it is negative
+    bits 31..0    2**31 - 1 - column, so that the lower column wins a tie
+    """
+    bits = tl.where(x == x, x, -float("inf")).to(tl.int32, bitcast=True)
+    ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    return (ordered.to(tl.int64) << 32) | (0x7FFFFFFF - column).to(tl.int64)
+
+
+@triton.jit
+def _load(row_ptr, column, num_keys):
+    """The logits at `column`, and minus infinity past the row's end."""
+    # Rows are padded, so the mask can keep to whole vectors.
+    x = tl.load(row_ptr + column, column < tl.cdiv(num_keys, ROW_ALIGNMENT) * ROW_ALIGNMENT, 0.0)
+    return tl.where(column < num_keys, x, -float("inf"))
+
+
+@triton.jit
+def _interpolate(x, size, k, max_count):
+    """Stage 2. A threshold that k or more of `size` values reach, and whether `max_count` holds."""
+    finite = tl.abs(x) < float("inf")
+    low = tl.min(tl.where(finite, x, float("inf")))
+    high = tl.max(tl.where(finite, x, -float("inf")))
+    # How many values reach each end.
+    at_low, at_high = size.to(tl.float32), tl.full((), 1.0, tl.float32)
+    guesses = tl.full((), _MAX_GUESSES, tl.int32)
+    while guesses > 0:
+        step = (at_low - (k + max_count) / 2) / (at_low - at_high)
+        step = tl.minimum(tl.maximum(step, _MIN_STEP), _MAX_STEP)
+        guess = low + (high - low) * step
+        count = tl.sum((x >= guess).to(tl.int32))
+        low, at_low = tl.where(count >= k, guess, low), tl.where(count >= k, count, at_low)
+        high, at_high = tl.where(count >= k, high, guess), tl.where(count >= k, at_high, count)
+        guesses = tl.where((count >= k) & (count <= max_count), -1, guesses - 1)
+    return low, guesses < 0
+
+
+@triton.jit
+def _bisect(ranks, row_ptr, num_keys, k):
+    """Stage 3. The rank that exactly k reach, found a bit at a time from the top.
+
+    It counts `ranks`, and with a `row_ptr` also the row's later columns.
+    """
+    BLOCK: tl.constexpr = ranks.shape[0]
+    threshold = tl.full((), _MIN_RANK, tl.int64)
+    bit = tl.full((), 63, tl.int64)
+    while bit >= 0:
+        guess = threshold ^ (tl.full((), 1, tl.int64) << bit)
+        count = tl.sum((ranks >= guess).to(tl.int32))
+        if row_ptr is not None:
+            for block_start in range(BLOCK, num_keys, BLOCK):
+                column = block_start + tl.arange(0, BLOCK)
+                later = _ranks(_load(row_ptr, column, num_keys), column)
+                count += tl.sum((later >= guess).to(tl.int32))
+        threshold = tl.where(count >= k, guess, threshold)
+        bit = tl.where(count == k, -1, bit - 1)
+    return threshold
+
+
+@triton.jit
+def _store_columns(row_ptr, out_ptr, num_keys, threshold, capacity, BLOCK: tl.constexpr):
+    """Store up to `capacity` columns that reach `threshold`, a logit or a rank. Count them all."""
+    lane = tl.arange(0, BLOCK)
+    total = 0
+    for first in range(0, num_keys, _MARK_BITS * BLOCK):
+        # A prefix sum is dear, so one serves 30 blocks: a lane first sets a bit for each find.
+        marks = tl.zeros((BLOCK,), tl.int32)
+        found = tl.zeros((BLOCK,), tl.int32)
+        num_blocks = tl.minimum(_MARK_BITS, tl.cdiv(num_keys - first, BLOCK))
+        for block in tl.range(num_blocks, num_stages=3):
+            column = first + block * BLOCK + lane
+            x = _load(row_ptr, column, num_keys)
+            if threshold.dtype == tl.int64:
+                kept = _ranks(x, column) >= threshold
+            else:
+                kept = x >= threshold
+            marks |= tl.where(kept, 1 << block, 0)
+            found += kept.to(tl.int32)
+        place = total + tl.cumsum(found, 0) - found
+        for i in range(tl.max(found)):
+            lowest_bit = marks & -marks
+            # Its index is its exponent as a float32.
+            marked = (lowest_bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+            fits = (lowest_bit != 0) & (place + i < capacity)
+            tl.store(out_ptr + place + i, first + marked * BLOCK + lane, fits)
+            marks ^= lowest_bit
+        total += tl.sum(found)
+    return total
+
+
+@triton.jit
+def _store_candidates(row_ptr, candidates_ptr, num_keys, k, BLOCK: tl.constexpr):
+    """Stage 1. Store up to BLOCK columns that may be among the best, and count all such columns."""
+    lane = tl.arange(0, BLOCK)
+    maxima = tl.full((BLOCK,), -float("inf"), tl.float32)
+    for block_start in tl.range(0, num_keys, BLOCK, num_stages=3):
+        x = _load(row_ptr, block_start + lane, num_keys)
+        maxima = tl.where(x > maxima, x, maxima)
+    threshold, _ = _interpolate(maxima, tl.full((), BLOCK, tl.int32), k, k + k // 2)
+    # What lies past the row reads as minus infinity, and must stay out.
+    threshold = tl.where(threshold > -float("inf"), threshold, float("inf"))
+    count = _store_columns(row_ptr, candidates_ptr, num_keys, threshold, BLOCK, BLOCK)
+    tl.debug_barrier()  # Other lanes read these stores next.
+    return count
+
+
+@triton.jit(do_not_specialize_on_alignment=["out_ptr"])
+def _top_k_kernel(
+    logits_ptr,
+    logits_stride,
+    width,
+    spans_ptr,
+    out_ptr,
+    candidates_ptr,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """logits [tokens, width] to out [tokens, K], by way of candidates [tokens, BLOCK].
+
+    Grid: (tokens,). The module's docstring gives the method.
+    """
+    token = tl.program_id(0).to(tl.int64)
+    row_ptr = logits_ptr + token * logits_stride
+    out_ptr += token * K
+    num_keys = tl.minimum(tl.load(spans_ptr + token * SPAN_SIZE + SPAN_END) // INDEX_RATIO, width)
+    lane = tl.arange(0, BLOCK)
+    if num_keys <= K:
+        tl.store(out_ptr + lane, tl.where(lane < num_keys, lane, -1), lane < K)
+        return
+
+    if num_keys <= BLOCK:
+        x, column, count = _load(row_ptr, lane, num_keys), lane, num_keys
+    else:
+        candidates_ptr += token * BLOCK
+        count = _store_candidates(row_ptr, candidates_ptr, num_keys, K, BLOCK)
+        column = tl.load(candidates_ptr + lane, lane < count, 0)
+        x = tl.load(row_ptr + column, lane < count, -float("inf"))
+    if (count >= K) & (count <= BLOCK):
+        threshold, is_exact = _interpolate(x, count, K, K)
+        if is_exact:
+            taken = (x >= threshold).to(tl.int32)
+        else:
+            ranks = _ranks(x, column)
+            taken = (ranks >= _bisect(ranks, None, None, K)).to(tl.int32)
+        tl.store(out_ptr + tl.cumsum(taken, 0) - 1, column, taken == 1)
+    else:
+        # The filter kept too few or too many, so every step of the bisection reads the whole row.
+        rank = _bisect(_ranks(_load(row_ptr, lane, num_keys), lane), row_ptr, num_keys, K)
+        _store_columns(row_ptr, out_ptr, num_keys, rank, K, BLOCK)
+
+
+def top_k_triton(gpu: Gpu, logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor) -> None:
+    """float32 logits [tokens, width], whose rows may be strided, to int32 out [tokens, k]."""
+    checks.shaped("logits", logits, torch.float32, len(out), None)
+    checks.contiguous_rows(logits=logits)
+    checks.contiguous(spans=spans, out=out)
+    (num_tokens, k), width = out.shape, logits.shape[1]
+    if width % ROW_ALIGNMENT.value:
+        raise ValueError(f"rows of logits come in multiples of {ROW_ALIGNMENT.value}, not {width}")
+    block = max(_MIN_BLOCK, 4 * dims.next_power_of_2(k))
+    candidates = out.new_empty(num_tokens if width > block else 1, block)
+    _top_k_kernel[(num_tokens,)](
+        logits_ptr=logits,
+        logits_stride=logits.stride(0),
+        width=width,
+        spans_ptr=spans,
+        out_ptr=out,
+        candidates_ptr=candidates,
+        K=k,
+        BLOCK=block,
+        num_warps=tiles.pick(gpu.tiles.top_k, num_tokens).num_warps,
+    )

@@ -1,0 +1,123 @@
+"""Run a function against a real vLLM engine, in a process of its own."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+TIMEOUT = 900
+TWO_LAYERS = {"num_hidden_layers": 2, "compress_ratios": [4, 128], "num_hash_layers": 1}
+"""Changes to the tiny model that halve its time, and keep every op."""
+DEFAULTS = {
+    "max_model_len": 2048,
+    # Not a multiple of any block, so chunks end inside windows and inside compressed rows.
+    "max_num_batched_tokens": 330,
+    "max_num_seqs": 8,
+    "kv_cache_memory_bytes": 1 << 28,
+    "enforce_eager": True,
+    # Only the check for free memory reads it. Several tests share one GPU.
+    "gpu_memory_utilization": 0.04,
+}
+
+
+class EngineFailed(Exception):
+    """Its text is the engine's log."""
+
+
+class Engine:
+    """`scenario(llm, *args)`, started at once. `result()` waits for its value.
+
+    `before()` runs first, in the same process. `emulate` names an AMD GPU to run on.
+    """
+
+    def __init__(self, scenario, folder, *args, env=None, before=None, emulate=None, **options):
+        self._scratch = tempfile.TemporaryDirectory()
+        self._job, self._log = Path(self._scratch.name, "job"), Path(self._scratch.name, "log")
+        job = (before, scenario, str(folder), args, DEFAULTS | options)
+        self._job.write_bytes(pickle.dumps(job))
+        environment = os.environ | {
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
+            "HF_HUB_OFFLINE": "1",
+            "OMP_NUM_THREADS": "1",
+        }
+        environment |= env or {}
+        if emulate:
+            import rocm_on_cpu  # An engine that runs this module may not find it.
+
+            environment = rocm_on_cpu.environment(emulate, environment)
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", __name__, self._job],
+                env=environment, cwd=ROOT,
+                stdout=log, stderr=subprocess.STDOUT, start_new_session=True,
+            )  # fmt: skip
+
+    def result(self):
+        with self._scratch:
+            try:
+                status = self.process.wait(TIMEOUT)
+            except subprocess.TimeoutExpired:
+                status = "a time-out"
+            finally:
+                stop(self.process)
+                self.log = self._log.read_text(errors="replace")
+            if status:
+                raise EngineFailed(f"{self.log[-12000:]}\nThe engine ended with {status}.")
+            return pickle.loads(self._job.read_bytes())
+
+
+def stop(process):
+    """End a process that was started in a new session, and its children."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def results(engines):
+    """Wait for engines that depend on one another. If one fails, stop them all."""
+    deadline = time.monotonic() + TIMEOUT
+    while time.monotonic() < deadline:
+        statuses = [engine.process.poll() for engine in engines]
+        if any(statuses) or None not in statuses:
+            break
+        time.sleep(0.2)
+    failed_first = sorted(engines, key=lambda engine: not engine.process.poll())
+    for engine in engines:
+        stop(engine.process)
+    values = {engine: engine.result() for engine in failed_first}
+    return [values[engine] for engine in engines]
+
+
+def in_engine(scenario, folder, *args, **options):
+    return Engine(scenario, folder, *args, **options).result()
+
+
+def prompt(length, seed=0):
+    random = torch.Generator().manual_seed(seed)
+    return torch.randint(8, 380, (length,), generator=random).tolist()
+
+
+def _main(job):
+    from vllm import LLM
+
+    before, scenario, folder, args, options = pickle.loads(job.read_bytes())
+    if before is not None:
+        before()
+    llm = LLM(folder, **options)
+    job.write_bytes(pickle.dumps(scenario(llm, *args)))
+    sys.stdout.flush()
+    # The parent ends any workers. An orderly exit takes seconds.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

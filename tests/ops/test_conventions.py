@@ -1,0 +1,43 @@
+"""What CONTRIBUTING.md asks of every kernel, and what the registry promises."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import dsv4_kernels
+from dsv4_kernels.cases import QUICK_CASES, served
+from dsv4_kernels.registry import OPS
+from vllm_dsv4_rocm.backends.interface import FAMILIES
+
+NODES = [
+    node
+    for path in Path(dsv4_kernels.__file__).parent.rglob("*.py")
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+]
+KERNELS = [n for n in NODES if isinstance(n, ast.FunctionDef) and n.name.endswith("_kernel")]
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+def test_a_kernel_states_its_grid(kernel):
+    assert "Grid: (" in (ast.get_docstring(kernel) or "")
+
+
+def test_no_launch_has_more_than_eight_positional_arguments():
+    calls = [node for node in NODES if isinstance(node, ast.Call)]
+    launches = [call for call in calls if re.match(r"\w+_kernel\[", ast.unparse(call.func))]
+    assert len(launches) >= len(KERNELS) - 1  # FlyDSL launches in another way.
+    for launch in launches:
+        assert len(launch.args) <= 8, ast.unparse(launch.func)
+        assert not any(isinstance(argument, ast.Starred) for argument in launch.args)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_an_op_is_whole(name):
+    op = OPS[name]
+    _gpu, *parameters = inspect.signature(op.triton).parameters.values()
+    assert parameters == list(inspect.signature(op.reference).parameters.values())
+    assert op.triton.__doc__ and op.family in FAMILIES
+    assert name in served._SERVED and any(case.op == name for case in QUICK_CASES)

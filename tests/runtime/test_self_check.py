@@ -1,0 +1,76 @@
+"""The start-up self-check, with a wrong kernel planted."""
+
+import dataclasses
+
+import pytest
+
+from dsv4_kernels.cases import QUICK_CASES
+from dsv4_kernels.device import adapt
+from dsv4_kernels.gpus import AMD_GPUS
+from dsv4_kernels.registry import OPS
+from tests.backends.idle import IDLE_FLYDSL
+from vllm_dsv4_rocm import compat, settings
+from vllm_dsv4_rocm.backends import BACKENDS
+from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.runtime import selection
+
+
+@pytest.fixture
+def planted(monkeypatch):
+    """Our mHC, with its output 3% too large."""
+    op = OPS["mhc_post"]
+    wrong = dataclasses.replace(op, triton=lambda gpu, *args: op.triton(gpu, *args) * 1.03)
+    monkeypatch.setitem(OPS, "mhc_post", wrong)
+
+
+def build(device, **flags):
+    """As on a GPU, with every family but mHC left to its reference."""
+    given = dict.fromkeys(settings.BACKEND_CHOICES, "reference") | {"mhc": "auto"} | flags
+    gpu = adapt(AMD_GPUS["gfx90a"], device)
+    return selection.build_runtime(
+        settings.load({settings.variable(flag): value for flag, value in given.items()}),
+        device,
+        gpu,
+    )
+
+
+def test_every_op_is_checked():
+    assert {case.op for case in QUICK_CASES} == set(OPS)
+
+
+def test_a_right_kernel_is_kept(device):
+    assert build(device).choices["mhc"].backend == "triton"
+
+
+def test_auto_moves_on_with_a_warning(planted, device, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(
+        compat.logger(), "warning", lambda *args: warnings.append(args[0] % args[1:])
+    )
+    runtime = build(device)
+    assert runtime.choices["mhc"].backend == "reference"
+    assert runtime.ops.mhc_post is OPS["mhc_post"].reference
+    (warning,) = warnings
+    assert warning.startswith("VLLM_DSV4_ROCM_MHC: triton failed the self-check on mhc_post")
+
+
+def test_an_explicit_choice_stops_start_up(planted, device):
+    with pytest.raises(SetupError, match=r"_MHC=triton cannot be used: .* Choose auto, reference"):
+        build(device, mhc="triton")
+
+
+def test_the_check_can_be_switched_off(planted, device):
+    runtime = build(device, self_check="0")
+    (row,) = (row for row in runtime.rows() if row[0] == "mhc")
+    assert row[1] == "triton" and "not checked, as VLLM_DSV4_ROCM_SELF_CHECK=0" in row[2]
+
+
+def test_flydsl_is_refused_by_name_on_other_gpus(device):
+    with pytest.raises(SetupError, match=r"_KV_INSERT=flydsl .* gfx942 and gfx950, not gfx90a"):
+        build(device, kv_insert="flydsl")
+
+
+def test_flydsl_is_checked_whatever_the_flag_says(device, monkeypatch):
+    monkeypatch.setitem(BACKENDS, "flydsl", IDLE_FLYDSL)
+    with pytest.raises(SetupError, match="flydsl failed the self-check on kv_insert"):
+        build(device, kv_insert="flydsl", self_check="0")

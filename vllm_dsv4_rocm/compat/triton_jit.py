@@ -1,0 +1,93 @@
+"""Watch Triton's launches, or compile them without running, even for an absent GPU.
+
+Launches pass through Triton's real specialisation. These blocks replace `JITFunction.run` and the
+active driver while they last, and need a process without TRITON_INTERPRET. Remove the patches when
+Triton has a public way to intercept a launch and to name a target.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from triton import AsyncCompileMode, FutureKernel
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from dsv4_kernels.cases.served import Binary
+from dsv4_kernels.gpus import Gpu
+
+_MAX_THREADS = 8
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+class _AbsentDriver:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+
+    def get_current_target(self) -> GPUTarget:
+        if self.gpu.is_amd:
+            return GPUTarget("hip", self.gpu.name, self.gpu.wave_size)
+        return GPUTarget("cuda", int(self.gpu.name.removeprefix("sm_")), self.gpu.wave_size)
+
+    def get_current_device(self) -> str:
+        return self.gpu.name  # Triton uses it only to key its caches.
+
+    def get_current_stream(self, device: str) -> int:
+        return 0
+
+
+def targeting(gpu: Gpu) -> contextlib.AbstractContextManager[None]:
+    """In the block, Triton specialises and compiles for `gpu`, which need not be present."""
+    return _replaced(driver, "_active", _AbsentDriver(gpu))
+
+
+@contextlib.contextmanager
+def compiling_only() -> Iterator[dict[str, Any]]:
+    """Launches in the block compile side by side and never run, so their outputs are garbage.
+
+    On exit, the dictionary holds the distinct compiled kernels by hash.
+    """
+    built: dict[str, Any] = {}
+    kernels, launch = [], JITFunction.run
+
+    def compile_only(function: Any, *args: Any, **options: Any) -> None:
+        kernels.append(launch(function, *args, **options | {"warmup": True}))
+
+    with (
+        ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool,
+        AsyncCompileMode(pool),
+        _replaced(JITFunction, "run", compile_only),
+    ):
+        yield built
+    for kernel in kernels:
+        kernel = kernel.result() if isinstance(kernel, FutureKernel) else kernel
+        built[kernel.hash] = kernel
+
+
+@contextlib.contextmanager
+def watching(run: bool = True) -> Iterator[set[Binary]]:
+    """Collect the binaries of ours that the block launches. Without `run`, none is even built."""
+    seen: set[Binary] = set()
+    launch: Callable[..., Any] = JITFunction.run
+
+    def watched(function: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> Any:
+        if not warmup and function.module.startswith("dsv4_kernels"):
+            bind = function.device_caches[driver.active.get_current_device()][-1]
+            _, specialization, tuning = bind(*args, **options)
+            seen.add(Binary(function.__name__, f"{specialization} {tuning}"))
+        return launch(function, *args, grid=grid, warmup=warmup, **options) if run else None
+
+    with _replaced(JITFunction, "run", watched):
+        yield seen

@@ -1,0 +1,1 @@
+"""What a deployment may ask for. `serve` and the model apply the same rules."""

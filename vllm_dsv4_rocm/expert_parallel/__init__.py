@@ -1,1 +1,0 @@
-"""Experts spread over data-parallel ranks, behind vLLM's own dispatch and combine."""

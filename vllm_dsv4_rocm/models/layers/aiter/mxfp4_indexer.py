@@ -1,0 +1,102 @@
+"""vLLM's own indexer for gfx950, whose MXFP4 cache only AITER can write and read."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.models.deepseek_v4.amd.rocm import DeepseekV4RocmMxfp4Indexer
+
+from dsv4_kernels.dims import INDEX_HEAD_DIM, INDEX_RATIO
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.models.layers import linear
+from vllm_dsv4_rocm.models.layers.aiter import mxfp4_metadata
+from vllm_dsv4_rocm.models.layers.metadata import WindowMetadata
+from vllm_dsv4_rocm.runtime.state import Runtime
+
+Step = dict[str, Any] | None
+
+
+@functools.cache
+def _topk_indices_buffer(num_tokens: int, k: int, device: torch.device) -> torch.Tensor:
+    """One buffer serves every layer."""
+    return torch.empty(num_tokens, k, dtype=torch.int32, device=device)
+
+
+class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
+    """With the methods of our `Indexer`. Its parameters and caches have the same names."""
+
+    def __init__(self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, prefix: str) -> None:
+        max_tokens = config.scheduler_config.max_num_batched_tokens
+        # vLLM later lowers the block size in its own, from which the warm-up would cut pages.
+        cache_config = copy.copy(config.cache_config)
+        super().__init__(
+            config,
+            config.model_config.hf_config,
+            spec.hidden_size,
+            spec.q_lora_rank,
+            linear.FixedMethod(lambda _: linear.method(spec, runtime)),
+            cache_config,
+            topk_indices_buffer=_topk_indices_buffer(max_tokens, spec.index_topk, runtime.device),
+            compress_ratio=INDEX_RATIO,
+            prefix=prefix,
+        )
+        # These run on side streams, so they take our GEMM. vLLM's may pick AITER's split-K,
+        # which makes a semaphore for each stream on first use: here, inside a capture.
+        self.weights_proj = linear.replicated(
+            spec.hidden_size,
+            [spec.index_n_heads],
+            linear.Dsv4LinearMethod(runtime, "bf16"),
+            f"{prefix}.weights_proj",
+        )
+        self.compressor.fused_wkv_wgate = linear.replicated(
+            spec.hidden_size,
+            [2 * INDEX_HEAD_DIM, 2 * INDEX_HEAD_DIM],
+            linear.Dsv4LinearMethod(runtime, "bf16", out_dtype=torch.float32),
+            f"{prefix}.compressor.fused_wkv_wgate",
+        )
+
+    def caches(self) -> tuple[Any, Any]:
+        """The keys, and the compressor's state."""
+        return self.k_cache, self.compressor.state_cache
+
+    def _add_metadata(self, step: Step) -> None:
+        """Add this layer's caches to a step of our warm-up, which describes only our own.
+
+        The timing of the streams runs each step once before it captures it, so this is never timed.
+        """
+        if step is None or self.k_cache.prefix in step:
+            return
+        window = next(each for each in step.values() if isinstance(each, WindowMetadata))
+        (run,) = window.batch.runs
+        for cache in self.caches():
+            step[cache.prefix] = mxfp4_metadata.padding(self.vllm_config, cache, run)
+
+    def write_keys(
+        self, x: torch.Tensor, positions: torch.Tensor, rotary: nn.Module, _: Any, step: Step
+    ) -> None:
+        self._add_metadata(step)
+        self.compressor(self.compressor.fused_wkv_wgate(x), positions, rotary)
+
+    def head_weights(self, x: torch.Tensor) -> torch.Tensor:
+        return self.weights_proj(x)
+
+    def query(
+        self, weights: torch.Tensor, qr: torch.Tensor, positions: torch.Tensor, rotary: nn.Module
+    ) -> tuple[torch.Tensor, ...]:
+        q = self.wq_b(qr)[0].unflatten(1, (-1, INDEX_HEAD_DIM))
+        (values, scales), weights = self._q_rope_quant(positions, q, rotary, weights)
+        return values, scales, weights
+
+    def select_rows(self, query: tuple[torch.Tensor, ...], _: Any, step: Step) -> torch.Tensor:
+        values, scales, weights = query
+        self._add_metadata(step)
+        # Of its first argument, the op reads only the length and the device.
+        self.indexer_op(weights, (values, scales), None, weights)
+        return self.topk_indices_buffer
+
+    def reserve(self, query: tuple[torch.Tensor, ...]) -> None:
+        """vLLM's workspace cannot grow after the profile run."""
+        self.select_rows(query, None, None)

@@ -1,0 +1,59 @@
+"""Check the parts of AITER that run only in a loaded layer, and fall back from those that fail."""
+
+import dataclasses
+import importlib
+
+from vllm.config import VllmConfig
+
+from vllm_dsv4_rocm import compat, settings
+from vllm_dsv4_rocm.backends.aiter import AITER
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.errors import one_line
+from vllm_dsv4_rocm.runtime import selection
+from vllm_dsv4_rocm.runtime.state import Choice, Runtime
+
+_CHECKS = {"moe": "experts_check", "indexer": "mxfp4_indexer_check"}
+_SMALL_LAYER = "aiter checked in a small layer, as the full one's kernels cannot be checked"
+
+
+def problem(family: str, config: VllmConfig, spec: ModelSpec, runtime: Runtime) -> str | None:
+    """Why AITER's experts, or its MXFP4 indexer, cannot serve this deployment."""
+    if why := AITER.unavailable(family, runtime.gpu):
+        return why
+    try:
+        check = importlib.import_module(f"{__package__}.{_CHECKS[family]}")
+        return check.layer_problem(config, spec, runtime)
+    except Exception as error:  # A kernel can fail to build or launch in many ways.
+        return f"AITER failed in a small layer with {one_line(error)}"
+
+
+def _experts(runtime: Runtime, why: str | None) -> Choice:
+    choice = runtime.choices["moe"]
+    if why is None:
+        return choice._replace(check=f"{choice.check}; {_SMALL_LAYER}")
+    if runtime.flags.backends["moe"] == "aiter":
+        raise selection.refusal("moe", "aiter", why)
+    compat.logger().warning("%s: %s", settings.variable("moe"), why)
+    # AITER replaces no op of this family, so Triton's are in place and have been checked.
+    return choice._replace(backend="triton", reason=why)
+
+
+def _index_keys(why: str | None) -> Choice:
+    if why is None:
+        return Choice("mxfp4", "vLLM's choice with AITER on this GPU", "checked in a small layer")
+    compat.logger().warning("The index keys stay FP8: %s", why)
+    return Choice("fp8", why)
+
+
+def choose_layer_swaps(
+    config: VllmConfig, spec: ModelSpec, runtime: Runtime, agree: selection.Agree
+) -> Runtime:
+    if runtime.choices["moe"].backend == "aiter":
+        experts = _experts(runtime, agree(problem("moe", config, spec, runtime)))
+        runtime = dataclasses.replace(runtime, choices=runtime.choices | {"moe": experts})
+    # vLLM asks for MXFP4 index keys on gfx950 with AITER. No other backend reads them.
+    allowed = runtime.flags.backends["indexer"] in ("auto", "aiter")
+    if allowed and config.attention_config.indexer_kv_dtype == "mxfp4":
+        keys = _index_keys(agree(problem("indexer", config, spec, runtime)))
+        runtime = dataclasses.replace(runtime, index_keys=keys)
+    return runtime

@@ -1,0 +1,172 @@
+"""V4's attention: a sliding window, plus compressed rows in C4 and C128 layers."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.config import VllmConfig
+from vllm.distributed import get_tensor_model_parallel_world_size, tensor_model_parallel_all_reduce
+from vllm.model_executor.model_loader.weight_utils import make_attention_sink
+from vllm.models.deepseek_v4.common.rope import build_deepseek_v4_rope
+
+from dsv4_kernels.dims import HEAD_DIM, ROPE_DIM
+from dsv4_kernels.ops.sparse_mla import CompressedKeys, Keys, Queries
+from dsv4_kernels.scratch import scratch_bytes
+from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
+from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.models.layers import linear
+from vllm_dsv4_rocm.models.layers.caches import CompressedCache, WindowCache, step_metadata
+from vllm_dsv4_rocm.models.layers.compressor import Compressor
+from vllm_dsv4_rocm.models.layers.indexer import Indexer
+from vllm_dsv4_rocm.models.layers.parameters import NormWeight
+from vllm_dsv4_rocm.runtime.state import Runtime
+
+
+def _rotary_embedding(config: VllmConfig, layer: LayerSpec) -> Any:
+    """vLLM's table, shared among layers, so that cached rows equal vLLM's bit for bit."""
+    model = config.model_config
+    embedding = build_deepseek_v4_rope(
+        model.hf_config,
+        head_dim=HEAD_DIM,
+        rope_head_dim=ROPE_DIM,
+        max_position_embeddings=model.hf_config.max_position_embeddings,
+        compress_ratio=layer.compress_ratio or 1,  # vLLM's value for no compression.
+    )
+    if model.max_model_len > (positions := len(embedding.cos_sin_cache)):
+        raise SetupError(
+            f"The model's RoPE covers {positions} positions. Set --max-model-len to at most that."
+        )
+    return embedding
+
+
+def _indexer(
+    config: VllmConfig, spec: ModelSpec, layer: LayerSpec, runtime: Runtime, prefix: str
+) -> Indexer:
+    if config.attention_config.indexer_kv_dtype == "mxfp4":
+        from vllm_dsv4_rocm.models.layers.aiter.mxfp4_indexer import Mxfp4Indexer
+
+        return Mxfp4Indexer(config, spec, runtime, prefix)
+    return Indexer(config, spec, layer, runtime, prefix)
+
+
+class Attention(nn.Module):
+    def __init__(
+        self, config: VllmConfig, spec: ModelSpec, layer: LayerSpec, runtime: Runtime, prefix: str
+    ) -> None:
+        super().__init__()
+        self.ops, self.streams, self.spec = runtime.ops, runtime.streams, spec
+        self.max_model_len = config.model_config.max_model_len
+        self.tp_size = get_tensor_model_parallel_world_size()
+        q_size, o_size = spec.num_heads * HEAD_DIM, spec.o_groups * spec.o_lora_rank
+
+        self.fused_wqa_wkv = linear.replicated(
+            spec.hidden_size,
+            [spec.q_lora_rank, HEAD_DIM],
+            linear.method(spec, runtime),
+            f"{prefix}.fused_wqa_wkv",
+        )
+        self.q_norm, self.kv_norm = NormWeight(spec.q_lora_rank), NormWeight(HEAD_DIM)
+        self.wq_b = linear.column_parallel(
+            spec.q_lora_rank, [q_size], linear.method(spec, runtime), f"{prefix}.wq_b"
+        )
+        self.attn_sink = make_attention_sink(spec.num_heads // self.tp_size, torch.float32)
+        grouped = linear.Dsv4LinearMethod if runtime.flags.woa_bmm else linear.Dsv4EinsumMethod
+        wo_a_method = grouped(runtime, spec.dense_format, groups=spec.o_groups // self.tp_size)
+        self.wo_a = linear.column_parallel(
+            q_size // spec.o_groups, [o_size], wo_a_method, f"{prefix}.wo_a"
+        )
+        self.wo_b = linear.row_parallel(
+            o_size, spec.hidden_size, linear.method(spec, runtime), f"{prefix}.wo_b"
+        )
+        self.rotary_emb = _rotary_embedding(config, layer)
+
+        # vLLM groups caches by the order of their creation, so this follows its own class.
+        self.indexer = self.compressed = self.compressor = None
+        if layer.has_indexer:
+            self.indexer = _indexer(config, spec, layer, runtime, f"{prefix}.indexer")
+        self.window = WindowCache(config, runtime, spec.sliding_window, f"{prefix}.swa_cache")
+        if layer.compress_ratio is not None:
+            self.compressed = CompressedCache(config, layer.compress_ratio, prefix)
+            self.compressor = Compressor(spec, layer, runtime, HEAD_DIM, f"{prefix}.compressor")
+
+    @property
+    def cos_sin_cache(self) -> torch.Tensor:
+        return self.rotary_emb.cos_sin_cache
+
+    def project_input(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The normalised low-rank query and KV row."""
+        norms = (self.q_norm.weight, self.kv_norm.weight)
+        return self.ops.rms_norm(self.fused_wqa_wkv(x), norms, self.spec.rms_norm_eps)
+
+    def write_caches(
+        self, x: torch.Tensor, positions: torch.Tensor
+    ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
+        """Write this step's tokens to every cache, and give attention's query and the indexer's."""
+        step, rotary = step_metadata(), self.rotary_emb
+        index_query: tuple[torch.Tensor, ...] = ()
+        spans = None if step is None else step[self.window.prefix].batch.spans
+        with self.streams.fork(len(x)) as fork:
+            if self.compressor is not None:
+                with fork.side(0):
+                    self.compressor(x, self.cos_sin_cache, self.compressed, spans, step)
+            if self.indexer is not None:
+                with fork.side(1):
+                    self.indexer.write_keys(x, positions, rotary, spans, step)
+                with fork.side(2):
+                    head_weights = self.indexer.head_weights(x)
+            qr, kv = self.project_input(x)
+            if self.indexer is not None:
+                with fork.side(2):
+                    index_query = self.indexer.query(head_weights, qr, positions, rotary)
+            q = self.wq_b(qr).unflatten(1, (-1, HEAD_DIM))
+            if step is not None:
+                window, eps = self.window.paged(step), self.spec.rms_norm_eps
+                self.ops.kv_insert(q, kv, positions, self.cos_sin_cache, window, eps)
+        return q, index_query
+
+    def _reserve_scratch(self, q: torch.Tensor, index_query: tuple[torch.Tensor, ...]) -> None:
+        """vLLM is measuring peak memory, so allocate what a real step may need."""
+        spec = self.spec
+        size = scratch_bytes(len(q), self.max_model_len, spec.sliding_window, spec.index_topk)
+        q.new_empty(size, dtype=torch.uint8)
+        if self.indexer is not None:
+            self.indexer.reserve(index_query)
+
+    @eager_break_during_capture
+    def attend(
+        self,
+        q: torch.Tensor,
+        positions: torch.Tensor,
+        out: torch.Tensor,
+        *index_query: torch.Tensor,
+    ) -> None:
+        """The part whose launches follow the batch's requests. Piecewise graphs leave it out."""
+        step = step_metadata()
+        if step is None:
+            self._reserve_scratch(q, index_query)
+            out.zero_()
+            return
+        batch, compressed = step[self.window.prefix].batch, None
+        if self.compressed is not None:
+            topk_indices = None
+            if self.indexer is not None:
+                topk_indices = self.indexer.select_rows(index_query, batch, step)
+            compressed = CompressedKeys(
+                self.compressed.paged(step), self.compressed.compress_ratio, topk_indices
+            )
+        queries = Queries(q, self.attn_sink, positions, self.cos_sin_cache)
+        self.ops.sparse_mla(queries, Keys(self.window.paged(step), compressed), batch, out)
+        if len(batch.spans) < len(out):
+            out[len(batch.spans) :].zero_()
+
+    def project_output(self, attended: torch.Tensor) -> torch.Tensor:
+        """This rank's part of the sum over heads."""
+        return self.wo_b(self.wo_a(attended.flatten(1)))
+
+    def forward(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        q, index_query = self.write_caches(x, positions)
+        out = torch.empty_like(q)
+        self.attend(q, positions, out, *index_query)
+        y = self.project_output(out)
+        return y if self.tp_size == 1 else tensor_model_parallel_all_reduce(y)

@@ -1,0 +1,36 @@
+"""One decoder layer, of the target or of a draft."""
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig
+
+from dsv4_kernels.ops.mhc import Residual
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.models.layers.attention import Attention
+from vllm_dsv4_rocm.models.layers.mhc import HyperConnection
+from vllm_dsv4_rocm.models.layers.moe import MoE
+from vllm_dsv4_rocm.runtime.state import Runtime
+
+
+class DecoderLayer(nn.Module):
+    def __init__(
+        self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, index: int, prefix: str
+    ) -> None:
+        super().__init__()
+        self.ops, self.layer_spec = runtime.ops, spec.layer(index)
+        self.attn = Attention(config, spec, self.layer_spec, runtime, f"{prefix}.attn")
+        self.ffn = MoE(config, spec, self.layer_spec, runtime, f"{prefix}.ffn")
+        self.attn_hc = HyperConnection(self, spec, "hc_attn", "attn_norm")
+        self.ffn_hc = HyperConnection(self, spec, "hc_ffn", "ffn_norm")
+
+    def forward(
+        self,
+        y: torch.Tensor | None,
+        residual: Residual,
+        positions: torch.Tensor,
+        token_ids: torch.Tensor | None,
+    ) -> tuple[torch.Tensor, Residual]:
+        """`y` is the previous layer's output, still to be mixed in. Ours is returned likewise."""
+        x, residual = self.ops.mhc_step(y, residual, self.attn_hc.weights)
+        x, residual = self.ops.mhc_step(self.attn(x, positions), residual, self.ffn_hc.weights)
+        return self.ffn(x, token_ids), residual

@@ -1,0 +1,67 @@
+"""The indexer of a C4 layer, which selects the compressed rows that each token attends to."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig
+
+from dsv4_kernels.batch import Batch
+from dsv4_kernels.dims import INDEX_HEAD_DIM, INDEX_RATIO, INDEX_ROW_BYTES
+from dsv4_kernels.indexer import select_rows
+from dsv4_kernels.ops.index_query import IndexQuery
+from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
+from vllm_dsv4_rocm.models.layers import linear
+from vllm_dsv4_rocm.models.layers.caches import IndexCache, Step
+from vllm_dsv4_rocm.models.layers.compressor import Compressor
+from vllm_dsv4_rocm.runtime.state import Runtime
+
+
+class Indexer(nn.Module):
+    def __init__(
+        self, config: VllmConfig, spec: ModelSpec, layer: LayerSpec, runtime: Runtime, prefix: str
+    ) -> None:
+        super().__init__()
+        q_size, in_bf16 = (
+            spec.index_n_heads * INDEX_HEAD_DIM,
+            linear.Dsv4LinearMethod(runtime, "bf16"),
+        )
+        self.wq_b = linear.replicated(
+            spec.q_lora_rank, [q_size], linear.method(spec, runtime), f"{prefix}.wq_b"
+        )
+        self.weights_proj = linear.replicated(
+            spec.hidden_size, [spec.index_n_heads], in_bf16, f"{prefix}.weights_proj"
+        )
+        self.k_cache = IndexCache(
+            INDEX_ROW_BYTES, torch.uint8, f"{prefix}.k_cache", config.cache_config, INDEX_RATIO
+        )
+        self.compressor = Compressor(spec, layer, runtime, INDEX_HEAD_DIM, f"{prefix}.compressor")
+        self.ops, self.index_topk = runtime.ops, spec.index_topk
+
+    def write_keys(
+        self,
+        x: torch.Tensor,
+        positions: torch.Tensor,
+        rotary: Any,
+        spans: torch.Tensor | None,
+        step: Step | None,
+    ) -> None:
+        self.compressor(x, rotary.cos_sin_cache, self.k_cache, spans, step)
+
+    def head_weights(self, x: torch.Tensor) -> torch.Tensor:
+        return self.weights_proj(x)
+
+    def query(
+        self, weights: torch.Tensor, qr: torch.Tensor, positions: torch.Tensor, rotary: Any
+    ) -> tuple[torch.Tensor, ...]:
+        q = self.wq_b(qr).unflatten(1, (-1, INDEX_HEAD_DIM))
+        return self.ops.index_query(q, weights, positions, rotary.cos_sin_cache)
+
+    def select_rows(
+        self, query: tuple[torch.Tensor, ...], batch: Batch, step: Step
+    ) -> torch.Tensor:
+        keys = self.k_cache.paged(step)
+        return select_rows(self.ops, IndexQuery(*query), keys, batch, self.index_topk)
+
+    def reserve(self, query: tuple[torch.Tensor, ...]) -> None:
+        """Nothing: `scratch_bytes` covers this indexer."""

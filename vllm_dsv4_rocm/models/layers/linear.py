@@ -1,0 +1,168 @@
+"""vLLM's linear layers, which shard and load the weights, around our GEMM."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.linear import (
+    LinearMethodBase,
+    MergedColumnParallelLinear,
+    RowParallelLinear,
+    register_weight_loader_v2_supported_method,
+)
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.parameter import BlockQuantScaleParameter, ModelWeightParameter
+
+from dsv4_kernels.dims import FP8_BLOCK
+from dsv4_kernels.weights import Weight, WeightFormat
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.runtime.state import Runtime
+
+
+class FixedMethod(Fp8Config):
+    """A quantization config that gives one layer a method of ours.
+
+    It is never registered: vLLM's own V4 and V4.1 classes need the registered one.
+    """
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        super().__init__(is_checkpoint_fp8_serialized=True, weight_block_size=[FP8_BLOCK] * 2)
+        self._make = make
+
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
+        return self._make(layer)
+
+
+@register_weight_loader_v2_supported_method
+class Dsv4LinearMethod(LinearMethodBase):
+    """Keeps a weight as the checkpoint stores it. The keywords are those of the `linear` op."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        format: WeightFormat,
+        *,
+        groups: int = 1,
+        swiglu_limit: float | None = None,
+        out_dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        self.ops, self.gpu, self.format = runtime.ops, runtime.gpu, format
+        self.groups, self.swiglu_limit, self.out_dtype = groups, swiglu_limit, out_dtype
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        *_: Any,
+        weight_loader: Any,
+        **__: Any,
+    ) -> None:
+        shape = (sum(output_partition_sizes), input_size_per_partition)
+        axes = {"output_dim": 0, "input_dim": 1, "weight_loader": weight_loader}
+        dtype = torch.float8_e4m3fn if self.format == "fp8" else torch.bfloat16
+        values = torch.empty(shape, dtype=dtype)
+        layer.register_parameter("weight", ModelWeightParameter(data=values, **axes))
+        if self.format == "fp8":
+            scales = torch.empty([size // FP8_BLOCK for size in shape], dtype=torch.float32)
+            layer.register_parameter(
+                "weight_scale_inv", BlockQuantScaleParameter(data=scales, **axes)
+            )
+            layer.weight_block_size = [FP8_BLOCK, FP8_BLOCK]
+
+    def weight(self, layer: Any) -> Weight:
+        if self.format == "fp8":
+            return Weight("fp8", layer.weight.data.view(torch.uint8), layer.weight_scale_inv.data)
+        return Weight("bf16", layer.weight.data)
+
+    def apply(self, layer: nn.Module, x: torch.Tensor, bias: None = None) -> torch.Tensor:
+        return self.ops.linear(
+            x, self.weight(layer), self.groups, self.swiglu_limit, self.out_dtype
+        )
+
+
+@register_weight_loader_v2_supported_method
+class Dsv4EinsumMethod(Dsv4LinearMethod):
+    """`wo_a` from a BF16 copy, for VLLM_DSV4_ROCM_WOA_BMM=0."""
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        weight = self.weight(layer)
+        matrix = weight.values if weight.format == "bf16" else weight.dequantize().bfloat16()
+        if hasattr(layer, "bf16_weight"):
+            layer.get_buffer("bf16_weight").copy_(matrix)  # Captured graphs hold its address.
+        else:
+            layer.register_buffer("bf16_weight", matrix, persistent=False)
+
+    def apply(self, layer: nn.Module, x: torch.Tensor, bias: None = None) -> torch.Tensor:
+        matrix = layer.get_buffer("bf16_weight").unflatten(0, (self.groups, -1))
+        y = torch.einsum("tgk,gnk->tgn", x.unflatten(1, (self.groups, -1)), matrix)
+        return y.flatten(1).contiguous()
+
+
+@register_weight_loader_v2_supported_method
+class AiterLinearMethod(Dsv4LinearMethod):
+    """The same parameters, multiplied by AITER."""
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        from vllm_dsv4_rocm.backends.aiter import linear as aiter_linear
+
+        prepared = aiter_linear.prepare_in_place(self.gpu, self.weight(layer))
+        if hasattr(self, "prepared"):
+            self.prepared.scales.copy_(prepared.scales)  # Captured graphs hold its address.
+        else:
+            self.prepared: aiter_linear.PreparedWeight = prepared
+        self.gemm = aiter_linear.gemm
+
+    def apply(self, layer: nn.Module, x: torch.Tensor, bias: None = None) -> torch.Tensor:
+        return self.gemm(x, self.prepared, self.swiglu_limit)
+
+
+def method(
+    spec: ModelSpec, runtime: Runtime, swiglu_limit: float | None = None
+) -> Dsv4LinearMethod:
+    """The method of a matrix that quantized checkpoints store as FP8."""
+    uses_aiter = spec.dense_format == "fp8" and runtime.choices["linear"].backend == "aiter"
+    method_class = AiterLinearMethod if uses_aiter else Dsv4LinearMethod
+    return method_class(runtime, spec.dense_format, swiglu_limit=swiglu_limit)
+
+
+def _options(quant_method: Dsv4LinearMethod, prefix: str, disable_tp: bool) -> dict[str, Any]:
+    return {
+        "bias": False,
+        "return_bias": False,
+        "quant_config": FixedMethod(lambda _: quant_method),
+        "prefix": prefix,
+        "disable_tp": disable_tp,
+    }
+
+
+def column_parallel(
+    input_size: int,
+    output_sizes: list[int],
+    quant_method: Dsv4LinearMethod,
+    prefix: str,
+    disable_tp: bool = False,
+) -> nn.Module:
+    """One or more stacked matrices. Each rank holds a slice of each one's outputs."""
+    options = _options(quant_method, prefix, disable_tp)
+    return MergedColumnParallelLinear(input_size, output_sizes, **options)
+
+
+def replicated(
+    input_size: int, output_sizes: list[int], quant_method: Dsv4LinearMethod, prefix: str
+) -> nn.Module:
+    """One or more stacked matrices, whole on every rank."""
+    return column_parallel(input_size, output_sizes, quant_method, prefix, disable_tp=True)
+
+
+def row_parallel(
+    input_size: int,
+    output_size: int,
+    quant_method: Dsv4LinearMethod,
+    prefix: str,
+    disable_tp: bool = False,
+) -> nn.Module:
+    """Each rank holds a slice of the inputs, and gives a partial sum."""
+    options = _options(quant_method, prefix, disable_tp)
+    return RowParallelLinear(input_size, output_size, reduce_results=False, **options)

@@ -1,0 +1,167 @@
+"""Attention backends and metadata builders, the same on every platform.
+
+The kernels look rows up in the block tables themselves. So a step costs one small launch,
+for the window's spans, and no buffer here grows with the context limit.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from vllm.models.deepseek_v4.compressor import CompressorBackend
+from vllm.models.deepseek_v4.sparse_mla import DeepseekV4SparseMLABackend
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+from vllm.v1.attention.backends.mla.indexer import DeepseekV4IndexerBackend
+from vllm.v1.attention.backends.mla.sparse_swa import (
+    DeepseekSparseSWABackend,
+    DeepseekSparseSWAMetadataBuilder,
+)
+
+from dsv4_kernels.batch import MIN_PREFILL_TOKENS, Batch, Run, split_runs
+from dsv4_kernels.dims import SPAN_SIZE
+from dsv4_kernels.registry import Ops
+
+
+@dataclass
+class PageMetadata:
+    block_table: torch.Tensor
+    slot_mapping: torch.Tensor
+
+
+class SpanInputs(NamedTuple):
+    """A draft advances these tensors in place."""
+
+    query_start_loc: torch.Tensor
+    seq_lens: torch.Tensor
+    replay_start: torch.Tensor
+    window: int
+    causal: bool
+
+
+@dataclass
+class WindowMetadata(PageMetadata):
+    batch: Batch
+    span_inputs: SpanInputs
+
+    def fill_spans(self, ops: Ops) -> None:
+        query_start_loc, seq_lens, replay_start, window, causal = self.span_inputs
+        ops.fill_spans(
+            self.batch.spans,
+            query_start_loc,
+            seq_lens,
+            self.slot_mapping,
+            replay_start,
+            window,
+            causal,
+        )
+
+
+class PageBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+    supports_draft_decode_metadata_update = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # By name: the window builder's other base would allocate lists that we never read.
+        AttentionMetadataBuilder.__init__(self, *args, **kwargs)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> PageMetadata:
+        step = common_attn_metadata
+        return PageMetadata(step.block_table_tensor, step.slot_mapping)
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        """Both tensors are the runner's own."""
+
+
+class WindowBuilder(PageBuilder, DeepseekSparseSWAMetadataBuilder):
+    """vLLM passes `replay_start` only to subclasses of its own window builder."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        scheduler = self.vllm_config.scheduler_config
+        max_tokens = max(scheduler.max_num_batched_tokens, scheduler.max_num_seqs)
+        self._spans = torch.zeros(max_tokens, SPAN_SIZE, dtype=torch.int32, device=self.device)
+        self._no_replay = self._spans.new_zeros(max_tokens + 1)
+        self._window = self.vllm_config.model_config.hf_config.sliding_window
+        cache = self.vllm_config.compilation_config.static_forward_context[self.layer_names[0]]
+        self._ops: Ops = cache.runtime.ops
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+        replay_start: torch.Tensor | None = None,
+    ) -> WindowMetadata:
+        step = common_attn_metadata
+        num_tokens, causal, seq_lens = (
+            step.num_actual_tokens,
+            step.causal,
+            step.seq_lens_cpu_upper_bound,
+        )
+        runs: tuple[Run, ...] = (Run(0, num_tokens, step.max_seq_len),)
+        if causal and step.max_query_len >= MIN_PREFILL_TOKENS and seq_lens is not None:
+            runs = split_runs(step.query_start_loc_cpu.tolist(), seq_lens.tolist(), num_tokens)
+        window = self._window if causal else self._window + step.max_query_len
+        if replay_start is None:
+            replay_start = self._no_replay
+        metadata = WindowMetadata(
+            step.block_table_tensor,
+            step.slot_mapping,
+            Batch(self._spans[:num_tokens], runs, window),
+            SpanInputs(step.query_start_loc, step.seq_lens, replay_start, self._window, causal),
+        )
+        self.update_draft_decode_metadata(metadata)
+        return metadata
+
+    def build_for_cudagraph_capture(
+        self, common_attn_metadata: CommonAttentionMetadata
+    ) -> WindowMetadata:
+        """A graph must serve any split of its tokens among requests of any length."""
+        metadata = self.build(0, common_attn_metadata)
+        run = Run(0, len(metadata.batch.spans), self.vllm_config.model_config.max_model_len)
+        metadata.batch = metadata.batch._replace(runs=(run,))
+        return metadata
+
+    def update_draft_decode_metadata(self, metadata: WindowMetadata) -> None:
+        metadata.fill_spans(self._ops)
+
+
+class _Pinned:
+    """vLLM's backends keep their names, which KV connectors compare, and get our builders."""
+
+    @staticmethod
+    def get_builder_cls() -> type[PageBuilder]:
+        return PageBuilder
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return True
+
+
+class WindowBackend(_Pinned, DeepseekSparseSWABackend):
+    @staticmethod
+    def get_builder_cls() -> type[PageBuilder]:
+        return WindowBuilder
+
+
+class CompressedBackend(_Pinned, DeepseekV4SparseMLABackend):
+    @staticmethod
+    def get_name() -> str:
+        return "ROCM_FLASHMLA_SPARSE_DSV4"
+
+
+class IndexBackend(_Pinned, DeepseekV4IndexerBackend):
+    pass
+
+
+class StateBackend(_Pinned, CompressorBackend):
+    pass

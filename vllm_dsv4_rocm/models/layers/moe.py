@@ -1,0 +1,146 @@
+"""The mixture of experts: a gate, routed experts and a shared one."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.models.common.ops.sequence_parallel import sp_all_gather, sp_padding_mask, sp_shard
+from vllm.utils.math_utils import round_up
+
+from dsv4_kernels.dims import FP8_BLOCK
+from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
+from vllm_dsv4_rocm.compat import vllm_hooks
+from vllm_dsv4_rocm.models.layers import linear
+from vllm_dsv4_rocm.models.layers.routed_experts import Dsv4ExpertsMethod, experts_method
+from vllm_dsv4_rocm.models.layers.router import GateLayer, Router
+from vllm_dsv4_rocm.runtime.state import Runtime
+
+
+def _whole_blocks(intermediate_size: int, num_shards: int) -> int:
+    """Round a size up so that no rank gets part of an FP8 block. The loader adds zeros."""
+    return round_up(intermediate_size, FP8_BLOCK * num_shards)
+
+
+@contextlib.contextmanager
+def _padding_sharded_like(x: torch.Tensor) -> Iterator[None]:
+    """In the block, the step's padding mask describes this rank's shard of `x`."""
+    context, is_padding = get_forward_context(), get_moe_padding_mask(len(x))
+    whole = context.is_padding
+    context.is_padding = None if is_padding is None else sp_padding_mask(is_padding, x)
+    try:
+        yield
+    finally:
+        context.is_padding = whole
+
+
+class SharedExpert(nn.Module):
+    """With more than one rank, each gives a partial sum."""
+
+    def __init__(self, spec: ModelSpec, runtime: Runtime, tp_size: int, prefix: str) -> None:
+        super().__init__()
+        size = _whole_blocks(spec.moe_intermediate_size * spec.n_shared_experts, tp_size)
+        gated, plain = linear.method(spec, runtime, spec.swiglu_limit), linear.method(spec, runtime)
+        self.intermediate_size = size
+        self.gate_up_proj = linear.column_parallel(
+            spec.hidden_size, [size, size], gated, f"{prefix}.gate_up_proj", disable_tp=tp_size == 1
+        )
+        self.down_proj = linear.row_parallel(
+            size, spec.hidden_size, plain, f"{prefix}.down_proj", disable_tp=tp_size == 1
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down_proj(self.gate_up_proj(x))
+
+
+class MoE(nn.Module):
+    def __init__(
+        self, config: VllmConfig, spec: ModelSpec, layer: LayerSpec, runtime: Runtime, prefix: str
+    ) -> None:
+        super().__init__()
+        parallel = config.parallel_config
+        self.ops, self.streams = runtime.ops, runtime.streams
+        self.tp_size = parallel.tensor_parallel_size
+        self.is_sequence_parallel = parallel.use_sequence_parallel_moe
+        # Without expert parallelism, every rank holds a slice of every expert.
+        num_shards = (
+            1 if parallel.enable_expert_parallel else self.tp_size * parallel.data_parallel_size
+        )
+        self.intermediate_size = _whole_blocks(spec.moe_intermediate_size, num_shards)
+
+        self.gate = GateLayer(spec, runtime, layer.hash_routed)
+        self.shared_experts = None
+        if spec.n_shared_experts:
+            tp_size = 1 if self.is_sequence_parallel else self.tp_size
+            self.shared_experts = SharedExpert(spec, runtime, tp_size, f"{prefix}.shared_experts")
+        self.experts = FusedMoEFactory(
+            num_experts=spec.n_routed_experts,
+            top_k=spec.num_experts_per_tok,
+            hidden_size=spec.hidden_size,
+            intermediate_size=self.intermediate_size,
+            swiglu_limit=spec.swiglu_limit,
+            router=Router(self.gate),
+            shared_experts=self.shared_experts,
+            is_sequence_parallel=self.is_sequence_parallel,
+            quant_config=linear.FixedMethod(
+                lambda made: experts_method(spec, runtime, made.moe_config)
+            ),
+            prefix=f"{prefix}.experts",
+        )
+        vllm_hooks.keep_shared_expert_on_main_stream(self.experts)
+
+    @property
+    def uses_modular_kernel(self) -> bool:
+        """Whether vLLM's MoE layer runs the step, for a dispatch or for AITER's experts."""
+        method = self.experts.routed_experts.quant_method
+        return method.dispatches if isinstance(method, Dsv4ExpertsMethod) else True
+
+    def warm_up(self, x: torch.Tensor, token_ids: torch.Tensor) -> None:
+        """Launch what `forward` would for this batch, with no communication."""
+        if not self.uses_modular_kernel:
+            self.forward_local(x, token_ids)
+            return
+        if self.shared_experts is not None:
+            self.shared_experts(x)
+        routed = self.experts.routed_experts
+        if isinstance(method := routed.quant_method, Dsv4ExpertsMethod):
+            experts, id_dtype = method.modular_experts(routed), method.id_dtype
+        else:
+            experts, id_dtype = method.moe_kernel.fused_experts, method.topk_indices_dtype
+        experts.warm_up(*self.gate.route(self.gate(x), token_ids, id_dtype or torch.int32))
+
+    def forward_local(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
+        """This rank's part of the sum, with no communication."""
+        routed, shared_output = self.experts.routed_experts, None
+        weights = routed.quant_method.expert_weights(routed)
+        with self.streams.fork(len(x)) as fork:
+            if self.shared_experts is not None:
+                with fork.side(0):
+                    shared_output = self.shared_experts(x)
+            # Through vLLM's router, which records the choices if it was asked to.
+            router = self.experts.router
+            topk_weights, topk_ids = router.select_experts(x, self.gate(x), input_ids=token_ids)
+            outputs = self.ops.experts(x, topk_ids, weights)
+        return self.ops.combine(outputs, topk_weights, topk_ids, weights, shared_output)
+
+    def _forward_modular(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
+        y = self.experts(hidden_states=x, router_logits=self.gate(x), input_ids=token_ids)
+        return y.contiguous()
+
+    def forward(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
+        if not self.uses_modular_kernel:
+            y = self.forward_local(x, token_ids)
+            return y if self.tp_size == 1 else tensor_model_parallel_all_reduce(y)
+        if not self.is_sequence_parallel:
+            return self._forward_modular(x, token_ids)
+        # Tensor-parallel peers hold the same tokens, so each dispatches only a shard.
+        with _padding_sharded_like(x):
+            y = self._forward_modular(
+                sp_shard(x), None if token_ids is None else sp_shard(token_ids)
+            )
+        return sp_all_gather(y)[: len(x)]

@@ -1,0 +1,159 @@
+"""The routed experts' weights, kept as the checkpoint stores them, in vLLM's MoE layer."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.fused_moe import all2all_utils
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.utils import set_weight_attrs
+from vllm.platforms import current_platform
+
+from dsv4_kernels.dims import FP4_BLOCK, FP8_BLOCK
+from dsv4_kernels.ops.experts import ExpertWeights
+from dsv4_kernels.weights import Weight, clear_unused_fp4_scales_
+from vllm_dsv4_rocm import settings
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.models.layers.modular_experts import BatchedExperts, StandardExperts
+from vllm_dsv4_rocm.models.layers.parameters import parameter
+from vllm_dsv4_rocm.runtime.state import Runtime
+
+SCALE_NAMES = {"fp4": "weight_scale", "fp8": "weight_scale_inv"}
+
+
+def experts_method(spec: ModelSpec, runtime: Runtime, moe_config: Any) -> FusedMoEMethodBase:
+    if runtime.choices["moe"].backend != "aiter":
+        return Dsv4ExpertsMethod(spec, runtime, moe_config)
+    from vllm_dsv4_rocm.models.layers.aiter import experts as aiter_experts
+
+    try:
+        return aiter_experts.method(spec, moe_config)
+    except aiter_experts.UnsupportedLayer as why:
+        flag = settings.variable("moe")
+        raise SetupError(
+            f"AITER's experts cannot serve this layer: {why}. Set {flag}=triton."
+        ) from why
+
+
+class Dsv4ExpertsMethod(FusedMoEMethodBase):
+    def __init__(self, spec: ModelSpec, runtime: Runtime, moe_config: Any) -> None:
+        super().__init__(moe_config)
+        self.spec, self.runtime = spec, runtime
+
+    @property
+    def dispatches(self) -> bool:
+        """Whether tokens travel between ranks to reach their experts."""
+        parallel = self.moe.moe_parallel_config
+        return parallel.dp_size > 1 or parallel.use_all2all_kernels
+
+    @property
+    def id_dtype(self) -> torch.dtype:
+        """The type of expert ids that the transport will ask for, known before it exists."""
+        wants_int64 = self.moe.use_deepep_ht_kernels or self.moe.use_batched_activation_format
+        return self.topk_indices_dtype or (torch.int64 if wants_int64 else torch.int32)
+
+    def create_weights(
+        self,
+        layer: nn.Module,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        weight_loader: Any,
+        **_: Any,
+    ) -> None:
+        def add(name: str, n: int, k: int, dtype: torch.dtype) -> None:
+            values = parameter(num_experts, n, k, dtype=dtype)
+            set_weight_attrs(values, {"weight_loader": weight_loader, "quant_method": "block"})
+            layer.register_parameter(name, values)
+
+        size, format = intermediate_size_per_partition, self.spec.expert_format
+        for name, n, k in (("w13", 2 * size, hidden_size), ("w2", hidden_size, size)):
+            if format == "fp4":
+                add(f"{name}_weight", n, k // 2, torch.uint8)
+                add(f"{name}_{SCALE_NAMES[format]}", n, k // FP4_BLOCK, torch.uint8)
+                max_scales = torch.zeros(num_experts, n, dtype=torch.uint8)
+                layer.register_buffer(f"{name}_max_scales", max_scales, persistent=False)
+            elif format == "fp8":
+                add(f"{name}_weight", n, k, torch.float8_e4m3fn)
+                add(f"{name}_{SCALE_NAMES[format]}", n // FP8_BLOCK, k // FP8_BLOCK, torch.float32)
+            else:
+                add(f"{name}_weight", n, k, torch.bfloat16)
+
+    def _weight(self, layer: nn.Module, name: str) -> Weight:
+        format, values = self.spec.expert_format, getattr(layer, f"{name}_weight").data
+        if format == "bf16":
+            return Weight(format, values)
+        scales = getattr(layer, f"{name}_{SCALE_NAMES[format]}").data
+        max_scales = getattr(layer, f"{name}_max_scales") if format == "fp4" else None
+        return Weight(format, values.view(torch.uint8), scales, max_scales)
+
+    def expert_weights(self, layer: nn.Module) -> ExpertWeights:
+        # As in vLLM's linear placement, the first ranks take one expert more.
+        rank, ep_size = self.moe.ep_rank, self.moe.ep_size
+        per_rank, remainder = divmod(self.spec.n_routed_experts, ep_size)
+        return ExpertWeights(
+            self._weight(layer, "w13"),
+            self._weight(layer, "w2"),
+            self.spec.swiglu_limit,
+            first_expert=rank * per_rank + min(rank, remainder),
+            ep_size=ep_size,
+        )
+
+    def get_fused_moe_quant_config(self, layer: nn.Module) -> FusedMoEQuantConfig:
+        """The form in which rows travel: BF16, or as in vLLM, FP8 to low-latency FP8 experts."""
+        if self.spec.expert_format == "fp8" and self.moe.use_deepep_ll_kernels:
+            block_shape = [FP8_BLOCK, FP8_BLOCK]
+            return FusedMoEQuantConfig.make(current_platform.fp8_dtype(), block_shape=block_shape)
+        return FusedMoEQuantConfig.make()
+
+    def modular_experts(self, layer: nn.Module) -> StandardExperts | BatchedExperts:
+        """The step between dispatch and combine."""
+        weights = functools.partial(self.expert_weights, layer)
+        common = (self.runtime.ops, weights, self.moe, self.get_fused_moe_quant_config(layer))
+        if self.moe.use_batched_activation_format:
+            return BatchedExperts(*common, self.moe.max_num_tokens, self.moe.ep_size)
+        return StandardExperts(*common)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.spec.expert_format == "fp4":
+            for _, values, scales, max_scales in (
+                self._weight(layer, name) for name in ("w13", "w2")
+            ):
+                assert scales is not None and max_scales is not None
+                clear_unused_fp4_scales_(values, scales)
+                max_scales.copy_(scales.amax(-1))
+        if not self.dispatches or self.supports_internal_mk:
+            return
+        self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        transport = all2all_utils.maybe_make_prepare_finalize(
+            self.moe, self.moe_quant_config, allow_new_interface=True
+        )
+        self.moe_kernel = FusedMoEKernel(transport, self.modular_experts(layer))
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any,
+        shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        self.moe_kernel.fused_experts.sent_rows = len(x)
+        return self.moe_kernel.apply(
+            hidden_states=x,
+            w1=layer.w13_weight,
+            w2=layer.w2_weight,
+            topk_weights=topk_weights,
+            topk_ids=topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=layer.expert_map,
+            apply_router_weight_on_input=False,
+            shared_experts=shared_experts,
+            shared_experts_input=shared_experts_input,
+        )

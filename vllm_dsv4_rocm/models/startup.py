@@ -1,0 +1,110 @@
+"""What a model does before it builds a layer: check the deployment, and choose the backends."""
+
+import os
+import time
+
+import torch
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from dsv4_kernels.cases.served import Launch
+from dsv4_kernels.device import detect
+from dsv4_kernels.dims import BLOCK_SIZE
+from dsv4_kernels.gpus import Gpu
+from vllm_dsv4_rocm import compat, settings
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec, parse
+from vllm_dsv4_rocm.compat import triton_interpreter, vllm_hooks
+from vllm_dsv4_rocm.deployment import deepep, mori, rules
+from vllm_dsv4_rocm.models.launches.record import record
+from vllm_dsv4_rocm.models.layers.aiter.selection import choose_layer_swaps
+from vllm_dsv4_rocm.models.layers.caches import WindowCache
+from vllm_dsv4_rocm.runtime import ranks, selection
+from vllm_dsv4_rocm.runtime.state import Runtime
+
+
+def _hardware() -> tuple[torch.device, Gpu]:
+    """Where this worker's tensors live, and the GPU that its kernels are built for."""
+    cpu = torch.device("cpu")
+    if not current_platform.is_cuda_alike():
+        return cpu, detect(cpu)
+    device = torch.device("cuda", torch.cuda.current_device())
+    # A platform that emulates its GPU keeps tensors in host memory.
+    return device if current_platform.device_type == "cuda" else cpu, detect(device)
+
+
+def _memory_bytes() -> int:
+    return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+
+
+def _check_expert_parallel(config: VllmConfig, spec: ModelSpec, gpu: Gpu) -> None:
+    parallel = config.parallel_config
+    plan = deepep.Deployment(
+        spec=spec,
+        backend=parallel.all2all_backend,
+        expert_parallel=parallel.enable_expert_parallel,
+        dp_size=parallel.data_parallel_size,
+        tp_size=parallel.tensor_parallel_size,
+        max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
+        architecture=gpu.name,
+        compute_units=None if gpu.interpreted else gpu.compute_units,
+        memory_bytes=None if gpu.interpreted else _memory_bytes(),
+        moe_backend=config.kernel_config.moe_backend,
+    )
+    deepep.check(plan, os.environ)
+    deepep.check_library(plan.backend)
+    mori.check(config, spec)
+
+
+def _keep_high_throughput_out_of_graphs(config: VllmConfig) -> None:
+    uses_it = config.parallel_config.all2all_backend == deepep.HIGH_THROUGHPUT
+    if uses_it and config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
+        compat.logger().info_once("High-throughput DeepEP cannot be captured, so graphs are off.")
+        vllm_hooks.turn_graphs_off(config)
+
+
+def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
+    flags, (device, gpu) = settings.load(), _hardware()
+    if gpu.interpreted:
+        triton_interpreter.patch()
+    _check_expert_parallel(config, spec, gpu)
+    _keep_high_throughput_out_of_graphs(config)
+    ranks.require_same_flags(flags)
+    started = time.monotonic()
+    # vLLM builds models under other defaults.
+    with set_default_torch_dtype(torch.float32), torch.device("cpu"):
+        launches: tuple[Launch, ...] = ()
+        if selection.runs_binaries(gpu):
+            launches = record(config, spec, flags, gpu, _memory_bytes())
+        runtime = selection.build_runtime(flags, device, gpu, launches, ranks.any_problem)
+        runtime = choose_layer_swaps(config, spec, runtime, ranks.any_problem)
+    # The checks' memory would otherwise be cut up for weights.
+    torch.cuda.empty_cache()
+    rows = [("op", "backend", "reason"), *runtime.rows()]
+    table = "\n".join(f"  {op:<12}{backend:<22}{reason}" for op, backend, reason in rows)
+    compat.logger().info_once("vllm-dsv4-rocm on %s:\n%s", gpu.name, table)
+    compat.logger().info_once(
+        "Choosing and checking these took %.1f s.", time.monotonic() - started
+    )
+    return runtime
+
+
+def _runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
+    """A draft shares the runtime of its target, whose layers vLLM has built by then."""
+    for layer in config.compilation_config.static_forward_context.values():
+        if isinstance(layer, WindowCache):
+            return layer.runtime
+    return _new_runtime(config, spec)
+
+
+def configure_engine(config: VllmConfig) -> tuple[ModelSpec, Runtime]:
+    """Refuse what cannot work, choose the backends, and write the cache formats into `config`."""
+    spec = parse(config.model_config.hf_config.to_dict())
+    spec.check_tensor_parallel(config.parallel_config.tensor_parallel_size)
+    # vLLM's cache modules read these three, as they do for its own class.
+    config.cache_config.cache_dtype = rules.CACHE_DTYPE
+    config.cache_config.block_size = BLOCK_SIZE
+    runtime = _runtime(config, spec)
+    keys = runtime.index_keys
+    config.attention_config.indexer_kv_dtype = keys.backend if keys else "fp8"
+    return spec, runtime

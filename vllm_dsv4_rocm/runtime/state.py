@@ -1,0 +1,56 @@
+"""What the layers of one engine share: the device, the chosen ops and the side streams."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from dsv4_kernels.cases.served import Launch
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.registry import Ops
+from vllm_dsv4_rocm import settings
+from vllm_dsv4_rocm.runtime.streams import Streams
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+    check: str = ""
+    """What the self-check covered."""
+
+    def row(self, name: str) -> tuple[str, str, str]:
+        return name, self.backend, "; ".join(filter(None, (self.reason, self.check)))
+
+
+@dataclass(frozen=True)
+class Runtime:
+    flags: settings.Settings
+    device: torch.device
+    gpu: Gpu
+    choices: dict[str, Choice]
+    """By family of ops."""
+    ops: Ops
+    streams: Streams
+    launches: tuple[Launch, ...] = ()
+    """One for each Triton binary that this rank can serve. The interpreter has no binaries."""
+    index_keys: Choice | None = None
+    """The format of the indexer's keys, where vLLM asked for another than FP8."""
+
+    def rows(self) -> list[tuple[str, str, str]]:
+        """The op, backend and reason of each choice, as shown to users."""
+        bmm = "FP8 BMM" if self.flags.woa_bmm else "BF16 einsum"
+        return [
+            *(choice.row(family) for family, choice in self.choices.items()),
+            *([self.index_keys.row("index keys")] if self.index_keys else []),
+            ("wo_a", bmm, f"{settings.variable('woa_bmm')}={self.flags.woa_bmm:d}"),
+            self._stream_choice().row("streams"),
+        ]
+
+    def _stream_choice(self) -> Choice:
+        wanted = self.flags.multi_stream
+        if self.gpu.interpreted:
+            return Choice("serial", "a CPU has no streams")
+        if wanted is None:
+            return Choice("the faster way", "both are timed before graphs are captured")
+        reason = f"{settings.variable('multi_stream')}={wanted:d}"
+        return Choice("overlapped in graphs" if wanted else "serial", reason)

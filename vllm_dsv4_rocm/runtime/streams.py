@@ -1,0 +1,110 @@
+"""Three auxiliary streams. Serial and overlapped steps run the same code, in the same order."""
+
+import contextlib
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+
+import torch
+
+_COUNT = 3
+_MIN_READINGS, _MAX_READINGS = 3, 15
+_STEADY = 1.005
+
+
+class Fork:
+    """Sends blocks of code to side streams, or leaves them in line if it has none."""
+
+    def __init__(self, streams: list[torch.cuda.Stream]) -> None:
+        self._streams = streams
+        self._used: set[int] = set()
+
+    def side(self, index: int) -> AbstractContextManager[None]:
+        """The block starts after the main stream's work so far.
+
+        Its inputs must stay referenced until the join, or their memory may be reused under it.
+        """
+        if not self._streams:
+            return contextlib.nullcontext()
+        self._used.add(index)
+        self._streams[index].wait_stream(torch.cuda.current_stream())
+        return torch.cuda.stream(self._streams[index])
+
+    def join(self) -> None:
+        for index in sorted(self._used):
+            torch.cuda.current_stream().wait_stream(self._streams[index])
+
+
+def _start_blas(stream: torch.cuda.Stream, device: torch.device) -> None:
+    """Have PyTorch make the BLAS handle and workspace of a side stream, outside any capture.
+
+    On ROCm each stream gets its own on first use, and making them during a capture ends the
+    process. The waits are on the host, since eager event waits have hung there.
+    """
+    with torch.cuda.stream(stream):
+        matrix = torch.zeros(64, 64, dtype=torch.bfloat16, device=device)
+        torch.mm(matrix, matrix.T)
+        torch.mm(matrix, matrix.T, out_dtype=torch.float32)
+    stream.synchronize()
+
+
+class Streams:
+    def __init__(self, device: torch.device, wanted: bool | None) -> None:
+        """With `wanted` as None, steps stay serial until a timing finds that overlap wins."""
+        count = 0 if wanted is False else _COUNT
+        self._streams = [torch.cuda.Stream(device) for _ in range(count)]
+        self._overlap = {1: bool(wanted)}
+        self.needs_timing = wanted is None
+        self._timing_stream = torch.cuda.Stream(device) if self.needs_timing else None
+        for stream in self._streams:
+            _start_blas(stream, device)
+
+    def overlaps(self, num_tokens: int) -> bool:
+        """The choice made for the nearest batch size, by ratio."""
+        nearest = min(self._overlap, key=lambda size: max(size / num_tokens, num_tokens / size))
+        return self._overlap[nearest]
+
+    @contextlib.contextmanager
+    def fork(self, num_tokens: int) -> Iterator[Fork]:
+        """Joins on exit. It forks only under capture: eager event waits have hung on ROCm."""
+        capturing = bool(self._streams) and torch.cuda.is_current_stream_capturing()
+        fork = Fork(self._streams if capturing and self.overlaps(num_tokens) else [])
+        try:
+            yield fork
+        finally:
+            fork.join()
+
+    def time_and_choose(self, num_tokens: int, step: Callable[[], object]) -> tuple[float, float]:
+        """Time `step` serial and overlapped, in microseconds, and keep the faster way."""
+        # Libraries keep state for each stream, which has to exist before a capture on it.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._timing_stream):
+            step()
+        graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
+        for overlap, graph in enumerate(graphs):
+            self._overlap[num_tokens] = bool(overlap)
+            with torch.cuda.graph(graph, stream=self._timing_stream):
+                step()
+        times: list[list[float]] = [[], []]
+        while not all(map(_settled, times)):
+            # Taking turns gives both the same clocks.
+            for readings, graph in zip(times, graphs, strict=True):
+                graph.replay()  # It keeps the GPU busy while the host launches the timed one.
+                readings.append(replay_microseconds(graph))
+        serial, overlapped = map(statistics.median, times)
+        self._overlap[num_tokens] = overlapped < serial
+        return serial, overlapped
+
+
+def _settled(readings: list[float]) -> bool:
+    steady = len(readings) >= _MIN_READINGS and max(readings) <= _STEADY * min(readings)
+    return steady or len(readings) >= _MAX_READINGS
+
+
+def replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3

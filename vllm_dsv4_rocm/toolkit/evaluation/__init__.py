@@ -1,0 +1,1 @@
+"""Judge a model's output: its scores against transformers, and retrieval from long prompts."""
