@@ -35,8 +35,11 @@ class _Gpu:
             self._process = subprocess.Popen(
                 [sys.executable, ROOT / "tools/emulate.py", architecture, __file__, address],
                 env=os.environ | WITH_AITER | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
-                cwd=ROOT, stdout=log, stderr=subprocess.STDOUT, start_new_session=True,
-            )  # fmt: skip
+                cwd=ROOT,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
         atexit.register(stop, self._process)
         deadline = time.monotonic() + TIMEOUT
         while not address.with_suffix(".ready").exists():

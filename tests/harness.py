@@ -57,9 +57,12 @@ class Engine:
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", __name__, self._job],
-                env=environment, cwd=ROOT,
-                stdout=log, stderr=subprocess.STDOUT, start_new_session=True,
-            )  # fmt: skip
+                env=environment,
+                cwd=ROOT,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
 
     def result(self):
         with self._scratch:

@@ -27,8 +27,11 @@ def replayed(outcome):
 def test_make_emulate():
     done = subprocess.run(
         ["make", "--silent", "emulate", "ARCH=gfx942"],
-        cwd=ROOT, text=True, capture_output=True, timeout=TIMEOUT,
-    )  # fmt: skip
+        cwd=ROOT,
+        text=True,
+        capture_output=True,
+        timeout=TIMEOUT,
+    )
     log = done.stdout + done.stderr
     assert done.returncode == 0, log[-8000:]
     assert "RocmPlatform on an emulated gfx942" in log and "\nPASSED\n" in done.stdout
@@ -48,9 +51,12 @@ def test_a_radeon_with_mtp(checkpoint):
 def test_dspark(checkpoint):
     folder = checkpoint(draft="dspark", **SHORT)
     outcome = start(
-        "gfx942", folder, "1", speculative_config={"method": "dspark", "num_speculative_tokens": 3},
+        "gfx942",
+        folder,
+        "1",
+        speculative_config={"method": "dspark", "num_speculative_tokens": 3},
         compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [8]},
-    ).result()  # fmt: skip
+    ).result()
     assert_sound(folder, outcome)
     assert "overlapped" in replayed(outcome)
 

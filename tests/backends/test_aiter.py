@@ -203,10 +203,21 @@ def test_experts_get_a_total_row_count_or_none(high_throughput, rows, monkeypatc
     experts.quant_config, experts._extra_fused_moe_kwargs = mock.Mock(), dict
     counts = torch.tensor([3, 4] if high_throughput else [7])
     experts.apply(
-        output=torch.empty_like(x), hidden_states=x, w1=x, w2=x, topk_weights=x, topk_ids=x,
-        activation=None, global_num_experts=4, expert_map=None, a1q_scale=None, a2_scale=None,
-        workspace13=x, workspace2=x, apply_router_weight_on_input=False,
+        output=torch.empty_like(x),
+        hidden_states=x,
+        w1=x,
+        w2=x,
+        topk_weights=x,
+        topk_ids=x,
+        activation=None,
+        global_num_experts=4,
+        expert_map=None,
+        a1q_scale=None,
+        a2_scale=None,
+        workspace13=x,
+        workspace2=x,
+        apply_router_weight_on_input=False,
         expert_tokens_meta=SimpleNamespace(expert_num_tokens=counts),
-    )  # fmt: skip
+    )
     given = launch.call_args.kwargs["num_local_tokens"]
     assert (given if given is None else given.tolist()) == rows

@@ -37,18 +37,27 @@ def arrivals(rank, sizes):
 
 def high_throughput(library, rank, device):
     buffer = library.Buffer(
-        group=dist.group.WORLD, num_nvl_bytes=1 << 30, num_rdma_bytes=0, low_latency_mode=False,
-        num_qps_per_rank=1, explicitly_destroy=True,
-    )  # fmt: skip
+        group=dist.group.WORLD,
+        num_nvl_bytes=1 << 30,
+        num_rdma_bytes=0,
+        low_latency_mode=False,
+        num_qps_per_rank=1,
+        explicitly_destroy=True,
+    )
     for sizes in BATCHES:
         x, ids, weights = batch(rank, sizes[rank], device)
         per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, EXPERTS)
         assert per_node is None
         rows, local, shares, counts, handle, event = buffer.dispatch(
-            x, num_tokens_per_rank=per_rank, is_token_in_rank=in_rank, topk_idx=ids,
-            num_tokens_per_expert=per_expert, topk_weights=weights, async_finish=True,
+            x,
+            num_tokens_per_rank=per_rank,
+            is_token_in_rank=in_rank,
+            topk_idx=ids,
+            num_tokens_per_expert=per_expert,
+            topk_weights=weights,
+            async_finish=True,
             config=library.Buffer.get_dispatch_config(RANKS),
-        )  # fmt: skip
+        )
         event.current_stream_wait()
         everyone, wanted = arrivals(rank, sizes)
         assert counts == wanted
@@ -66,9 +75,13 @@ def low_latency(library, rank, device):
     hint = library.Buffer.get_low_latency_rdma_size_hint(MOST, WIDTH, RANKS, EXPERTS)
     assert hint == 8_421_760
     buffer = library.Buffer(
-        group=dist.group.WORLD, num_nvl_bytes=1 << 30, num_rdma_bytes=hint, low_latency_mode=True,
-        num_qps_per_rank=LOCAL, explicitly_destroy=True,
-    )  # fmt: skip
+        group=dist.group.WORLD,
+        num_nvl_bytes=1 << 30,
+        num_rdma_bytes=hint,
+        low_latency_mode=True,
+        num_qps_per_rank=LOCAL,
+        explicitly_destroy=True,
+    )
     gains = torch.arange(rank * LOCAL + 1, (rank + 1) * LOCAL + 1, device=device)[:, None, None]
     for sizes, fp8 in ((sizes, fp8) for sizes in BATCHES for fp8 in (False, True)):
         x, ids, weights = batch(rank, sizes[rank], device)

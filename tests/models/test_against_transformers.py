@@ -68,9 +68,14 @@ def test_two_ranks(checkpoint, changes, options):
 def test_decoding_across_the_lengths_at_which_the_indexer_starts(checkpoint):
     folder = checkpoint(num_hidden_layers=1, compress_ratios=[4], index_topk=512)
     results = in_engine(
-        score, folder, [prompt(2044), prompt(4092)], 12, False,
-        max_model_len=4200, max_num_batched_tokens=1100,
-    )  # fmt: skip
+        score,
+        folder,
+        [prompt(2044), prompt(4092)],
+        12,
+        False,
+        max_model_len=4200,
+        max_num_batched_tokens=1100,
+    )
     for scored in results:
         assert_agrees(folder, [scored], 12)
 
@@ -125,9 +130,12 @@ def healthy_then_broken(llm):
 @pytest.fixture(scope="module")
 def fp4(checkpoint):
     engine = Engine(
-        healthy_then_broken, checkpoint(), before=record_ops, trust_remote_code=True,
+        healthy_then_broken,
+        checkpoint(),
+        before=record_ops,
+        trust_remote_code=True,
         env={"VLLM_DSV4_ROCM_MOE": ""},
-    )  # fmt: skip
+    )
     return checkpoint(), *engine.result(), engine.log
 
 

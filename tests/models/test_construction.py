@@ -55,9 +55,11 @@ def building(config, device="cpu"):
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     with (
-        set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16),
-        torch.device(device), mock.patch.dict(rotary_embedding._ROPE_DICT, clear=True),
-    ):  # fmt: skip
+        set_current_vllm_config(config),
+        set_default_torch_dtype(torch.bfloat16),
+        torch.device(device),
+        mock.patch.dict(rotary_embedding._ROPE_DICT, clear=True),
+    ):
         yield
 
 

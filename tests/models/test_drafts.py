@@ -31,9 +31,13 @@ def speculate(llm, round_):
     engine, done, steps, reached = llm.llm_engine, {}, [], {}
     for i, tokens in enumerate(PROMPTS):
         params = SamplingParams(
-            max_tokens=REPLY, temperature=(i + round_) % 2, seed=8 * round_ + i, logprobs=0,
-            ignore_eos=True, detokenize=False,
-        )  # fmt: skip
+            max_tokens=REPLY,
+            temperature=(i + round_) % 2,
+            seed=8 * round_ + i,
+            logprobs=0,
+            ignore_eos=True,
+            detokenize=False,
+        )
         engine.add_request(f"{round_} {i}", {"prompt_token_ids": tokens}, params)
     while engine.has_unfinished_requests():
         for output in engine.step():
@@ -93,10 +97,14 @@ def start(folder, method, graphs):
         "synthetic_acceptance_rates": [(count - i) / (count + 1) for i in range(count)],
     }
     return Engine(
-        scenario, folder, not graphs, speculative_config=speculation, enforce_eager=not graphs,
+        scenario,
+        folder,
+        not graphs,
+        speculative_config=speculation,
+        enforce_eager=not graphs,
         compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY"} if graphs else None,
         async_scheduling=graphs,
-    )  # fmt: skip
+    )
 
 
 @pytest.fixture(

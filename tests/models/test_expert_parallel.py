@@ -96,8 +96,10 @@ def test_two_ranks_match_one(checkpoint, kind, backend, peers):
 def test_the_smoke_test_passes():
     """On its defaults: high throughput at DP2."""
     done = subprocess.run(
-        [sys.executable, ROOT / "tools/data_parallel.py"], text=True, capture_output=True,
+        [sys.executable, ROOT / "tools/data_parallel.py"],
+        text=True,
+        capture_output=True,
         env=os.environ | WITH_STAND_IN | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
-    )  # fmt: skip
+    )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
     assert "PASSED: over deepep_high_throughput" in done.stdout

@@ -39,9 +39,12 @@ def serving(folder, log, *flags):
     bare = {k: v for k, v in os.environ.items() if not k.startswith(("VLLM_", "TRITON_", "GLOO_"))}
     with log.open("w") as output:
         process = subprocess.Popen(
-            command, env=bare | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
-            stdout=output, stderr=subprocess.STDOUT, start_new_session=True,
-        )  # fmt: skip
+            command,
+            env=bare | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     client.process, deadline = process, time.monotonic() + TIMEOUT
     try:
@@ -131,11 +134,23 @@ class TestOneRank:
         (tmp_path / "pairs.yaml").write_text(json.dumps(task))
         arguments = f"model={MODEL},base_url={client.base_url}completions,tokenizer={checkpoint()}"
         done = subprocess.run(
-            [sys.executable, "-m", "lm_eval", "--model", "local-completions", "--model_args",
-             arguments, "--tasks", tmp_path / "pairs.yaml", "--output_path", tmp_path / "out"],
+            [
+                sys.executable,
+                "-m",
+                "lm_eval",
+                "--model",
+                "local-completions",
+                "--model_args",
+                arguments,
+                "--tasks",
+                tmp_path / "pairs.yaml",
+                "--output_path",
+                tmp_path / "out",
+            ],
             env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")},
-            text=True, capture_output=True,
-        )  # fmt: skip
+            text=True,
+            capture_output=True,
+        )
         assert done.returncode == 0, done.stderr[-4000:]
         (path,) = tmp_path.glob("out/**/results*.json")
         measured = json.loads(path.read_text())["results"]["pairs"]["perplexity,none"]

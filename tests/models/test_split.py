@@ -33,9 +33,12 @@ def generate(llm, tokens, transfer):
     from vllm import SamplingParams
 
     params = SamplingParams(
-        max_tokens=tokens, temperature=0, logprobs=0, ignore_eos=True,
+        max_tokens=tokens,
+        temperature=0,
+        logprobs=0,
+        ignore_eos=True,
         extra_args={"kv_transfer_params": transfer},
-    )  # fmt: skip
+    )
     return llm.generate({"prompt_token_ids": list(PROMPT)}, params, use_tqdm=False)[0]
 
 

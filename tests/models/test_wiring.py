@@ -35,8 +35,15 @@ CHANGES = {
 # Two chunks and a decode step, far enough for the window to slide and the indexer to discard.
 PROMPT, REPLY = prompt(379), 2
 WATCHED = (
-    "mhc_step", "rms_norm", "kv_insert", "compress", "sparse_mla", "route", "experts", "combine",
-)  # fmt: skip
+    "mhc_step",
+    "rms_norm",
+    "kv_insert",
+    "compress",
+    "sparse_mla",
+    "route",
+    "experts",
+    "combine",
+)
 CALLS = {}
 """By op, in the engine's process. It is empty until the start-up is over."""
 
@@ -113,11 +120,15 @@ def layers(served, config):
         attn_hc, ffn_hc, following = calls["mhc_step"][first : first + 3]
         found.append(
             SimpleNamespace(
-                index=index, name=f"layers.{index}", ratio=config["compress_ratios"][index],
-                attn_hc=attn_hc, ffn_hc=ffn_hc, following=following,
+                index=index,
+                name=f"layers.{index}",
+                ratio=config["compress_ratios"][index],
+                attn_hc=attn_hc,
+                ffn_hc=ffn_hc,
+                following=following,
                 **dict(zip(once, own, strict=True)),
             )
-        )  # fmt: skip
+        )
     for index in range(depth):
         positions = torch.cat([layer.kv_insert.positions for layer in found[index::depth]])
         assert positions.tolist() == list(range(len(PROMPT) + REPLY - 1))

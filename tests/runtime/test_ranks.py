@@ -56,10 +56,8 @@ def on_rank(rank, store, outcomes):
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    context, store = (
-        multiprocessing.get_context("spawn"),
-        tmp_path_factory.mktemp("ranks") / "store",
-    )
+    context = multiprocessing.get_context("spawn")
+    store = tmp_path_factory.mktemp("ranks") / "store"
     queue = context.SimpleQueue()
     processes = [context.Process(target=on_rank, args=(rank, store, queue)) for rank in range(2)]
     for process in processes:

@@ -17,8 +17,10 @@ def doctor(*options):
     return subprocess.run(
         [sys.executable, "-m", "tests.toolkit.planted_doctor", *options],
         env=os.environ | {"HF_TOKEN": "hf_secret", "VLLM_API_KEY": "hf_secret"},
-        cwd=ROOT, text=True, capture_output=True,
-    )  # fmt: skip
+        cwd=ROOT,
+        text=True,
+        capture_output=True,
+    )
 
 
 def test_it_goes_on_after_a_fault_and_names_each_flag_and_no_secret():

@@ -22,11 +22,9 @@ class InterpretedPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, config: "VllmConfig") -> None:
-        parallel, scheduler, cache = (
-            config.parallel_config,
-            config.scheduler_config,
-            config.cache_config,
-        )
+        parallel = config.parallel_config
+        scheduler = config.scheduler_config
+        cache = config.cache_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_dsv4_rocm.cpu.worker.InterpretedWorker"
         # The base class takes these away for the sake of compiled kernels that we do not use.

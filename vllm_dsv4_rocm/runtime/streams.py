@@ -10,6 +10,7 @@ import torch
 _COUNT = 3
 _MIN_READINGS, _MAX_READINGS = 3, 15
 _STEADY = 1.005
+"""Readings within this ratio of one another end a timing early."""
 
 
 class Fork:

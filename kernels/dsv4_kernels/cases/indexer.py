@@ -121,9 +121,8 @@ def _served_index_query(q: torch.Tensor, *_: Any) -> Case:
 def _served_index_logits(query: IndexQuery, *rest: Any) -> Case:
     one_request: bool = rest[-1]
     num_tokens, num_heads = query.weights.shape
-    name, requests = (
-        ("prefill", [(512, num_tokens)]) if one_request else ("decode", spread(num_tokens))
-    )
+    name = "prefill" if one_request else "decode"
+    requests = [(512, num_tokens)] if one_request else spread(num_tokens)
     return batch_case(index_logits, name, requests, num_heads, one_request=one_request)
 
 

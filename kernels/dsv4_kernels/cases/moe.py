@@ -265,11 +265,9 @@ def _served_experts(x: torch.Tensor, topk_ids: torch.Tensor, weights: ExpertWeig
 def _served_batched_experts(
     received: ReceiveBuffer, weights: ExpertWeights, _: torch.Tensor
 ) -> Case:
-    format, dtype, (num_experts, capacity, hidden_size) = (
-        weights.w2.format,
-        received.rows.dtype,
-        received.rows.shape,
-    )
+    format = weights.w2.format
+    dtype = received.rows.dtype
+    num_experts, capacity, hidden_size = received.rows.shape
     # Experts that get nothing, the expected rows, and twice that.
     counts = [min((i + 1) % 3 * received.expected_m, capacity) for i in range(num_experts)]
     return tensor_case(

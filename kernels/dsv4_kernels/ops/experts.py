@@ -149,11 +149,9 @@ def experts_triton(
     checks.shaped("x", x, torch.bfloat16, num_tokens, hidden_size)
     checks.contiguous_rows(x=x)
     checks.contiguous(topk_ids=topk_ids)
-    form, num_pairs, num_experts = (
-        staging(gpu, weights.w13),
-        topk_ids.numel(),
-        weights.num_local_experts,
-    )
+    form = staging(gpu, weights.w13)
+    num_pairs = topk_ids.numel()
+    num_experts = weights.num_local_experts
     staged = x.new_empty(num_tokens, hidden_size, dtype=form.dtype)
     counts = x.new_empty(num_experts, dtype=torch.int32)
     source, destination = counts.new_empty(num_pairs), counts.new_empty(num_pairs)

@@ -52,9 +52,13 @@ def deployment(kind="fp4", options=None, **changes):
     Path(folder, "config.json").write_text(json.dumps(content))
     usual = {"max_model_len": 2048, "max_num_batched_tokens": MOST_TOKENS, "max_num_seqs": 8}
     config = EngineArgs(
-        folder, skip_tokenizer_init=True, enforce_eager=True, block_size=dims.BLOCK_SIZE,
-        kv_cache_dtype=rules.CACHE_DTYPE, **usual | (options or {}),
-    ).create_engine_config()  # fmt: skip
+        folder,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        block_size=dims.BLOCK_SIZE,
+        kv_cache_dtype=rules.CACHE_DTYPE,
+        **usual | (options or {}),
+    ).create_engine_config()
     with set_current_vllm_config(config):
         _start_rank()
     return config, parse(content), reference_runtime()

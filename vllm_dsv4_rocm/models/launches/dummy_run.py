@@ -50,10 +50,8 @@ class DummyRun:
 
     @contextlib.contextmanager
     def step(self, run: Run, is_padding: torch.Tensor | None = None) -> Iterator[WindowMetadata]:
-        slot_mapping, window = (
-            self._zeros(run.stop, dtype=torch.int64).fill_(-1),
-            self.spec.sliding_window,
-        )
+        slot_mapping = self._zeros(run.stop, dtype=torch.int64).fill_(-1)
+        window = self.spec.sliding_window
         batch = Batch(self._zeros(run.stop, SPAN_SIZE), (run,), window + self.draft_block)
         one_empty_request = SpanInputs(
             query_start_loc=self._zeros(2),

@@ -69,10 +69,9 @@ class DSparkStages(nn.Module):
 
     def context(self, aux_hidden_states: torch.Tensor) -> torch.Tensor:
         """The one vector for each token from which every stage derives its context."""
-        norms = (self.main_norm.weight,)
-        return self.ops.rms_norm(self.main_proj(aux_hidden_states), norms, self.spec.rms_norm_eps)[
-            0
-        ]
+        projected, norms = self.main_proj(aux_hidden_states), (self.main_norm.weight,)
+        (context,) = self.ops.rms_norm(projected, norms, self.spec.rms_norm_eps)
+        return context
 
     def store_context(
         self, context: torch.Tensor, positions: torch.Tensor, mappings: list[torch.Tensor | None]

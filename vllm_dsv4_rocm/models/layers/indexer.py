@@ -22,10 +22,8 @@ class Indexer(nn.Module):
         self, config: VllmConfig, spec: ModelSpec, layer: LayerSpec, runtime: Runtime, prefix: str
     ) -> None:
         super().__init__()
-        q_size, in_bf16 = (
-            spec.index_n_heads * INDEX_HEAD_DIM,
-            linear.Dsv4LinearMethod(runtime, "bf16"),
-        )
+        q_size = spec.index_n_heads * INDEX_HEAD_DIM
+        in_bf16 = linear.Dsv4LinearMethod(runtime, "bf16")
         self.wq_b = linear.replicated(
             spec.q_lora_rank, [q_size], linear.method(spec, runtime), f"{prefix}.wq_b"
         )

@@ -102,11 +102,9 @@ class WindowBuilder(PageBuilder, DeepseekSparseSWAMetadataBuilder):
         replay_start: torch.Tensor | None = None,
     ) -> WindowMetadata:
         step = common_attn_metadata
-        num_tokens, causal, seq_lens = (
-            step.num_actual_tokens,
-            step.causal,
-            step.seq_lens_cpu_upper_bound,
-        )
+        num_tokens = step.num_actual_tokens
+        causal = step.causal
+        seq_lens = step.seq_lens_cpu_upper_bound
         runs: tuple[Run, ...] = (Run(0, num_tokens, step.max_seq_len),)
         if causal and step.max_query_len >= MIN_PREFILL_TOKENS and seq_lens is not None:
             runs = split_runs(step.query_start_loc_cpu.tolist(), seq_lens.tolist(), num_tokens)

@@ -116,20 +116,34 @@ class Buffer:
         return experts // self.ranks
 
     def get_dispatch_layout(
-        self, topk_idx, num_experts, previous_event=None, async_finish=False,
+        self,
+        topk_idx,
+        num_experts,
+        previous_event=None,
+        async_finish=False,
         allocate_on_comm_stream=False,
-    ):  # fmt: skip
+    ):
         local = self._local_experts(topk_idx, num_experts)
         in_rank = (topk_idx[:, :, None] // local == torch.arange(self.ranks)).any(1)
         each = torch.bincount(topk_idx[topk_idx >= 0], minlength=num_experts).int()
         return in_rank.sum(0).int(), None, each, in_rank, EventOverlap()
 
     def dispatch(
-        self, x, handle=None, num_tokens_per_rank=None, num_tokens_per_rdma_rank=None,
-        is_token_in_rank=None, num_tokens_per_expert=None, topk_idx=None, topk_weights=None,
-        expert_alignment=1, config=None, previous_event=None, async_finish=False,
+        self,
+        x,
+        handle=None,
+        num_tokens_per_rank=None,
+        num_tokens_per_rdma_rank=None,
+        is_token_in_rank=None,
+        num_tokens_per_expert=None,
+        topk_idx=None,
+        topk_weights=None,
+        expert_alignment=1,
+        config=None,
+        previous_event=None,
+        async_finish=False,
         allocate_on_comm_stream=False,
-    ):  # fmt: skip
+    ):
         _require_dense(x, torch.bfloat16)
         _require_dense(topk_weights, torch.float32)
         local = self._local_experts(topk_idx, len(num_tokens_per_expert))
@@ -148,9 +162,15 @@ class Buffer:
         return received, ids, weights[order] * here, counts, handle, event
 
     def combine(
-        self, x, handle, topk_weights=None, config=None, previous_event=None, async_finish=False,
+        self,
+        x,
+        handle,
+        topk_weights=None,
+        config=None,
+        previous_event=None,
+        async_finish=False,
         allocate_on_comm_stream=False,
-    ):  # fmt: skip
+    ):
         order, everyone, mine = handle
         _require_dense(x, torch.bfloat16)
         _require(len(x) == len(order), "one row for each received")
@@ -174,9 +194,17 @@ class Buffer:
         return hook
 
     def low_latency_dispatch(
-        self, x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts, use_fp8=True,
-        round_scale=False, use_ue8m0=False, async_finish=False, return_recv_hook=False,
-    ):  # fmt: skip
+        self,
+        x,
+        topk_idx,
+        num_max_dispatch_tokens_per_rank,
+        num_experts,
+        use_fp8=True,
+        round_scale=False,
+        use_ue8m0=False,
+        async_finish=False,
+        return_recv_hook=False,
+    ):
         most, width = num_max_dispatch_tokens_per_rank, x.shape[1]
         local = self._local_experts(topk_idx, num_experts)
         _require_dense(x, torch.bfloat16)
@@ -221,9 +249,16 @@ class Buffer:
         return (rows, scales) if use_fp8 else rows, counts, handle, EventOverlap(), hook
 
     def low_latency_combine(
-        self, x, topk_idx, topk_weights, handle, zero_copy=False, async_finish=False,
-        return_recv_hook=False, out=None,
-    ):  # fmt: skip
+        self,
+        x,
+        topk_idx,
+        topk_weights,
+        handle,
+        zero_copy=False,
+        async_finish=False,
+        return_recv_hook=False,
+        out=None,
+    ):
         senders, shape = handle
         _require_dense(x, torch.bfloat16)
         _require_dense(topk_weights, torch.float32)

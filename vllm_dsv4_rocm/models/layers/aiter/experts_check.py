@@ -68,10 +68,8 @@ def _loaded_layer(
     spec: ModelSpec, runtime: Runtime, parallel: FusedMoEParallelConfig, rng: Rng
 ) -> tuple[Any, ExpertWeights]:
     """vLLM's layer, and its weights as they were before AITER rearranged them."""
-    num_experts, intermediate_size = (
-        spec.num_experts_per_tok + _SPARE_EXPERTS,
-        cdiv(spec.moe_intermediate_size, FP8_BLOCK * parallel.tp_size) * FP8_BLOCK,
-    )
+    num_experts = spec.num_experts_per_tok + _SPARE_EXPERTS
+    intermediate_size = cdiv(spec.moe_intermediate_size, FP8_BLOCK * parallel.tp_size) * FP8_BLOCK
     with torch.device(runtime.device), set_default_torch_dtype(torch.bfloat16):
         layer = FusedMoEFactory(
             num_experts=num_experts,
@@ -88,9 +86,8 @@ def _loaded_layer(
             pcp_size=1,
             prefix="self_check.layers.0.experts",
         ).routed_experts
-    weights = moe.expert_weights(
-        rng, "fp4", num_experts, spec.hidden_size, intermediate_size
-    )._replace(swiglu_limit=spec.swiglu_limit)
+    weights = moe.expert_weights(rng, "fp4", num_experts, spec.hidden_size, intermediate_size)
+    weights = weights._replace(swiglu_limit=spec.swiglu_limit)
     for name, (_, values, scales, _) in (("w13", weights.w13), ("w2", weights.w2)):
         getattr(layer, f"{name}_weight").copy_(values)
         getattr(layer, f"{name}_weight_scale").copy_(scales)
@@ -100,9 +97,8 @@ def _loaded_layer(
 
 def _inputs(rng: Rng, num_tokens: int, hidden_size: int, limit: float) -> torch.Tensor:
     """Signed powers of two. Even rows reach well past the clamp, and odd rows seldom do."""
-    x = rng.normal(num_tokens, hidden_size).sign() * 2.0 ** rng.integers(
-        -3, 1, num_tokens, hidden_size
-    )
+    signs = rng.normal(num_tokens, hidden_size).sign()
+    x = signs * 2.0 ** rng.integers(-3, 1, num_tokens, hidden_size)
     x[::2] *= 8
     return (x * 2 ** (int(limit).bit_length() - 1)).bfloat16()
 
@@ -117,20 +113,16 @@ def _misses(
     x = _inputs(rng, num_tokens, spec.hidden_size, weights.swiglu_limit)
     scores = rng.floats(num_tokens, num_global)
     # Each token chooses at least one expert of this rank, so that it has an output to judge.
-    scores[:, weights.first_expert :].scatter_(
-        1, scores[:, weights.first_expert :].argmax(1, keepdim=True), torch.inf
-    )
-    ids, topk_weights = (
-        scores.topk(spec.num_experts_per_tok).indices.int(),
-        rng.floats(num_tokens, spec.num_experts_per_tok).sigmoid(),
-    )
+    local_scores = scores[:, weights.first_expert :]
+    local_scores.scatter_(1, local_scores.argmax(1, keepdim=True), torch.inf)
+    ids = scores.topk(spec.num_experts_per_tok).indices.int()
+    topk_weights = rng.floats(num_tokens, spec.num_experts_per_tok).sigmoid()
     # The last rows are padding, as in a graph.
     real = num_tokens - num_tokens // 8
     ids[real:] = -1
 
-    wanted = combine_reference(experts_reference(x, ids, weights), topk_weights, ids, weights)[
-        :real
-    ].float()
+    outputs = experts_reference(x, ids, weights)
+    wanted = combine_reference(outputs, topk_weights, ids, weights)[:real].float()
     got = layer.quant_method.moe_kernel.apply(
         x,
         layer.w13_weight,
@@ -148,11 +140,9 @@ def _misses(
 @torch.no_grad()
 def layer_problem(config: VllmConfig, spec: ModelSpec, runtime: Runtime) -> str | None:
     """Why AITER's experts cannot serve this deployment, or how they miss the reference."""
-    scratch, parallel, rng = (
-        vllm_hooks.scratch_config(config),
-        _parallel(config),
-        Rng(runtime.device),
-    )
+    scratch = vllm_hooks.scratch_config(config)
+    parallel = _parallel(config)
+    rng = Rng(runtime.device)
     with set_current_vllm_config(scratch):
         try:
             layer, weights = _loaded_layer(spec, runtime, parallel, rng)

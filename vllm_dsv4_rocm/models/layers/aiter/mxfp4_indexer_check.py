@@ -29,7 +29,7 @@ from vllm_dsv4_rocm.models.layers.aiter.mxfp4_indexer import Mxfp4Indexer
 from vllm_dsv4_rocm.runtime.state import Runtime
 
 TOLERANCE = 0.1
-"""The most that the indices may lose of the lead that the best indices have over random ones.
+"""The most that the selected rows may lose of the lead that the best have over random ones.
 
 That loss is one minus the correlation of the two sets of logits. MXFP4 moves normal values by 12%
 in root mean square, so queries and keys together add 2.9% to a product's variance. ReLU keeps half
@@ -41,7 +41,7 @@ _JUDGED_TOKENS = 64
 # AITER schedules a decode step only from four requests on.
 _DECODES = 8
 # With fewer keys than this, the loss of a few tokens is too noisy to judge.
-_FEWEST_KEYS = 128
+_MIN_KEYS = 128
 
 
 class _Request(NamedTuple):
@@ -202,7 +202,7 @@ def _problem(trial: _Trial, steps: Iterable[list[_Request]]) -> str | None:
 @torch.no_grad()
 def layer_problem(config: VllmConfig, spec: ModelSpec, runtime: Runtime) -> str | None:
     """How the MXFP4 indexer's indices miss those of the reference, if they do."""
-    keys = max(2 * spec.index_topk, _FEWEST_KEYS)
+    keys = max(2 * spec.index_topk, _MIN_KEYS)
     # Both end inside a key, and the longer one just inside a page.
     lengths = [INDEX_RATIO * keys + 6, INDEX_RATIO * keys * 7 // 8 + 1]
     max_tokens = config.scheduler_config.max_num_batched_tokens

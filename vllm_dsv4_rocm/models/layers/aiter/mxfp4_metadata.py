@@ -14,33 +14,39 @@ from dsv4_kernels.cases.random_batch import Requests
 
 
 def build(
-    config: VllmConfig, cache: Any, requests: Requests, table: torch.Tensor, slots: torch.Tensor
+    config: VllmConfig,
+    cache: Any,
+    requests: Requests,
+    block_table: torch.Tensor,
+    slot_mapping: torch.Tensor,
 ) -> Any:
     """One step's metadata from the builder that `cache` names. Decoding requests come first.
 
-    `table` has a row for each request, and `slots` an entry for each new token.
+    `block_table` has a row for each request, and `slot_mapping` an entry for each new token.
     """
     builder = cache.get_attn_backend().get_builder_cls()
-    options = {"block_table_width": table.shape[1]} if builder.requires_block_table_width else {}
+    options = (
+        {"block_table_width": block_table.shape[1]} if builder.requires_block_table_width else {}
+    )
     counts = [new for _, new in requests]
-    starts, lengths = (
+    query_start_loc, seq_lens = (
         torch.tensor(values, dtype=torch.int32, device="cpu")
         for values in ([0, *itertools.accumulate(counts)], [sum(pair) for pair in requests])
     )
     step = CommonAttentionMetadata(
-        query_start_loc=starts.to(table.device),
-        query_start_loc_cpu=starts,
-        seq_lens=lengths.to(table.device),
-        seq_lens_cpu_upper_bound=lengths,
+        query_start_loc=query_start_loc.to(block_table.device),
+        query_start_loc_cpu=query_start_loc,
+        seq_lens=seq_lens.to(block_table.device),
+        seq_lens_cpu_upper_bound=seq_lens,
         num_reqs=len(requests),
         num_actual_tokens=sum(counts),
         max_query_len=max(counts),
-        max_seq_len=int(lengths.max()),
-        block_table_tensor=table,
-        slot_mapping=slots,
+        max_seq_len=int(seq_lens.max()),
+        block_table_tensor=block_table,
+        slot_mapping=slot_mapping,
     )
     spec = cache.get_kv_cache_config(config).spec
-    return builder(spec, [cache.prefix], config, table.device, **options).build(0, step)
+    return builder(spec, [cache.prefix], config, block_table.device, **options).build(0, step)
 
 
 def padding(config: VllmConfig, cache: Any, run: Run) -> Any:
@@ -51,9 +57,9 @@ def padding(config: VllmConfig, cache: Any, run: Run) -> Any:
     requests = [(max(run.max_seq_len - new, 0), new) for new in counts]
     # The compressor's state has more pages than this, but padding looks none of them up.
     pages = cdiv(max(config.model_config.max_model_len, tokens), dims.BLOCK_SIZE)
-    table = torch.zeros(len(requests), pages, dtype=torch.int32, device=device)
-    slots = torch.full((tokens,), -1, dtype=torch.int64, device=device)
-    return build(config, cache, requests, table, slots)
+    block_table = torch.zeros(len(requests), pages, dtype=torch.int32, device=device)
+    slot_mapping = torch.full((tokens,), -1, dtype=torch.int64, device=device)
+    return build(config, cache, requests, block_table, slot_mapping)
 
 
 def decode_rows(config: VllmConfig) -> int:

@@ -8,9 +8,18 @@ _NORMED_WIDTHS = (1280, 2560, 4096, 7168)
 
 
 def _pre(
-    residual, fn, hc_scale, hc_base, rms_eps=1e-6, hc_pre_eps=1e-6, hc_sinkhorn_eps=1e-6,
-    hc_post_mult_value=1.0, sinkhorn_repeat=20, norm_weight=None, norm_eps=1e-6,
-):  # fmt: skip
+    residual,
+    fn,
+    hc_scale,
+    hc_base,
+    rms_eps=1e-6,
+    hc_pre_eps=1e-6,
+    hc_sinkhorn_eps=1e-6,
+    hc_post_mult_value=1.0,
+    sinkhorn_repeat=20,
+    norm_weight=None,
+    norm_eps=1e-6,
+):
     _gpu.dense(torch.bfloat16, residual=residual)
     _gpu.dense(torch.float32, fn=fn, hc_scale=hc_scale, hc_base=hc_base)
     _, streams, width = residual.shape

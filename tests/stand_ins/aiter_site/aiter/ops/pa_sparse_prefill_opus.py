@@ -7,9 +7,17 @@ from aiter import _gpu
 
 @_gpu.launch
 def pa_sparse_prefill_opus(
-    q, unified_kv, kv_indices_prefix, kv_indptr_prefix, kv, kv_indices_extend, kv_indptr_extend,
-    attn_sink, softmax_scale, out=None,
-):  # fmt: skip
+    q,
+    unified_kv,
+    kv_indices_prefix,
+    kv_indptr_prefix,
+    kv,
+    kv_indices_extend,
+    kv_indptr_extend,
+    attn_sink,
+    softmax_scale,
+    out=None,
+):
     if _gpu.architecture() != "gfx950":
         raise RuntimeError(f"no OPUS attention on {_gpu.architecture()}")
     out = torch.empty_like(q) if out is None else out

@@ -44,9 +44,20 @@ def _rows_class(rows):
 
 @_gpu.launch
 def paged_mxfp4_mqa_logits(
-    q, q_scales, kv_cache, weights, context_lens, block_table, max_model_len, *, out_logits,
-    clean_logits=True, schedule=None, row_ends=None, query_start_loc=None,
-):  # fmt: skip
+    q,
+    q_scales,
+    kv_cache,
+    weights,
+    context_lens,
+    block_table,
+    max_model_len,
+    *,
+    out_logits,
+    clean_logits=True,
+    schedule=None,
+    row_ends=None,
+    query_start_loc=None,
+):
     packed, requests = query_start_loc is not None, len(block_table)
     assert _gpu.architecture() == "gfx950", "no MXFP4 logits on this GPU"
     assert q.ndim == (3 if packed else 4) and q.dtype == q_scales.dtype == torch.uint8
@@ -70,9 +81,15 @@ def paged_mxfp4_mqa_logits(
     each = max(1, rows // requests)
     starts = query_start_loc if packed else torch.arange(requests + 1, dtype=torch.int32) * each
     _gpu.build(
-        "paged_mxfp4_mqa_logits", heads, "page stride", pages.stride(0), "rows", _rows_class(each),
-        "packed" if packed else "uniform", "static" if schedule is None else "scheduled",
-    )  # fmt: skip
+        "paged_mxfp4_mqa_logits",
+        heads,
+        "page stride",
+        pages.stride(0),
+        "rows",
+        _rows_class(each),
+        "packed" if packed else "uniform",
+        "static" if schedule is None else "scheduled",
+    )
     if row_ends is None:
         _gpu.require(not packed, "the stand-in needs the ends of packed rows")
         row_ends = (context_lens[:, None] - each + 1 + torch.arange(each)).flatten().int()

@@ -7,9 +7,16 @@ from aiter import _gpu, _mx, _pages, _rotary
 
 @_gpu.launch
 def k_norm_rope_mxfp4_cache(
-    k, positions, cos_sin_cache, norm_weight, norm_eps, kv_cache, slot_mapping, compress_ratio=1,
+    k,
+    positions,
+    cos_sin_cache,
+    norm_weight,
+    norm_eps,
+    kv_cache,
+    slot_mapping,
+    compress_ratio=1,
     shuffle=None,
-):  # fmt: skip
+):
     if k.ndim != 2 or k.dtype != torch.bfloat16 or k.stride(1) != 1:
         raise ValueError(f"keys of {k.dtype} {k.shape}, with strides {k.stride()}")
     if any(vector.ndim != 1 or not vector.is_contiguous() for vector in (positions, slot_mapping)):
