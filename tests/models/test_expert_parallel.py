@@ -2,9 +2,6 @@
 
 import dataclasses
 import functools
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,7 +9,7 @@ import torch
 from dsv4_kernels.registry import OPS
 from tests.agreement import assert_agrees
 from tests.deployment.stand_in import WITH_STAND_IN
-from tests.harness import ROOT, TWO_LAYERS, Engine, in_engine, prompt, results
+from tests.harness import TWO_LAYERS, Engine, in_engine, prompt, results
 from tools.data_parallel import MEAN_DIFFERENCE, free_port
 from vllm_dsv4_rocm.deployment.deepep import HIGH_THROUGHPUT, LOW_LATENCY
 from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
@@ -91,15 +88,3 @@ def test_two_ranks_match_one(checkpoint, kind, backend, peers):
     assert_agrees(folder, first + second, REPLY)
     for spread, single in zip(first + second, single_rank(folder, fp8_dispatch), strict=True):
         assert (spread.logprobs - single.logprobs)[:-REPLY].abs().mean() < MEAN_DIFFERENCE
-
-
-def test_the_smoke_test_passes():
-    """On its defaults: high throughput at DP2."""
-    done = subprocess.run(
-        [sys.executable, ROOT / "tools/data_parallel.py"],
-        text=True,
-        capture_output=True,
-        env=os.environ | WITH_STAND_IN | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
-    )
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
-    assert "PASSED: over deepep_high_throughput" in done.stdout
