@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 from triton import AsyncCompileMode, FutureKernel
 from triton.backends.compiler import GPUTarget
@@ -20,16 +21,6 @@ from dsv4_kernels.cases.served import Binary
 from dsv4_kernels.gpus import Gpu
 
 _MAX_THREADS = 8
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 class _AbsentDriver:
@@ -48,9 +39,9 @@ class _AbsentDriver:
         return 0
 
 
-def targeting(gpu: Gpu) -> contextlib.AbstractContextManager[None]:
+def targeting(gpu: Gpu) -> contextlib.AbstractContextManager[Any]:
     """In the block, Triton specialises and compiles for `gpu`, which need not be present."""
-    return _replaced(driver, "_active", _AbsentDriver(gpu))
+    return mock.patch.object(driver, "_active", _AbsentDriver(gpu))
 
 
 @contextlib.contextmanager
@@ -68,7 +59,7 @@ def compiling_only() -> Iterator[dict[str, Any]]:
     with (
         ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool,
         AsyncCompileMode(pool),
-        _replaced(JITFunction, "run", compile_only),
+        mock.patch.object(JITFunction, "run", compile_only),
     ):
         yield built
     for kernel in kernels:
@@ -89,5 +80,5 @@ def watching(run: bool = True) -> Iterator[set[Binary]]:
             seen.add(Binary(function.__name__, f"{specialization} {tuning}"))
         return launch(function, *args, grid=grid, warmup=warmup, **options) if run else None
 
-    with _replaced(JITFunction, "run", watched):
+    with mock.patch.object(JITFunction, "run", watched):
         yield seen

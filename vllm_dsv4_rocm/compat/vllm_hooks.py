@@ -38,7 +38,7 @@ class _WarmUp:
 def before_capture(action: Callable[[], None]) -> None:
     """Run `action` once the caches exist and before graphs are captured.
 
-    Inputs it while the model is being built. Remove when models get a hook for that moment.
+    Call it while the model is being built. Remove when models get a hook for that moment.
     """
     from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 
