@@ -1,4 +1,4 @@
-"""Time candidate tiles on this GPU, to fill in a table of `dsv4_kernels.tile_tables`.
+"""Time candidate tiles on this GPU, to fill in a table of `dsv4_kernels.tiles`.
 
     python tools/tune.py [KERNEL ...] [--json FILE]
 
@@ -23,14 +23,10 @@ from dsv4_kernels.cases.case import differences
 from dsv4_kernels.device import detect
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.registry import OPS, triton_ops
-from dsv4_kernels.tiles import (
-    AttentionTile,
-    DecodeTile,
-    ExpertTile,
-    LinearTile,
-    LogitsTile,
-    MhcTile,
-)
+from dsv4_kernels.tiles.attention import AttentionTile, DecodeTile, LogitsTile
+from dsv4_kernels.tiles.experts import ExpertTile
+from dsv4_kernels.tiles.linear import BLAS, LinearTile
+from dsv4_kernels.tiles.mhc import MhcTile
 from vllm_dsv4_rocm.toolkit.bench import measure, timing
 from vllm_dsv4_rocm.toolkit.bench import workloads as w
 
@@ -56,7 +52,7 @@ def linears(tokens: int) -> list[Candidate]:
         LinearTile(block_n=32, block_m=16, warp_split_k=4, num_stages=3),
         *grid(LinearTile, block_n=64, block_m=(32, 64), num_stages=(3, 4), split_k=(1, 2, 4, 8)),
         LinearTile(block_n=128, block_m=128, num_warps=8, num_stages=4),
-        tiles.BLAS,
+        BLAS,
     ]
 
 

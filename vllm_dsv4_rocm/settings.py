@@ -16,6 +16,8 @@ _SPELLINGS = {
     **dict.fromkeys(("false", "f", "no", "n", "off"), "0"),
 }
 
+_WISHES = {"auto": None, "0": False, "1": True}
+
 BACKEND_CHOICES = {
     family: ("auto", *(name for name, backend in BACKENDS.items() if family in backend.families))
     for family in FAMILIES
@@ -24,6 +26,7 @@ CHOICES = {
     "enable": ("1", "0"),
     "woa_bmm": ("1", "0"),
     "multi_stream": ("auto", "0", "1"),
+    "fp8_activations": ("auto", "0", "1"),
     "self_check": ("1", "0"),
     "cpu": ("0", "1"),
     **BACKEND_CHOICES,
@@ -44,6 +47,8 @@ class Settings:
     woa_bmm: bool
     multi_stream: bool | None
     """None times both ways at start-up."""
+    fp8_activations: bool | None
+    """None uses them wherever the matrix unit multiplies FP8."""
     self_check: bool
     cpu: bool
     aiter: bool
@@ -71,7 +76,8 @@ def load(environment: Mapping[str, str] = os.environ) -> Settings:
     return Settings(
         enable=given["enable"] == "1",
         woa_bmm=given["woa_bmm"] == "1",
-        multi_stream={"auto": None, "0": False, "1": True}[given["multi_stream"]],
+        multi_stream=_WISHES[given["multi_stream"]],
+        fp8_activations=_WISHES[given["fp8_activations"]],
         self_check=given["self_check"] == "1",
         cpu=given["cpu"] == "1",
         aiter=environment.get("VLLM_ROCM_USE_AITER", "").lower() in ("1", "true"),

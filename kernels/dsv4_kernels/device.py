@@ -32,6 +32,7 @@ def adapt(gpu: Gpu, device: torch.device) -> Gpu:
         return replace(gpu, compute_units=actual.compute_units)
     return replace(
         gpu,
+        fp8_gemm=gpu.fp8_gemm and actual.fp8_gemm,
         fp8_dot=gpu.fp8_dot if gpu.fp8_dot == actual.fp8_dot else None,
         fp8_casts=gpu.fp8_casts and actual.fp8_casts,
     )

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from dsv4_kernels import tile_tables
+from dsv4_kernels import tiles
 from dsv4_kernels.tiles import Tiles
+
+Fp8Format = Literal["ocp", "fnuz"]
 
 GPUS_PER_NODE = 8
 MAX_SPLIT_KV_ROWS = 20_400
@@ -20,8 +22,10 @@ class Gpu:
     tiles: Tiles = field(repr=False, hash=False)
     wave_size: int = 32
     lds_bytes: int = 64 * 1024
-    fp8_dot: Literal["ocp", "fnuz"] | None = None
+    fp8_gemm: Fp8Format | None = None
     """The FP8 format that the matrix unit multiplies, if any."""
+    fp8_dot: Fp8Format | None = None
+    """The same, if its sums are precise enough for the indexer."""
     fp8_casts: bool = False
     """Whether one instruction converts OCP FP8. Elsewhere integer arithmetic is cheaper."""
     fp4_dot: bool = False
@@ -50,12 +54,13 @@ class Gpu:
 
 
 _ROWS = (
-    Gpu(name="gfx90a", compute_units=104, tiles=tile_tables.CDNA, wave_size=64),
+    Gpu(name="gfx90a", compute_units=104, tiles=tiles.CDNA, wave_size=64),
     Gpu(
         name="gfx942",
         compute_units=304,
-        tiles=tile_tables.CDNA,
+        tiles=tiles.CDNA,
         wave_size=64,
+        fp8_gemm="fnuz",
         fp8_dot="fnuz",
         fnuz_window=True,
         aiter_families=("linear", "mhc", "indexer"),
@@ -65,9 +70,10 @@ _ROWS = (
     Gpu(
         name="gfx950",
         compute_units=256,
-        tiles=tile_tables.CDNA,
+        tiles=tiles.CDNA,
         wave_size=64,
         lds_bytes=160 * 1024,
+        fp8_gemm="ocp",
         fp8_dot="ocp",
         fp8_casts=True,
         fp4_dot=True,
@@ -75,19 +81,22 @@ _ROWS = (
         has_deepep=True,
         has_flydsl=True,
     ),
-    Gpu(name="gfx1100", compute_units=48, tiles=tile_tables.RDNA),
-    Gpu(name="gfx1151", compute_units=20, tiles=tile_tables.RDNA),
-    Gpu(name="gfx1201", compute_units=32, tiles=tile_tables.RDNA, fp8_dot="ocp"),
+    Gpu(name="gfx1100", compute_units=48, tiles=tiles.RDNA),
+    Gpu(name="gfx1151", compute_units=20, tiles=tiles.RDNA),
+    Gpu(name="gfx1201", compute_units=32, tiles=tiles.RDNA, fp8_gemm="ocp", fp8_dot="ocp"),
 )
 AMD_GPUS = {gpu.name: gpu for gpu in _ROWS}
 
 # It has no `fp8_dot`: Hopper's FP8 sums keep about 14 bits, too few for the indexer's tolerance.
 HOPPER = Gpu(
-    name="sm_90", compute_units=132, tiles=tile_tables.HOPPER, lds_bytes=227 * 1024, fp8_casts=True
+    name="sm_90",
+    compute_units=132,
+    tiles=tiles.HOPPER,
+    lds_bytes=227 * 1024,
+    fp8_gemm="ocp",
+    fp8_casts=True,
 )
-INTERPRETER = Gpu(
-    name="interpreter", compute_units=4, tiles=tile_tables.INTERPRETER, interpreted=True
-)
+INTERPRETER = Gpu(name="interpreter", compute_units=4, tiles=tiles.INTERPRETER, interpreted=True)
 
 
 def find(name: str) -> Gpu:

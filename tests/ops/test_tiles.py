@@ -5,8 +5,11 @@ import dataclasses
 import pytest
 
 from dsv4_kernels import gpus
-from dsv4_kernels.tile_tables import CDNA
-from dsv4_kernels.tiles import ANY, DecodeTile, ExpertTile, LinearTile, LogitsTile, MhcTile, Tile
+from dsv4_kernels.tiles import ANY, CDNA, Tile
+from dsv4_kernels.tiles.attention import DecodeTile, LogitsTile
+from dsv4_kernels.tiles.experts import ExpertTile
+from dsv4_kernels.tiles.linear import LinearTile
+from dsv4_kernels.tiles.mhc import MhcTile
 
 
 def with_table(**tables):

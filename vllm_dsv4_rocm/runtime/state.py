@@ -36,6 +36,12 @@ class Runtime:
     index_keys: Choice | None = None
     """The format of the indexer's keys, where vLLM asked for another than FP8."""
 
+    @property
+    def fp8_activations(self) -> bool:
+        """Whether the products of long batches round their inputs to FP8."""
+        wanted = self.flags.fp8_activations
+        return self.gpu.fp8_gemm is not None if wanted is None else wanted
+
     def rows(self) -> list[tuple[str, str, str]]:
         """The op, backend and reason of each choice, as shown to users."""
         bmm = "FP8 BMM" if self.flags.woa_bmm else "BF16 einsum"

@@ -14,6 +14,7 @@ from dsv4_kernels import checks, dims, quant, tiles
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.swiglu import swiglu, swiglu_reference, swiglu_tile
+from dsv4_kernels.tiles.linear import LinearTile
 from dsv4_kernels.tl_dims import FP8_BLOCK
 from dsv4_kernels.weights import Weight
 
@@ -154,7 +155,7 @@ def _through_blas(
     return out.flatten(1).to(out_dtype)
 
 
-def _table(gpu: Gpu, weight: Weight) -> tiles.Table[tiles.LinearTile | None]:
+def _table(gpu: Gpu, weight: Weight) -> tiles.Table[LinearTile | None]:
     n = weight.values.shape[0]
     if weight.format == "bf16":
         return gpu.tiles.linear_bf16_thin if n <= 512 else gpu.tiles.linear_bf16

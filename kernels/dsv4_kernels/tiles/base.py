@@ -1,0 +1,54 @@
+"""What all tiles and their tables have in common."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import TypeVar
+
+from dsv4_kernels import dims
+
+ANY = sys.maxsize
+"""The bound of a table's last entry."""
+
+
+def _is_power_of_2(value: int) -> bool:
+    return value == dims.next_power_of_2(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tile:
+    num_warps: int = 4
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name.startswith("block_") or name.endswith(("split_k", "num_warps")):
+                self._require(_is_power_of_2(value), f"{name} must be a power of two")
+
+    def _require(self, holds: bool, rule: str) -> None:
+        if not holds:
+            raise ValueError(f"{self}: {rule}")
+
+
+T = TypeVar("T")
+Table = Mapping[int, T]
+"""From the largest batch that a tile serves to that tile, in rising order."""
+
+
+def pick(table: Table[T], batch: int) -> T:
+    """The first tile that holds `batch`."""
+    for largest, tile in table.items():
+        if batch <= largest:
+            return tile
+    raise ValueError(f"no tile holds a batch of {batch}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tables:
+    """Each field is a `Table`. A batch counts tokens, unless the table says otherwise."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            *bounds, last = getattr(self, field.name)
+            # The warm-up and the self-check meet each tile at a power of two, or just above one.
+            if last != ANY or bounds != sorted(bounds) or not all(map(_is_power_of_2, bounds)):
+                raise ValueError(f"{field.name}: bounds must be rising powers of two, and then ANY")
