@@ -14,9 +14,9 @@ def _in_big_storage(tensor):
 def _with_big_weights(case):
     def make(rng):
         call = case.make(rng)
-        x, ids, experts = call.args
+        x, ids, experts, *rest = call.args
         w13, w2 = (w._replace(values=_in_big_storage(w.values)) for w in experts[:2])
-        return call._replace(args=(x, ids, experts._replace(w13=w13, w2=w2)))
+        return call._replace(args=(x, ids, experts._replace(w13=w13, w2=w2), *rest))
 
     return Case(case.op, case.name + ", weights over 2 GiB", make)
 
@@ -52,6 +52,9 @@ REAL_CASES = [
     ),
     tensor_case(dense.rms_norm, "Flash", 3, 1024, 512),
     tensor_case(moe.route, "384 experts", 9, 384),
+    tensor_case(moe.route_up, "Pro at TP8", "fp4", 1, 6, 7168, 128),
+    tensor_case(moe.down_combine, "Pro at TP8", "fp4", 1, 6, 512, 384),
+    tensor_case(moe.experts, "FP8 activations", "fp4", 70, 2, 4096, 128, fp8_activations=True),
     tensor_case(moe.combine, "Pro", 3, 7168),
     batch_case(attention.kv_insert, "128 heads", [(255, 1), (300, 4)], 128, past_4_gib=True),
     batch_case(indexer.index_logits, "a million tokens", [((1 << 20) - 1, 1), (70000, 1)], 64),

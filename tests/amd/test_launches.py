@@ -59,8 +59,8 @@ def test_a_fault_in_one_served_tile_alone_is_caught(monkeypatch):
     flags = dataclasses.replace(flags, backends=others | {"moe": "auto"})
     listed = launches(tiny.config(), 1, **SMALL)
 
-    def wrong_when_long(gpu, x, ids, weights):
-        return op.triton(gpu, x, ids, weights) * (1.03 if 16 < len(x) <= 64 else 1)
+    def wrong_when_long(gpu, x, *rest):
+        return op.triton(gpu, x, *rest) * (1.03 if 16 < len(x) <= 64 else 1)
 
     monkeypatch.setitem(OPS, "experts", dataclasses.replace(op, triton=wrong_when_long))
     assert selection.build_runtime(flags, CPU, detect(GPU)).choices["moe"].backend == "triton"

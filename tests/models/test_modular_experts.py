@@ -40,14 +40,14 @@ def test_only_the_new_rows_of_its_buffer_reach_an_expert(version, device, monkey
     expert_weights = moe.expert_weights(rng, "fp4", EXPERTS, WIDTH, INNER)
     experts, combine = (OPS[name].reference for name in ("experts", "combine"))
 
-    def counted(x, ids, expert_weights):
+    def counted(x, ids, *rest):
         routed.append(int((ids >= 0).any(1).sum()))
         heights.append(len(x))
-        return experts(x, ids, expert_weights)
+        return experts(x, ids, *rest)
 
-    ops = Ops({"experts": counted, "combine": combine})
+    runtime = SimpleNamespace(ops=Ops({"experts": counted}), fp8_activations=False)
     monkeypatch.setattr(workspace, "_manager", workspace.WorkspaceManager(device))
-    parallel = mock.Mock(use_mori_epv1_kernels=version == 1, dp_size=1)
+    parallel = mock.Mock(use_mori_epv1_kernels=version == 1, use_deepep_ht_kernels=False, dp_size=1)
     config = mock.MagicMock(
         moe_parallel_config=parallel,
         in_dtype=torch.bfloat16,
@@ -58,7 +58,9 @@ def test_only_the_new_rows_of_its_buffer_reach_an_expert(version, device, monkey
     )
     kernel = modular_kernel.FusedMoEKernel(
         transport(version, Loopback(CAPACITY, WIDTH, moe.TOP_K), monkeypatch),
-        StandardExperts(ops, lambda: expert_weights, config, moe_config.FusedMoEQuantConfig.make()),
+        StandardExperts(
+            runtime, lambda: expert_weights, config, moe_config.FusedMoEQuantConfig.make()
+        ),
     )
     # The last step's counts are stale: they do not cover the rows that it sends.
     for tokens, counted_tokens in ((9, 9), (3, 3), (5, 3)):

@@ -11,6 +11,9 @@ from dsv4_kernels.registry import Ops
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.runtime.streams import Streams
 
+MAX_TOKENS_IN_BF16 = 1024
+"""Shorter steps are graphs, or wait for the host, which FP8's extra launches would only slow."""
+
 
 class Choice(NamedTuple):
     backend: str
@@ -41,6 +44,10 @@ class Runtime:
         """Whether the products of long batches round their inputs to FP8."""
         wanted = self.flags.fp8_activations
         return self.gpu.fp8_gemm is not None if wanted is None else wanted
+
+    def uses_fp8(self, num_tokens: int) -> bool:
+        """Whether a step of this length may use FP8 activations."""
+        return num_tokens > MAX_TOKENS_IN_BF16 and self.fp8_activations
 
     def rows(self) -> list[tuple[str, str, str]]:
         """The op, backend and reason of each choice, as shown to users."""

@@ -6,14 +6,17 @@ Lane l holds part of row l % size of each factor, and of column l % size of the 
 import numpy as np
 
 from amdsim import formats
-from amdsim.errors import Fault
+from amdsim.errors import Fault, Unsupported
 from amdsim.gpus import Gpu
 from amdsim.memory import Array
 from amdsim.operands import Reader, find_register, register, source
 from amdsim.syntax import Line
 from amdsim.waves import Step, Waves
 
-_NAME = r"v_(?:mfma|wmma)_f32_(16|32)x\1x\d+_?(bf16|f16|fp8_fp8|f8f6f4)(?:_1k)?"
+_NAME = r"v_(?:mfma|wmma)(?:_scale)?_f32_(16|32)x\1x\d+_?(bf16|f16|fp8_fp8|f8f6f4)(?:_1k)?"
+_FP8, _FP4 = 0, 4
+"""The formats of a scaled product's factors, as its `cbsz` and `blgp` name them."""
+_SCALE_GROUP = 32
 
 
 def _result_rows(gpu: Gpu, size: int, registers: int) -> Array:
@@ -30,6 +33,9 @@ def _widened(words: Array, kind: str, gpu: Gpu) -> Array:
         x = (words.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     elif kind == "f16":
         x = words.view(np.float16).astype(np.float32)
+    elif kind == "fp4":
+        pairs = words.view(np.uint8)
+        x = formats.FP4.take(np.stack((pairs & 15, pairs >> 4), -1)).reshape(*pairs.shape[:-1], -1)
     else:
         x = formats.native_fp8(gpu).values.take(words.view(np.uint8))
     if gpu.architecture == "gfx90a":  # Its matrix unit flushes subnormal inputs.
@@ -55,6 +61,26 @@ def _factor(text: str, kind: str, size: int, gpu: Gpu) -> Reader:
     return read
 
 
+def _scaled_factor(text: str, format: int, scale: str, byte: int, size: int, gpu: Gpu) -> Reader:
+    """`_factor`, where each group of lanes brings the UE8M0 scale of 32 depths."""
+    if format not in (_FP8, _FP4):
+        raise Unsupported(f"the matrix format {format}")
+    read_values = _factor(text, "fp4" if format == _FP4 else "fp8", size, gpu)
+    read_scale, groups = source(scale), gpu.lanes // size
+
+    def read(w: Waves) -> Array:
+        values = read_values(w)
+        if format == _FP8:  # A lane has 16 depths from each half of the row.
+            values = values.reshape(len(values), size, groups, 2, -1).swapaxes(2, 3)
+        codes = np.broadcast_to(read_scale(w), (len(values), gpu.lanes)) >> 8 * byte & 0xFF
+        scales = np.where(codes == 0xFF, np.nan, 2.0 ** (codes - 127.0)).astype(np.float32)
+        scales = scales.reshape(-1, groups, size, 1).swapaxes(1, 2)
+        values = values.reshape(-1, size, groups, _SCALE_GROUP) * scales
+        return values.reshape(len(values), size, -1)
+
+    return read
+
+
 def _addend(text: str) -> Reader:
     if found := find_register(text):
         return lambda w: w.files["vf"][found.span]
@@ -64,11 +90,19 @@ def _addend(text: str) -> Reader:
 def decode(line: Line) -> Step:
     found, gpu = line.match(_NAME), line.gpu
     size, kind = int(found[1]), found[2]
-    out, left, right, addend = line.exactly(4)
+    is_scaled = "_scale_" in line.name
+    out, left, right, addend, *scales = line.exactly(6 if is_scaled else 4)
     result = register(out)
     if result.length * gpu.lanes != size * size:  # It multiplies several blocks at once.
         raise line.unknown()
-    read_left, read_right = _factor(left, kind, size, gpu), _factor(right, kind, size, gpu)
+    if is_scaled:
+        low, high = (line.numbers(name, (0, 0)) for name in ("op_sel", "op_sel_hi"))
+        read_left, read_right = (
+            _scaled_factor(text, line.number(format), scales[i], low[i] + 2 * high[i], size, gpu)
+            for i, (text, format) in enumerate(((left, "cbsz"), (right, "blgp")))
+        )
+    else:
+        read_left, read_right = _factor(left, kind, size, gpu), _factor(right, kind, size, gpu)
     rows, read_addend = _result_rows(gpu, size, result.length), _addend(addend)
 
     def step(w: Waves) -> None:

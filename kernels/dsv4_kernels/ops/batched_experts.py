@@ -12,8 +12,9 @@ import triton.language as tl
 
 from dsv4_kernels import checks, dims, quant
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.ops.experts import ExpertWeights, run_sorted
-from dsv4_kernels.ops.grouped_gemm import staging, store_staged_row
+from dsv4_kernels.ops.experts import ExpertWeights, row_tiles, staging
+from dsv4_kernels.ops.experts.grouped_gemm import run_sorted
+from dsv4_kernels.ops.experts.plan import make_plan
 from dsv4_kernels.tl_dims import FP8_BLOCK
 
 _PROGRAMS_PER_EXPERT = 16  # Untuned.
@@ -45,7 +46,7 @@ def batched_experts_reference(
         out[i, arrived] = weights.apply(x, expert)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tile_rows"])
 def _compact_kernel(
     rows_ptr,
     scales_ptr,
@@ -54,31 +55,38 @@ def _compact_kernel(
     scale_group_stride,
     counts_ptr,
     staged_ptr,
-    destination_ptr,
+    list_ptr,
+    places_ptr,
     capacity,
+    tile_rows,
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PLANES: tl.constexpr,
+    PLANE_SIZE: tl.constexpr,
     FNUZ: tl.constexpr,
     BLOCK_E: tl.constexpr,
 ):
     """rows [experts, capacity, K] to staged [rows that arrived, K], dequantized and with no gaps.
 
-    Grid: (experts, programs that take its rows in turn).
+    Grid: (experts, programs that take its rows in turn). The first also lists the expert's tiles.
     """
     expert = tl.program_id(0).to(tl.int64)
     offs_e = tl.arange(0, BLOCK_E)
     start = tl.sum(tl.load(counts_ptr + offs_e, offs_e < expert, 0)).to(tl.int64)
     channel = tl.arange(0, BLOCK_K)
-    for i in range(tl.program_id(1), tl.load(counts_ptr + expert), tl.num_programs(1)):
+    count = tl.load(counts_ptr + expert)
+    if tl.program_id(1) == 0:
+        row_tiles.store(list_ptr, expert, tl.num_programs(0), start, count, tile_rows)
+    for i in range(tl.program_id(1), count, tl.num_programs(1)):
         x = tl.load(rows_ptr + (expert * capacity + i) * K + channel, channel < K)
         if scales_ptr is not None:
             offs = expert * scale_expert_stride + i * scale_row_stride
             offs += channel // FP8_BLOCK * scale_group_stride
             scale = tl.load(scales_ptr + offs, channel < K) * (0.5 if FNUZ else 1.0)
             x = quant.fp8_to_fp32(x, False) * scale
-        store_staged_row(x.to(tl.float32), staged_ptr + (start + i) * K, K, PLANES)
-        tl.store(destination_ptr + start + i, expert * capacity + i)
+        staging.store_row(
+            x.to(tl.float32), staged_ptr + (start + i) * K, None, K, PLANE_SIZE, False
+        )
+        tl.store(places_ptr + start + i, expert * capacity + i)
 
 
 def batched_experts_triton(
@@ -94,9 +102,16 @@ def batched_experts_triton(
     checks.contiguous(rows=rows)
     if (scales is None) != (rows.dtype == torch.bfloat16):
         raise ValueError(f"rows must be BF16, or FP8 with scales; they are {rows.dtype}")
-    form, max_rows = staging(gpu, weights.w13), min(received.max_rows, num_experts * capacity)
-    staged = out.new_empty(max_rows, hidden_size, dtype=form.dtype)
-    destination = counts.new_empty(max_rows)
+    max_rows = min(received.max_rows, num_experts * capacity)
+    expected_rows = num_experts * received.expected_m
+    plan = make_plan(gpu, weights, received.expected_m, expected_rows)
+    compacted = row_tiles.SortedRows(
+        staged=out.new_empty(max_rows, hidden_size, dtype=plan.up.staging.dtype),
+        scales=None,
+        tile_list=row_tiles.empty(out, max_rows, num_experts, plan.tile_rows),
+        places=counts.new_empty(max_rows),
+        top_k=None,
+    )
     expert_stride, row_stride, group_stride = (0, 0, 0) if scales is None else scales.stride()
     _compact_kernel[num_experts, _PROGRAMS_PER_EXPERT](
         rows_ptr=rows if scales is None else rows.view(torch.uint8),
@@ -105,22 +120,15 @@ def batched_experts_triton(
         scale_row_stride=row_stride,
         scale_group_stride=group_stride,
         counts_ptr=counts,
-        staged_ptr=staged,
-        destination_ptr=destination,
+        staged_ptr=compacted.staged,
+        list_ptr=compacted.tile_list,
+        places_ptr=compacted.places,
         capacity=capacity,
+        tile_rows=plan.tile_rows,
         K=hidden_size,
         BLOCK_K=dims.next_power_of_2(hidden_size),
-        PLANES=form.planes,
+        PLANE_SIZE=plan.up.staging.plane_size,
         FNUZ=rows.dtype == torch.float8_e4m3fnuz,
         BLOCK_E=dims.next_power_of_2(num_experts),
     )
-    run_sorted(
-        gpu,
-        staged,
-        weights,
-        out,
-        counts=counts,
-        source=None,
-        destination=destination,
-        expected_m=received.expected_m,
-    )
+    run_sorted(plan, compacted, weights, out, max(expected_rows, 1))

@@ -11,6 +11,7 @@ from dsv4_kernels.dims import next_power_of_2
 from dsv4_kernels.gpus import Gpu
 
 _EPS = tl.constexpr(1e-20)
+_NO_RANK = tl.constexpr(-(2**31) + 1)
 
 
 class Gate(NamedTuple):
@@ -60,6 +61,69 @@ def _score(logits):
     return tl.where(logits == logits, tl.sqrt(tl.maximum(logits, 0.0) + tail), 0.0)
 
 
+@triton.jit
+def choose(
+    logits_ptr,
+    bias_ptr,
+    tid2eid_ptr,
+    token_ids_ptr,
+    token,
+    num_experts,
+    vocab_size,
+    count,
+    TOP_K: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+):
+    """A token's ids [BLOCK_TOP_K], from its own row of logits. The first `count` are right."""
+    choice = tl.arange(0, BLOCK_TOP_K)
+    if tid2eid_ptr is not None:
+        token_id = tl.minimum(tl.maximum(tl.load(token_ids_ptr + token), 0), vocab_size - 1)
+        ids = tl.load(tid2eid_ptr + token_id * TOP_K + choice, choice < TOP_K, 0)
+    else:
+        expert = tl.arange(0, BLOCK_E)
+        biased = _score(tl.load(logits_ptr + expert, expert < num_experts, 0.0))
+        if bias_ptr is not None:
+            biased += tl.load(bias_ptr + expert, expert < num_experts, 0.0)
+        # As integers in the same order, which a warp reduces in one instruction on an H100.
+        bits = biased.to(tl.int32, bitcast=True)
+        ranks = tl.where(
+            expert < num_experts, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _NO_RANK
+        )
+        ids = tl.zeros((BLOCK_TOP_K,), tl.int32)
+        for i in range(count):
+            best = tl.min(tl.where(ranks == tl.max(ranks), expert, BLOCK_E))
+            ids = tl.where(choice == i, best, ids)
+            ranks = tl.where(expert == best, _NO_RANK, ranks)
+    return ids
+
+
+@triton.jit
+def store_choices(
+    ids,
+    logits_ptr,
+    is_padding_ptr,
+    topk_weights_ptr,
+    topk_ids_ptr,
+    token,
+    num_experts,
+    scaling_factor,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+):
+    """Weigh the ids of `choose`, and store both."""
+    choice = tl.arange(0, ids.shape[0])
+    mask = choice < TOP_K
+    weights = _score(tl.load(logits_ptr + ids, mask & (ids < num_experts), -float("inf")))
+    if RENORMALIZE:
+        weights /= tl.sum(weights) + _EPS
+    if is_padding_ptr is not None:
+        is_padding = tl.load(is_padding_ptr + token)
+        ids, weights = tl.where(is_padding, -1, ids), tl.where(is_padding, 0.0, weights)
+    tl.store(topk_weights_ptr + token * TOP_K + choice, weights * scaling_factor, mask)
+    tl.store(topk_ids_ptr + token * TOP_K + choice, ids, mask)
+
+
 @triton.jit(do_not_specialize_on_alignment=["token_ids_ptr", "is_padding_ptr"])
 def _route_kernel(
     logits_ptr,
@@ -80,30 +144,45 @@ def _route_kernel(
     """logits [tokens, experts] to [tokens, TOP_K]. Grid: (tokens,). It repeats an argmax."""
     token = tl.program_id(0).to(tl.int64)
     logits_ptr += token * num_experts
-    choice = tl.arange(0, BLOCK_TOP_K)
-    mask = choice < TOP_K
-    if tid2eid_ptr is not None:
-        token_id = tl.minimum(tl.maximum(tl.load(token_ids_ptr + token), 0), vocab_size - 1)
-        ids = tl.load(tid2eid_ptr + token_id * TOP_K + choice, mask, 0)
-    else:
-        expert = tl.arange(0, BLOCK_E)
-        biased = _score(tl.load(logits_ptr + expert, expert < num_experts, 0.0))
-        if bias_ptr is not None:
-            biased += tl.load(bias_ptr + expert, expert < num_experts, 0.0)
-        biased = tl.where(expert < num_experts, biased, -float("inf"))
-        ids = tl.zeros((BLOCK_TOP_K,), tl.int32)
-        for i in tl.static_range(TOP_K):
-            best = tl.argmax(biased, 0)
-            ids = tl.where(choice == i, best, ids)
-            biased = tl.where(expert == best, -float("inf"), biased)
-    weights = _score(tl.load(logits_ptr + ids, mask & (ids < num_experts), -float("inf")))
-    if RENORMALIZE:
-        weights /= tl.sum(weights) + _EPS
-    if is_padding_ptr is not None:
-        is_padding = tl.load(is_padding_ptr + token)
-        ids, weights = tl.where(is_padding, -1, ids), tl.where(is_padding, 0.0, weights)
-    tl.store(topk_weights_ptr + token * TOP_K + choice, weights * scaling_factor, mask)
-    tl.store(topk_ids_ptr + token * TOP_K + choice, ids, mask)
+    ids = choose(
+        logits_ptr,
+        bias_ptr,
+        tid2eid_ptr,
+        token_ids_ptr,
+        token,
+        num_experts,
+        vocab_size,
+        TOP_K,
+        TOP_K,
+        BLOCK_TOP_K,
+        BLOCK_E,
+    )
+    store_choices(
+        ids,
+        logits_ptr,
+        is_padding_ptr,
+        topk_weights_ptr,
+        topk_ids_ptr,
+        token,
+        num_experts,
+        scaling_factor,
+        TOP_K,
+        RENORMALIZE,
+    )
+
+
+def check_arguments(
+    logits: torch.Tensor,
+    gate: Gate,
+    token_ids: torch.Tensor | None,
+    is_padding: torch.Tensor | None,
+) -> None:
+    checks.shaped("logits", logits, torch.float32, None, None)
+    checks.contiguous(
+        logits=logits, tid2eid=gate.tid2eid, token_ids=token_ids, is_padding=is_padding
+    )
+    if gate.tid2eid is not None and token_ids is None:
+        raise ValueError("a hash-routed layer needs token ids")
 
 
 def route_triton(
@@ -115,12 +194,7 @@ def route_triton(
     id_dtype: torch.dtype = torch.int32,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Contiguous float32 logits [tokens, experts]. One launch, with one warp a token."""
-    checks.shaped("logits", logits, torch.float32, None, None)
-    checks.contiguous(
-        logits=logits, tid2eid=gate.tid2eid, token_ids=token_ids, is_padding=is_padding
-    )
-    if gate.tid2eid is not None and token_ids is None:
-        raise ValueError("a hash-routed layer needs token ids")
+    check_arguments(logits, gate, token_ids, is_padding)
     num_tokens, num_experts = logits.shape
     topk_weights = logits.new_empty(num_tokens, gate.top_k)
     topk_ids = logits.new_empty(num_tokens, gate.top_k, dtype=id_dtype)

@@ -1,8 +1,11 @@
-"""The tiles of the experts' grouped GEMMs."""
+"""The tiles of the experts' GEMMs."""
 
 from dataclasses import dataclass, replace
 
 from dsv4_kernels.tiles.base import ANY, Table, Tables, Tile
+
+NARROW_K = 512
+"""Up to this width, a program of the down projection can hold its input rows whole."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,63 +14,132 @@ class ExpertTile(Tile):
     block_n: int
     block_k: int
     num_stages: int
+    tail: "ExpertTile | None" = None
+    """A shorter tile for the gate and up projections of an expert's last rows, if it holds them.
+
+    It has a launch of its own: within one kernel, the two run out of registers on an H100.
+    """
+    slices: int = 1
+    """Of K, side by side in a tile, for a gate and up projection that has too few programs."""
+    steps: int = 1
+    """The blocks of N that a program of a narrow down projection works through."""
+    joins_planes: bool = False
+    """FP4's planes make one dot. Triton 3.6 overlaps only a loop's last wgmma with its loads."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         # `tl.dot` needs a depth of 16, and FP4 is multiplied a quarter of the channels at a time.
         self._require(self.block_k >= 64, "block_k must be at least 64")
+        self._require(self.block_m % self.slices == 0, "slices must divide block_m")
+        if tail := self.tail:
+            alike = (tail.block_k, tail.joins_planes) == (self.block_k, self.joins_planes)
+            self._require(alike and tail.block_m < self.block_m, "a tail is shorter, and as deep")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertTables(Tables):
     experts_fp4: Table[ExpertTile]
-    """By the expected rows for each expert, as is the next."""
+    """By the expected rows for each expert, as are the next three."""
+    experts_fp4_narrow: Table[ExpertTile]
+    """A down projection of up to `NARROW_K` inputs."""
     experts: Table[ExpertTile]
+    """FP8 and BF16 weights."""
+    experts_fp8_rows: Table[ExpertTile]
+    """The gate and up projections with FP8 activations."""
+    experts_token_up: Table[ExpertTile]
+    """For one token at a time, by K, as is the next."""
+    experts_token_down: Table[ExpertTile]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        tables = (self.experts_token_up, self.experts_token_down)
+        if any(
+            tile.joins_planes or tile.block_m < 8 for table in tables for tile in table.values()
+        ):
+            raise ValueError("experts_token: tiles need separate planes and 8 columns")
 
 
-# Timed with tools/tune.py on an H100 80GB, at the shapes listed there.
+# Timed on an H100 80GB, with 384 experts of 7,168 x 384 and 32 of 4,096 x 2,048. Triton 3.6
+# prefetches FP4's scales only if a warp's rows times block_k come to 4,096 or more.
+_WGMMA = ExpertTile(block_m=64, block_n=128, block_k=128, joins_planes=True, num_stages=3)
+_DEEP = ExpertTile(block_m=8, block_n=32, block_k=512, num_warps=2, num_stages=3)
 HOPPER = ExpertTables(
     experts_fp4={
-        4: ExpertTile(block_m=8, block_n=32, block_k=256, num_warps=2, num_stages=4),
-        16: ExpertTile(block_m=16, block_n=32, block_k=256, num_warps=2, num_stages=3),
-        32: ExpertTile(block_m=32, block_n=128, block_k=256, num_stages=3),
-        64: ExpertTile(block_m=64, block_n=64, block_k=256, num_stages=3),
-        ANY: ExpertTile(block_m=128, block_n=256, block_k=128, num_warps=8, num_stages=3),
+        1: replace(_DEEP, slices=2),
+        4: _DEEP,
+        16: ExpertTile(block_m=16, block_n=64, block_k=256, num_stages=3),
+        32: replace(_WGMMA, block_m=32, block_n=64, block_k=256),
+        64: _WGMMA,
+        ANY: replace(_WGMMA, block_m=128, tail=replace(_WGMMA, block_m=32, num_stages=4)),
+    },
+    experts_fp4_narrow={
+        4: ExpertTile(block_m=8, block_n=128, block_k=128, steps=2, num_stages=2),
+        16: replace(_WGMMA, block_m=32, steps=8, num_stages=2),
+        ANY: replace(_WGMMA, steps=8),
     },
     experts={
         16: ExpertTile(block_m=16, block_n=32, block_k=128, num_warps=2, num_stages=3),
         64: ExpertTile(block_m=64, block_n=128, block_k=128, num_warps=8, num_stages=3),
         ANY: ExpertTile(block_m=128, block_n=128, block_k=128, num_warps=8, num_stages=3),
     },
+    experts_fp8_rows={ANY: ExpertTile(block_m=128, block_n=128, block_k=128, num_stages=3)},
+    experts_token_up={
+        4096: ExpertTile(block_m=8, block_n=64, block_k=256, slices=4, num_stages=3),
+        ANY: ExpertTile(block_m=8, block_n=64, block_k=128, slices=8, num_stages=4),
+    },
+    experts_token_down={
+        NARROW_K: ExpertTile(block_m=8, block_n=64, block_k=128, num_stages=1),
+        ANY: ExpertTile(block_m=8, block_n=64, block_k=256, num_stages=3),
+    },
 )
 
-
+_CDNA_FP4 = {
+    16: ExpertTile(block_m=16, block_n=64, block_k=256, num_stages=2),
+    ANY: ExpertTile(block_m=64, block_n=128, block_k=128, num_stages=2),
+}
 CDNA = ExpertTables(
-    experts_fp4={
-        16: ExpertTile(block_m=16, block_n=64, block_k=256, num_stages=2),
-        ANY: ExpertTile(block_m=64, block_n=128, block_k=128, num_stages=2),
+    experts_fp4={1: replace(_CDNA_FP4[16], slices=4), **_CDNA_FP4},
+    experts_fp4_narrow={
+        16: ExpertTile(block_m=16, block_n=64, block_k=128, steps=4, num_stages=2),
+        ANY: _CDNA_FP4[ANY],
     },
     experts={
         16: ExpertTile(block_m=16, block_n=64, block_k=128, num_stages=2),
         ANY: ExpertTile(block_m=64, block_n=128, block_k=128, num_stages=2),
     },
+    experts_fp8_rows={
+        ANY: ExpertTile(block_m=128, block_n=128, block_k=128, num_warps=8, num_stages=2)
+    },
+    experts_token_up={ANY: ExpertTile(block_m=16, block_n=64, block_k=128, slices=8, num_stages=2)},
+    experts_token_down={ANY: ExpertTile(block_m=16, block_n=64, block_k=128, num_stages=2)},
 )
 
-
-RDNA = replace(
-    CDNA,
-    experts_fp4={
-        16: ExpertTile(block_m=16, block_n=64, block_k=128, num_stages=2),
-        ANY: ExpertTile(block_m=64, block_n=128, block_k=64, num_warps=8, num_stages=2),
-    },
-    experts={
-        16: ExpertTile(block_m=16, block_n=64, block_k=64, num_stages=2),
-        ANY: ExpertTile(block_m=64, block_n=128, block_k=64, num_warps=8, num_stages=2),
-    },
+_RDNA_FP4 = {
+    16: ExpertTile(block_m=16, block_n=64, block_k=128, num_stages=2),
+    ANY: ExpertTile(block_m=64, block_n=128, block_k=64, num_warps=8, num_stages=2),
+}
+_RDNA_TOKEN = ExpertTile(block_m=16, block_n=64, block_k=64, num_stages=2)
+RDNA = ExpertTables(
+    experts_fp4=_RDNA_FP4,
+    experts_fp4_narrow=_RDNA_FP4,
+    experts={16: _RDNA_TOKEN, ANY: _RDNA_FP4[ANY]},
+    experts_fp8_rows={ANY: _RDNA_FP4[ANY]},
+    experts_token_up={ANY: replace(_RDNA_TOKEN, slices=4)},
+    experts_token_down={ANY: _RDNA_TOKEN},
 )
 
-
+# Between them, these take every path of the kernels.
+_INTERPRETED = ExpertTile(block_m=128, block_n=256, block_k=256, num_stages=1)
+_INTERPRETED_JOINED = replace(_INTERPRETED, joins_planes=True)
+_INTERPRETED_TOKEN = ExpertTile(block_m=8, block_n=1024, block_k=128, slices=4, num_stages=1)
 INTERPRETER = ExpertTables(
-    experts_fp4={ANY: ExpertTile(block_m=128, block_n=256, block_k=256, num_stages=1)},
-    experts={ANY: ExpertTile(block_m=128, block_n=256, block_k=128, num_stages=1)},
+    experts_fp4={
+        1: replace(_INTERPRETED, slices=2),
+        ANY: replace(_INTERPRETED_JOINED, tail=replace(_INTERPRETED_JOINED, block_m=16)),
+    },
+    experts_fp4_narrow={ANY: replace(_INTERPRETED, block_m=64, block_n=128, steps=2)},
+    experts={ANY: _INTERPRETED},
+    experts_fp8_rows={ANY: _INTERPRETED},
+    experts_token_up={ANY: _INTERPRETED_TOKEN},
+    experts_token_down={ANY: _INTERPRETED_TOKEN},
 )

@@ -10,11 +10,20 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
     TopKWeightAndReduceDelegate,
     TopKWeightAndReduceNoOP,
 )
+from vllm.utils.math_utils import round_up
 
 from dsv4_kernels.dims import FP8_BLOCK, cdiv
 from dsv4_kernels.ops.batched_experts import ReceiveBuffer
-from dsv4_kernels.ops.experts import ExpertWeights
-from dsv4_kernels.registry import Ops
+from dsv4_kernels.ops.experts import ExpertWeights, gains_from_fp8, max_expert_tokens
+from vllm_dsv4_rocm.runtime.state import Runtime
+
+
+def run_experts(
+    runtime: Runtime, x: torch.Tensor, topk_ids: torch.Tensor, weights: ExpertWeights
+) -> torch.Tensor:
+    """The `experts` op, with FP8 activations where they are wanted and pay."""
+    in_fp8 = runtime.uses_fp8(x.shape[0]) and gains_from_fp8(runtime.gpu, weights, topk_ids.numel())
+    return runtime.ops.experts(x, topk_ids, weights, in_fp8)
 
 
 def _always(*_: Any) -> bool:
@@ -27,9 +36,11 @@ class _Experts(mk.FusedMoEExpertsModular):
     _supports_quant_scheme = _supports_activation = staticmethod(_always)
     _supports_parallel_config = staticmethod(_always)
 
-    def __init__(self, ops: Ops, get_weights: Callable[[], ExpertWeights], *args: Any) -> None:
+    def __init__(
+        self, runtime: Runtime, get_weights: Callable[[], ExpertWeights], *args: Any
+    ) -> None:
         super().__init__(*args)
-        self.ops, self.get_weights = ops, get_weights
+        self.runtime, self.ops, self.get_weights = runtime, runtime.ops, get_weights
         self.sent_rows = 0
         """How many rows this rank dispatches in this step."""
 
@@ -62,7 +73,7 @@ class StandardExperts(_Experts):
             rows = slice(self._max_received())
             row = torch.arange(len(topk_ids[rows]), device=topk_ids.device)[:, None]
             topk_ids = topk_ids[rows].masked_fill(row >= expert_tokens_meta.expert_num_tokens, -1)
-        output[rows] = self._compute(hidden_states[rows], topk_weights[rows], topk_ids)
+        self._compute(hidden_states[rows], topk_weights[rows], topk_ids, output)
 
     def _max_received(self) -> int | None:
         """A token arrives once at most, and the host knows every data-parallel rank's batch."""
@@ -75,19 +86,37 @@ class StandardExperts(_Experts):
         batches = step.num_tokens_across_dp_cpu.tolist()
         return peers * sum(cdiv(num_tokens, config.sp_size) for num_tokens in batches)
 
-    def _compute(
-        self, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor
-    ) -> torch.Tensor:
+    def _weights(self, top_k: int) -> ExpertWeights:
         weights = self.get_weights()
-        outputs = self.ops.experts(x, topk_ids, weights)
-        return self.ops.combine(outputs, topk_weights, topk_ids, weights)
+        if not self.moe_config.moe_parallel_config.use_deepep_ht_kernels:
+            return weights
+        # Only tokens that chose one of our experts arrive, so more of their choices are ours.
+        arriving = 1 - (1 - 1 / weights.ep_size) ** top_k
+        return weights._replace(ep_size=max(1, round(weights.ep_size * arriving)))
+
+    def _compute(
+        self, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        """In equal chunks, so that scratch does not grow with the number of ranks that send."""
+        num_tokens, top_k = topk_ids.shape
+        weights = self._weights(top_k)
+        num_chunks = max(1, cdiv(num_tokens, max_expert_tokens(weights, top_k)))
+        # Triton would compile another binary for a chunk that is not aligned.
+        size = round_up(max(1, cdiv(num_tokens, num_chunks)), 16)
+        for start in range(0, num_tokens, size):
+            chunk = slice(start, min(start + size, num_tokens))
+            outputs = run_experts(self.runtime, x[chunk], topk_ids[chunk], weights)
+            out[chunk] = self.ops.combine(outputs, topk_weights[chunk], topk_ids[chunk], weights)
+            del outputs  # Before the next chunk's are allocated.
 
     def warm_up(self, topk_weights: torch.Tensor, topk_ids: torch.Tensor) -> None:
-        """A rank may receive its own batch, or one from every rank."""
-        for copies in (1, self.moe_config.dp_size):
-            shape = (copies * len(topk_ids), self.moe_config.hidden_dim)
-            x = topk_ids.new_zeros(shape, dtype=torch.bfloat16)
-            self._compute(x, topk_weights.repeat(copies, 1), topk_ids.repeat(copies, 1))
+        """A rank may receive its own batch, one from every rank, or just a whole chunk."""
+        (num_tokens, top_k), dp_size = topk_ids.shape, self.moe_config.dp_size
+        topk_weights, topk_ids = topk_weights.repeat(dp_size, 1), topk_ids.repeat(dp_size, 1)
+        whole_chunk = min(len(topk_ids), max_expert_tokens(self.get_weights(), top_k))
+        for size in sorted({num_tokens, whole_chunk, len(topk_ids)}):
+            x = topk_ids.new_zeros(size, self.moe_config.hidden_dim, dtype=torch.bfloat16)
+            self._compute(x, topk_weights[:size], topk_ids[:size], out=x)
 
 
 class BatchedExperts(_Experts):

@@ -14,9 +14,11 @@ from vllm.models.common.ops.sequence_parallel import sp_all_gather, sp_padding_m
 from vllm.utils.math_utils import round_up
 
 from dsv4_kernels.dims import FP8_BLOCK
+from dsv4_kernels.ops.experts.by_token import goes_by_token
 from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
 from vllm_dsv4_rocm.compat import vllm_hooks
 from vllm_dsv4_rocm.models.layers import linear
+from vllm_dsv4_rocm.models.layers.modular_experts import run_experts
 from vllm_dsv4_rocm.models.layers.routed_experts import Dsv4ExpertsMethod, experts_method
 from vllm_dsv4_rocm.models.layers.router import GateLayer, Router
 from vllm_dsv4_rocm.runtime.state import Runtime
@@ -64,7 +66,8 @@ class MoE(nn.Module):
     ) -> None:
         super().__init__()
         parallel = config.parallel_config
-        self.ops, self.streams = runtime.ops, runtime.streams
+        self.runtime, self.ops, self.streams = runtime, runtime.ops, runtime.streams
+        self.joiner = linear.Joiner(runtime)
         self.tp_size = parallel.tensor_parallel_size
         self.is_sequence_parallel = parallel.use_sequence_parallel_moe
         # Without expert parallelism, every rank holds a slice of every expert.
@@ -116,16 +119,28 @@ class MoE(nn.Module):
 
     def forward_local(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
         """This rank's part of the sum, with no communication."""
-        routed, shared_output = self.experts.routed_experts, None
-        weights = routed.quant_method.expert_weights(routed)
-        with self.streams.fork(len(x)) as fork:
-            if self.shared_experts is not None:
+        experts, router, shared = (
+            self.experts.routed_experts,
+            self.experts.router,
+            self.shared_experts,
+        )
+        weights, shared_output = experts.quant_method.expert_weights(experts), None
+        members = [self.gate.projection, *([] if shared is None else [shared.gate_up_proj])]
+        logits, *shared_hidden = self.joiner.products(x, *members)
+        by_token = goes_by_token(x.shape[0], router.top_k)
+        with self.streams.fork(x.shape[0]) as fork:
+            if shared is not None:
                 with fork.side(0):
-                    shared_output = self.shared_experts(x)
-            # Through vLLM's router, which records the choices if it was asked to.
-            router = self.experts.router
-            topk_weights, topk_ids = router.select_experts(x, self.gate(x), input_ids=token_ids)
-            outputs = self.ops.experts(x, topk_ids, weights)
+                    shared_output = shared.down_proj(shared_hidden[0]())
+            if by_token:
+                routed = self.gate.route_up(x, logits(), token_ids, weights)
+                router.record(x, routed)
+            else:
+                # Through vLLM's router, which records the choices if it was asked to.
+                topk_weights, topk_ids = router.select_experts(x, logits(), input_ids=token_ids)
+                outputs = run_experts(self.runtime, x, topk_ids, weights)
+        if by_token:
+            return self.ops.down_combine(routed, weights, shared_output)
         return self.ops.combine(outputs, topk_weights, topk_ids, weights, shared_output)
 
     def _forward_modular(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:

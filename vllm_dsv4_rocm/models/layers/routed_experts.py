@@ -113,7 +113,7 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
     def modular_experts(self, layer: nn.Module) -> StandardExperts | BatchedExperts:
         """The step between dispatch and combine."""
         weights = functools.partial(self.expert_weights, layer)
-        common = (self.runtime.ops, weights, self.moe, self.get_fused_moe_quant_config(layer))
+        common = (self.runtime, weights, self.moe, self.get_fused_moe_quant_config(layer))
         if self.moe.use_batched_activation_format:
             return BatchedExperts(*common, self.moe.max_num_tokens, self.moe.ep_size)
         return StandardExperts(*common)

@@ -5,6 +5,9 @@ from torch import nn
 from vllm.model_executor.layers.fused_moe.config import RoutingMethodType
 from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter, get_moe_padding_mask
 
+from dsv4_kernels.ops.experts import ExpertWeights
+from dsv4_kernels.ops.experts.by_token import Routed
+from dsv4_kernels.ops.linear import Projection
 from dsv4_kernels.ops.route import Gate
 from dsv4_kernels.weights import Weight
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
@@ -23,6 +26,21 @@ class GateLayer(nn.Module):
         else:
             self.e_score_correction_bias = parameter(spec.n_routed_experts)
 
+    @property
+    def projection(self) -> Projection:
+        """The product that gives the router logits."""
+        return Projection(Weight("bf16", self.weight), None, torch.float32)
+
+    @property
+    def gate(self) -> Gate:
+        return Gate(
+            top_k=self.spec.num_experts_per_tok,
+            routed_scaling_factor=self.spec.routed_scaling_factor,
+            renormalize=self.spec.norm_topk_prob,
+            bias=self.e_score_correction_bias,
+            tid2eid=self.tid2eid,
+        )
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """The router logits."""
         return self.ops.linear(x, Weight("bf16", self.weight), out_dtype=torch.float32)
@@ -31,14 +49,19 @@ class GateLayer(nn.Module):
         self, logits: torch.Tensor, token_ids: torch.Tensor | None, id_dtype: torch.dtype
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's topk_weights and topk_ids."""
-        gate = Gate(
-            top_k=self.spec.num_experts_per_tok,
-            routed_scaling_factor=self.spec.routed_scaling_factor,
-            renormalize=self.spec.norm_topk_prob,
-            bias=self.e_score_correction_bias,
-            tid2eid=self.tid2eid,
-        )
-        return self.ops.route(logits, gate, token_ids, get_moe_padding_mask(len(logits)), id_dtype)
+        is_padding = get_moe_padding_mask(len(logits))
+        return self.ops.route(logits, self.gate, token_ids, is_padding, id_dtype)
+
+    def route_up(
+        self,
+        x: torch.Tensor,
+        logits: torch.Tensor,
+        token_ids: torch.Tensor | None,
+        weights: ExpertWeights,
+    ) -> Routed:
+        """`route` and the first half of the experts, for a token or two."""
+        is_padding = get_moe_padding_mask(len(logits))
+        return self.ops.route_up(x, logits, self.gate, weights, token_ids, is_padding)
 
 
 class Router(BaseRouter):
@@ -55,12 +78,18 @@ class Router(BaseRouter):
     def supports_monolithic_kernels(self) -> bool:
         return False
 
+    def record(self, x: torch.Tensor, routed: Routed) -> None:
+        """Show vLLM choices that are already made. It keeps them, if it was asked to."""
+        self.select_experts(x, routed)
+
     def _compute_routing(
         self,
         hidden_states: torch.Tensor,
-        router_logits: torch.Tensor,
+        router_logits: torch.Tensor | Routed,
         indices_type: torch.dtype | None,
         *,
         input_ids: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        if isinstance(router_logits, Routed):
+            return router_logits.topk_weights, router_logits.topk_ids
         return self._route(router_logits, input_ids, indices_type or torch.int32)

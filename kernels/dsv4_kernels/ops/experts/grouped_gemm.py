@@ -1,0 +1,239 @@
+"""The experts' two GEMMs, over rows that are sorted by expert.
+
+How many rows each expert has is known only on the GPU. So the grid is a guess, and its programs
+take the entries of the tile list in turn.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from dsv4_kernels import checks, dims
+from dsv4_kernels.ops.experts import product, row_tiles, staging
+from dsv4_kernels.ops.experts.convert import fp4_to_fp8
+from dsv4_kernels.ops.experts.plan import Plan
+from dsv4_kernels.ops.experts.reference import ExpertWeights
+from dsv4_kernels.ops.experts.row_tiles import SortedRows
+from dsv4_kernels.swiglu import swiglu_tile
+
+
+@triton.jit
+def _multiply(
+    weight,
+    row,
+    first_k,
+    x_ptrs,
+    x_mask,
+    K: tl.constexpr,
+    DEPTH: tl.constexpr,
+    METHOD: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+):
+    """DEPTH channels of weight rows [BLOCK_N, 1], from `first_k` on, by staged rows [1, M]."""
+    max_scale = product.load_max_scale(weight, row)
+    acc = tl.zeros((row.shape[0], x_ptrs.shape[1]), tl.float32)
+    for k in tl.range(0, DEPTH, BLOCK_K, num_stages=NUM_STAGES):
+        x = product.load_rows(x_ptrs, k, x_mask, METHOD, BLOCK_K)
+        acc = product.accumulate(acc, weight, row, first_k + k, max_scale, x, K, METHOD)
+    return product.rescale(acc, weight, max_scale, METHOD)
+
+
+@triton.jit
+def _sweep(
+    weight,
+    row,
+    x_ptrs,
+    x_mask,
+    out_ptrs,
+    K: tl.constexpr,
+    METHOD: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STEPS: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+):
+    """For a short K: hold the staged rows, and stream STEPS blocks of weight rows past them."""
+    BLOCK_N: tl.constexpr = row.shape[0]
+    x = ()
+    for i in tl.static_range(K // BLOCK_K):
+        x += (product.load_rows(x_ptrs, i * BLOCK_K, x_mask, METHOD, BLOCK_K),)
+    for n in tl.range(0, STEPS * BLOCK_N, BLOCK_N, num_stages=NUM_STAGES):
+        max_scale = product.load_max_scale(weight, row + n, IN_LOOP=True)
+        acc = tl.zeros((BLOCK_N, x_ptrs.shape[1]), tl.float32)
+        for i in tl.static_range(K // BLOCK_K):
+            acc = product.accumulate(acc, weight, row + n, i * BLOCK_K, max_scale, x[i], K, METHOD)
+        y = product.rescale(acc, weight, max_scale, METHOD)
+        tl.store(out_ptrs + n, y.to(tl.bfloat16), x_mask)
+
+
+@triton.jit(do_not_specialize=["min_rows"])
+def _up_kernel(
+    x_ptr,
+    x_scale_ptr,
+    w_ptr,
+    scale_ptr,
+    max_scale_ptr,
+    out_ptr,
+    list_ptr,
+    places_ptr,
+    min_rows,
+    swiglu_limit,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    TOP_K: tl.constexpr,
+    METHOD: tl.constexpr,
+    OUT_PLANE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SLICES: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+):
+    """Staged x [rows, K] by w [experts, 2 * N, K], and the SwiGLU, to staged [sorted rows, N].
+
+    Grid: (blocks of N, programs that share the list). A tile holds gate and up rows in turn, and
+    in the order that leaves its output staged for the next GEMM. Only entries of `min_rows` up to
+    what the tile holds are served.
+    """
+    OUT_N: tl.constexpr = BLOCK_N // SLICES // 2
+    DEPTH: tl.constexpr = K // SLICES
+    weight, step = (w_ptr, scale_ptr, max_scale_ptr), tl.num_programs(1)
+    entry, num_entries = row_tiles.load(list_ptr, tl.program_id(1), True), row_tiles.count(list_ptr)
+    for index in tl.range(tl.program_id(1), num_entries, step, num_stages=1, disable_licm=True):
+        expert, first_row, num_rows = entry
+        if (num_rows >= min_rows) & (num_rows <= BLOCK_M // SLICES):
+            i, j = tl.arange(0, BLOCK_N)[:, None], tl.arange(0, BLOCK_M)[None, :]
+            place = tl.program_id(0) * OUT_N + i // SLICES // 2
+            row = (2 * expert.to(tl.int64) + i // SLICES % 2) * N
+            row += staging.channel_at(place, OUT_PLANE_SIZE)
+            # Spare columns repeat the last row. In a large tile, that saves a mask's registers.
+            source = first_row + tl.minimum(j // SLICES, num_rows - 1)
+            x_mask = None if BLOCK_M > 32 else j // SLICES < num_rows
+            if TOP_K is not None:
+                source = tl.load(places_ptr + source) // TOP_K
+            x_ptrs = x_ptr + source.to(tl.int64) * K + j % SLICES * DEPTH
+            first_k = i % SLICES * DEPTH
+            y = _multiply(
+                weight, row, first_k, x_ptrs, x_mask, K, DEPTH, METHOD, BLOCK_K, NUM_STAGES
+            )
+            if x_scale_ptr is not None:
+                y *= tl.load(x_scale_ptr + source)
+            y = swiglu_tile(tl.trans(product.diagonal(y, SLICES)), swiglu_limit)
+            m = tl.arange(0, BLOCK_M // SLICES)[:, None]
+            column = tl.program_id(0) * OUT_N + tl.arange(0, OUT_N)[None, :]
+            out_ptrs = out_ptr + (first_row + m).to(tl.int64) * N + column
+            tl.store(out_ptrs, staging.saturate(y, out_ptr.dtype.element_ty), m < num_rows)
+        entry = row_tiles.load(list_ptr, index + step, index + step < num_entries)
+
+
+@triton.jit
+def _down_kernel(
+    x_ptr,
+    w_ptr,
+    scale_ptr,
+    max_scale_ptr,
+    out_ptr,
+    list_ptr,
+    places_ptr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    METHOD: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PARTS: tl.constexpr,
+    STEPS: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+):
+    """Staged x [sorted rows, K] by w [experts, N, K], to each row's place in out [rows, N].
+
+    Grid: (PARTS of a list's tile * stretches of STEPS blocks of N, programs that share the list).
+    """
+    weight, step = (w_ptr, scale_ptr, max_scale_ptr), tl.num_programs(1)
+    entry, num_entries = row_tiles.load(list_ptr, tl.program_id(1), True), row_tiles.count(list_ptr)
+    skipped = tl.program_id(0) % PARTS * BLOCK_M
+    for index in tl.range(tl.program_id(1), num_entries, step, num_stages=1, disable_licm=True):
+        expert, first_row, num_rows = entry[0], entry[1] + skipped, entry[2] - skipped
+        if num_rows > 0:
+            column = tl.program_id(0) // PARTS * STEPS * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+            row, j = expert.to(tl.int64) * N + column, tl.arange(0, BLOCK_M)[None, :]
+            mask = j < num_rows
+            x_ptrs = x_ptr + (first_row + j).to(tl.int64) * K
+            place = tl.load(places_ptr + first_row + j, mask, 0)
+            out_ptrs = out_ptr + place.to(tl.int64) * N + column
+            if STEPS > 1:
+                _sweep(weight, row, x_ptrs, mask, out_ptrs, K, METHOD, BLOCK_K, STEPS, NUM_STAGES)
+            else:
+                y = _multiply(weight, row, 0, x_ptrs, mask, K, K, METHOD, BLOCK_K, NUM_STAGES)
+                tl.store(out_ptrs, y.to(tl.bfloat16), mask)
+        entry = row_tiles.load(list_ptr, index + step, index + step < num_entries)
+
+
+def _up(plan: Plan, rows: SortedRows, weights: ExpertWeights, num_programs: int) -> torch.Tensor:
+    """One launch, or with a tile for short tails, one for those and one for the rest."""
+    slices, size, min_rows = plan.up.slices, weights.intermediate_size, 1
+    w13 = fp4_to_fp8(weights.w13, rows.staged.dtype) if plan.converts else weights.w13
+    hidden = rows.staged.new_empty(rows.places.shape[0], size, dtype=plan.down.staging.dtype)
+    for tile in filter(None, (plan.up.tile.tail, plan.up.tile)):
+        block_n = math.gcd(tile.block_n, 2 * size)
+        _up_kernel[2 * size * slices // block_n, num_programs](
+            x_ptr=rows.staged,
+            x_scale_ptr=rows.scales,
+            w_ptr=w13.values,
+            scale_ptr=w13.scales,
+            max_scale_ptr=w13.max_scales,
+            out_ptr=hidden,
+            list_ptr=rows.tile_list,
+            places_ptr=rows.places,
+            min_rows=min_rows,
+            swiglu_limit=weights.swiglu_limit,
+            N=size,
+            K=weights.hidden_size,
+            TOP_K=rows.top_k,
+            METHOD=plan.up.method,
+            OUT_PLANE_SIZE=plan.down.staging.plane_size,
+            BLOCK_M=tile.block_m,
+            BLOCK_N=block_n,
+            BLOCK_K=plan.up.block_k,
+            SLICES=slices,
+            NUM_STAGES=tile.num_stages,
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
+        )
+        min_rows = tile.block_m // slices + 1
+    return hidden
+
+
+def run_sorted(
+    plan: Plan, rows: SortedRows, weights: ExpertWeights, out: torch.Tensor, expected_rows: int
+) -> None:
+    """Both GEMMs, into BF16 out [..., hidden size]. `expected_rows` sizes the grid."""
+    w2, tile, n = weights.w2, plan.down.tile, weights.hidden_size
+    checks.contiguous(w13=weights.w13.values, w2=w2.values, out=out)
+    expected_rows = min(expected_rows, rows.places.shape[0])
+    num_programs = row_tiles.max_entries(expected_rows, weights.num_local_experts, plan.tile_rows)
+    hidden = _up(plan, rows, weights, num_programs)
+    block_n = math.gcd(tile.block_n, n)
+    parts, steps = dims.cdiv(plan.tile_rows, tile.block_m), math.gcd(tile.steps, n // block_n)
+    _down_kernel[parts * n // (steps * block_n), num_programs](
+        x_ptr=hidden,
+        w_ptr=w2.values,
+        scale_ptr=w2.scales,
+        max_scale_ptr=w2.max_scales,
+        out_ptr=out,
+        list_ptr=rows.tile_list,
+        places_ptr=rows.places,
+        N=n,
+        K=weights.intermediate_size,
+        METHOD=plan.down.method,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=block_n,
+        BLOCK_K=plan.down.block_k,
+        PARTS=parts,
+        STEPS=steps,
+        NUM_STAGES=tile.num_stages,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+    )

@@ -1,0 +1,113 @@
+"""How one call multiplies the experts' weights: the tiles, the methods and the rows' form."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from dsv4_kernels import dims, tiles
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops.experts.product import Method
+from dsv4_kernels.ops.experts.reference import ExpertWeights
+from dsv4_kernels.ops.experts.staging import Staging
+from dsv4_kernels.tiles.experts import NARROW_K, ExpertTile
+from dsv4_kernels.weights import WeightFormat
+
+MAX_CONVERTED_BYTES = 640 << 20
+"""The most scratch for FP4 weights as FP8. One rank's gate and up at Flash's EP8 take 512 MiB."""
+
+_FP8_TYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
+_MIN_FP8_ROWS = 65
+"""With fewer rows for each expert, the weights' bytes set the time, whatever the arithmetic."""
+_MIN_ROWS_TO_CONVERT = 384
+"""On an H100, converting Flash's weights costs what FP8 saves on 350 rows for each expert."""
+_FEW_ROWS_PER_CU = 512
+"""On an H100, with fewer weight rows than this for each CU, some get a fifth more than others."""
+
+
+class Gemm(NamedTuple):
+    tile: ExpertTile
+    block_k: int
+    slices: int
+    """See `product.diagonal`."""
+    method: Method
+    staging: Staging
+
+
+class Plan(NamedTuple):
+    up: Gemm
+    down: Gemm
+    fp8_activations: bool
+    converts: bool
+    """Whether the gate and up weights are first converted from FP4 to FP8."""
+
+    @property
+    def tile_rows(self) -> int:
+        return self.up.tile.block_m // self.up.slices
+
+
+def gemm(gpu: Gpu, format: WeightFormat, k: int, tile: ExpertTile, slices: int = 1) -> Gemm:
+    """For 16-bit rows of k channels."""
+    # An FP8 step has one scale for each row.
+    block_k = math.gcd(tile.block_k, dims.FP8_BLOCK if format == "fp8" else k)
+    slices = math.gcd(slices, k // block_k)
+    method: Method = "fp4_joined" if tile.joins_planes else "fp4_words"
+    staging = Staging(torch.float16, 1)
+    if format == "bf16":
+        method, staging = "plain", Staging(torch.bfloat16, 1)
+    elif format == "fp8":
+        method = "fp8_casts" if gpu.fp8_casts else "fp8_bits"
+    elif gpu.fp4_dot:
+        method = "fp4_dot"
+    else:
+        # AMD GPUs shift both halves of a register at once.
+        method, staging = (
+            "fp4_halves" if gpu.is_amd else method,
+            Staging(torch.float16, block_k // 4),
+        )
+    return Gemm(tile, block_k, slices, method, staging)
+
+
+def expected_rows(weights: ExpertWeights, num_pairs: int) -> int:
+    """How many of these (token, choice) pairs each expert gets, if routing is even."""
+    return dims.cdiv(num_pairs, weights.num_local_experts * weights.ep_size)
+
+
+def gains_from_fp8(gpu: Gpu, weights: ExpertWeights, num_pairs: int) -> bool:
+    """Whether FP8 activations make the experts faster, on a GPU that multiplies FP8."""
+    w13, rows = weights.w13, expected_rows(weights, num_pairs)
+    if w13.format == "fp4" and not gpu.fp4_dot:
+        return rows >= _MIN_ROWS_TO_CONVERT and 2 * w13.values.numel() <= MAX_CONVERTED_BYTES
+    return w13.format != "bf16" and rows >= _MIN_FP8_ROWS
+
+
+def make_plan(
+    gpu: Gpu, weights: ExpertWeights, expected_m: int, num_pairs: int, fp8_activations: bool = False
+) -> Plan:
+    """`expected_m` is a guess at each expert's rows, and `num_pairs` one at their sum."""
+    format, hidden_size, size = weights.w2.format, weights.hidden_size, weights.intermediate_size
+    if hidden_size % 128 or size % 128:
+        raise ValueError(f"widths must be multiples of 128: {hidden_size}, {size}")
+    if fp8_activations and format == "bf16":
+        raise ValueError("FP8 activations need quantized experts")
+    up_table = down_table = gpu.tiles.experts_fp4 if format == "fp4" else gpu.tiles.experts
+    if format == "fp4" and size <= NARROW_K:
+        down_table = gpu.tiles.experts_fp4_narrow
+    down = gemm(gpu, format, size, tiles.pick(down_table, expected_m))
+    if fp8_activations and gpu.fp8_gemm is not None:
+        converts = format == "fp4" and not gpu.fp4_dot
+        up = gemm(gpu, format, hidden_size, tiles.pick(gpu.tiles.experts_fp8_rows, expected_m))
+        up = up._replace(
+            method="plain" if converts else up.method, staging=Staging(_FP8_TYPES[gpu.fp8_gemm], 1)
+        )
+        return Plan(up, down, True, converts)
+    # A GPU that cannot multiply FP8 gets the rounded values as FP16.
+    tile = tiles.pick(up_table, expected_m)
+    weight_rows = min(num_pairs, weights.num_local_experts) * 2 * size
+    is_thin = weight_rows < _FEW_ROWS_PER_CU * gpu.compute_units
+    return Plan(
+        gemm(gpu, format, hidden_size, tile, tile.slices if is_thin else 1),
+        down,
+        fp8_activations,
+        False,
+    )

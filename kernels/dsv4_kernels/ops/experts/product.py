@@ -1,0 +1,195 @@
+"""One step of the experts' GEMMs: a block of weights, dequantized in registers, times staged rows.
+
+Weights are the first operand, since matrix units want that one long and decode has few tokens.
+A `weight` here is the tuple of a `Weight`'s three pointers, and its rows count over all experts.
+docs/kernels.md explains FP4's planes.
+"""
+
+from typing import Literal
+
+import triton
+import triton.language as tl
+
+from dsv4_kernels import quant
+from dsv4_kernels.tl_dims import FP4_BLOCK, FP8_BLOCK
+
+Method = Literal[
+    "fp4_words", "fp4_joined", "fp4_halves", "fp4_dot", "fp8_casts", "fp8_bits", "plain"
+]
+"""`plain` weights already have the type of the rows."""
+
+CONVERTED_MAX_SCALE = tl.constexpr(5)
+"""In FP4 that was converted to FP8, the largest value is 6 * 2**5, which fnuz holds too."""
+
+_FP16_MAX_EXPONENT = tl.constexpr(30)
+"""The biased exponent of 2**15, the largest power of two that FP16 holds."""
+_NATIVE_MAX_SCALE = tl.constexpr(13)
+"""FP4's largest value is 6, and 6 * 2**13 is the last such product that FP16 holds."""
+_CONVERTED_FACTOR = tl.constexpr(2.0**-CONVERTED_MAX_SCALE.value)
+_NATIVE_FACTOR = tl.constexpr(2.0**-_NATIVE_MAX_SCALE.value)
+
+# An FP4 code `seem` becomes the top byte of an FP16. Triton's integers are signed.
+#   FP16   s 000 eem 0 00000000     worth the code's value / 2**14, subnormal codes included
+#   mask   1 000 111 0 00000000
+_FP4_IN_FP16 = tl.constexpr(0x8E00 - 2**16)
+
+
+@triton.jit
+def load_rows(x_ptrs, k, mask, METHOD: tl.constexpr, BLOCK_K: tl.constexpr):
+    """Staged rows [1, BLOCK_M] from channel k on, as a tuple of planes [plane size, BLOCK_M]."""
+    PLANES: tl.constexpr = 4 if METHOD == "fp4_words" or METHOD == "fp4_halves" else 1
+    x_ptrs += tl.arange(0, BLOCK_K // PLANES)[:, None]
+    planes = ()
+    for plane in tl.static_range(PLANES):
+        plane_ptrs = x_ptrs + (k + plane * (BLOCK_K // PLANES))
+        planes += (tl.load(plane_ptrs) if mask is None else tl.load(plane_ptrs, mask, 0.0),)
+    return planes
+
+
+@triton.jit
+def load_max_scale(weight, row, IN_LOOP: tl.constexpr = False):
+    """FP16 cannot hold every UE8M0 scale, so FP4's scales count from their row's largest."""
+    max_scale = 0
+    if weight[2] is not None and IN_LOOP:
+        # Triton 3.6 prefetches no load of under four bytes a lane.
+        word = tl.load(weight[2].to(tl.pointer_type(tl.int32)) + row // 4)
+        max_scale = (word >> row.to(tl.int32) % 4 * 8) & 0xFF
+    elif weight[2] is not None:
+        max_scale = tl.load(weight[2] + row).to(tl.int32)
+    return max_scale
+
+
+@triton.jit
+def _plane_scales(exponents, max_scale, REPEAT: tl.constexpr):
+    """FP16 scales, each REPEAT times. A row's largest becomes 2**15, and 2**-30 of that is 0."""
+    BLOCK_N: tl.constexpr = exponents.shape[0]
+    GROUPS: tl.constexpr = exponents.shape[1]
+    bits = tl.maximum(exponents.to(tl.int32) - max_scale + _FP16_MAX_EXPONENT, 0) << 10
+    scales = bits.to(tl.int16).to(tl.float16, bitcast=True)[:, :, None]
+    scales = tl.broadcast_to(scales, (BLOCK_N, GROUPS, REPEAT))
+    return tl.reshape(scales, (BLOCK_N, GROUPS * REPEAT))
+
+
+@triton.jit
+def _as_fp16(bits):
+    return (bits.to(tl.int16) & _FP4_IN_FP16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _fp4_by_words(acc, w_ptrs, scale_ptrs, max_scale, x, BLOCK_K: tl.constexpr):
+    """Plane p is nibbles p and p + 4 of each word: one from its low half, and one from its high."""
+    BLOCK_N: tl.constexpr = acc.shape[0]
+    words = tl.load(w_ptrs.to(tl.pointer_type(tl.int32)) + tl.arange(0, BLOCK_K // 8)[None, :])
+    exponents = tl.load(scale_ptrs + tl.arange(0, BLOCK_K // FP4_BLOCK)[None, :])
+    scales = _plane_scales(exponents, max_scale, FP4_BLOCK // 8)
+    low, high = (), ()
+    for plane in tl.static_range(4):
+        # Move a nibble to the top byte of each half. An addition then carries its sign into place.
+        #   moved    000seem0
+        #   + 0x70   s...eem0
+        moved = (words >> 3) & 0x1E1E1E1E if plane % 2 else (words & 0x0F0F0F0F) << 1
+        bits = (moved if plane // 2 else moved << 8) + 0x70007000
+        low += (_as_fp16(bits) * scales,)
+        high += (_as_fp16(bits >> 16) * scales,)
+    if len(x) == 4:
+        for plane in tl.static_range(4):
+            w = tl.reshape(tl.join(low[plane], high[plane]), (BLOCK_N, BLOCK_K // 4))
+            acc = tl.dot(w, x[plane], acc)
+    else:
+        w = tl.permute(tl.join(_stack(low), _stack(high)), (0, 2, 3, 1, 4))
+        acc = tl.dot(tl.reshape(w, (BLOCK_N, BLOCK_K)), x[0], acc)
+    return acc
+
+
+@triton.jit
+def _stack(planes):
+    """Four tiles as one, with plane 2a + b at [..., a, b]."""
+    return tl.join(tl.join(planes[0], planes[2]), tl.join(planes[1], planes[3]))
+
+
+@triton.jit
+def _fp4_by_halves(acc, w_ptrs, scale_ptrs, max_scale, x, BLOCK_K: tl.constexpr):
+    """With no `tl.join`, Triton 3.8 unpacks in the matrix unit's layout, and LDS holds only FP4."""
+    halves = tl.load(w_ptrs.to(tl.pointer_type(tl.int16)) + tl.arange(0, BLOCK_K // 4)[None, :])
+    exponents = tl.load(scale_ptrs + tl.arange(0, BLOCK_K // FP4_BLOCK)[None, :])
+    scales = _plane_scales(exponents, max_scale, FP4_BLOCK // 4)
+    for plane in tl.static_range(4):
+        # The nibble goes to the top, and its magnitude then back down, while its sign spreads.
+        acc = tl.dot(_as_fp16(halves << 12 - 4 * plane >> 3) * scales, x[plane], acc)
+    return acc
+
+
+@triton.jit
+def _fp4_by_dot(acc, w_ptrs, scale_ptrs, max_scale, x, BLOCK_K: tl.constexpr):
+    w = tl.load(w_ptrs + tl.arange(0, BLOCK_K // 2)[None, :])
+    exponents = tl.load(scale_ptrs + tl.arange(0, BLOCK_K // FP4_BLOCK)[None, :]).to(tl.int32)
+    # 127 is UE8M0's bias. No scale is then NaN, and Triton 3.8's test would double the loop.
+    scales = tl.maximum(exponents - max_scale + 127 + _NATIVE_MAX_SCALE, 0).to(tl.uint8)
+    X_FORMAT: tl.constexpr = "fp16" if x.dtype == tl.float16 else "e4m3"
+    return tl.dot_scaled(w, scales, "e2m1", x, None, X_FORMAT, acc, fast_math=True)
+
+
+@triton.jit
+def _fp8(acc, w_ptrs, scale_ptrs, x, FP8_CASTS: tl.constexpr):
+    w, scale = tl.load(w_ptrs), tl.load(scale_ptrs)
+    if x.dtype == tl.float16:
+        w = quant.fp8_to_fp16(w, FP8_CASTS)
+    elif x.dtype == tl.float8e4b8:
+        w, scale = quant.without_negative_zero(w).to(x.dtype, bitcast=True), 2 * scale
+    else:
+        w = w.to(x.dtype, bitcast=True)
+    return acc + tl.dot(w, x) * scale
+
+
+@triton.jit
+def accumulate(acc, weight, row, k, max_scale, x, K: tl.constexpr, METHOD: tl.constexpr):
+    """Add weight rows [BLOCK_N, 1], from channel k on, times the planes of `load_rows`."""
+    BLOCK_K: tl.constexpr = len(x) * x[0].shape[0]
+    w_ptr, scale_ptr = weight[0], weight[1]
+    if METHOD == "plain":
+        w = tl.load(w_ptr + row * K + k + tl.arange(0, BLOCK_K)[None, :])
+        # Hopper's FP8 sums keep about 14 bits, so they restart at every block.
+        acc = tl.dot(w, x[0], acc, max_num_imprecise_acc=BLOCK_K)
+    elif METHOD == "fp8_casts" or METHOD == "fp8_bits":
+        w_ptrs = w_ptr + row * K + k + tl.arange(0, BLOCK_K)[None, :]
+        scale_ptrs = scale_ptr + row // FP8_BLOCK * (K // FP8_BLOCK) + k // FP8_BLOCK
+        acc = _fp8(acc, w_ptrs, scale_ptrs, x[0], METHOD == "fp8_casts")
+    else:
+        w_ptrs = w_ptr + row * (K // 2) + k // 2
+        scale_ptrs = scale_ptr + row * (K // FP4_BLOCK) + k // FP4_BLOCK
+        if METHOD == "fp4_words" or METHOD == "fp4_joined":
+            acc = _fp4_by_words(acc, w_ptrs, scale_ptrs, max_scale, x, BLOCK_K)
+        elif METHOD == "fp4_halves":
+            acc = _fp4_by_halves(acc, w_ptrs, scale_ptrs, max_scale, x, BLOCK_K)
+        else:
+            acc = _fp4_by_dot(acc, w_ptrs, scale_ptrs, max_scale, x[0], BLOCK_K)
+    return acc
+
+
+@triton.jit
+def rescale(acc, weight, max_scale, METHOD: tl.constexpr):
+    """From the sums of `accumulate` to the product."""
+    if METHOD == "fp4_dot":
+        acc *= quant.ue8m0_to_fp32(max_scale) * _NATIVE_FACTOR
+    elif METHOD == "plain" and weight[2] is not None:
+        acc *= quant.ue8m0_to_fp32(max_scale) * _CONVERTED_FACTOR
+    elif weight[2] is not None:
+        # The weights were 2**15 / 2**14 times too large.
+        acc *= quant.ue8m0_to_fp32(max_scale) * 0.5
+    return acc
+
+
+@triton.jit
+def diagonal(acc, SLICES: tl.constexpr):
+    """Finish a product whose rows and columns each hold SLICES slices of K, side by side.
+
+    With few tokens most columns of the matrix unit are idle. Slices use them, and turn a matrix
+    into that many times more rows, for more programs. Only a slice that meets its like counts.
+    """
+    if SLICES > 1:
+        ROWS: tl.constexpr = acc.shape[0]
+        COLUMNS: tl.constexpr = acc.shape[1]
+        is_like = tl.arange(0, ROWS)[:, None] % SLICES == tl.arange(0, COLUMNS)[None, :] % SLICES
+        acc = tl.sum(tl.reshape(tl.where(is_like, acc, 0.0), (ROWS, COLUMNS // SLICES, SLICES)), 2)
+        acc = tl.sum(tl.reshape(acc, (ROWS // SLICES, SLICES, COLUMNS // SLICES)), 1)
+    return acc
