@@ -17,7 +17,14 @@ from dsv4_kernels.ops.fill_spans import fill_spans_reference, fill_spans_triton
 from dsv4_kernels.ops.index_logits import index_logits_reference, index_logits_triton
 from dsv4_kernels.ops.index_query import index_query_reference, index_query_triton
 from dsv4_kernels.ops.kv_insert import kv_insert_reference, kv_insert_triton
-from dsv4_kernels.ops.linear import linear_reference, linear_triton
+from dsv4_kernels.ops.linear import (
+    linear_reference,
+    linear_triton,
+    linears_reference,
+    linears_triton,
+    normed_linears_reference,
+    normed_linears_triton,
+)
 from dsv4_kernels.ops.mhc import (
     mhc_post_reference,
     mhc_post_triton,
@@ -65,6 +72,8 @@ class Ops:
     mhc_step = Op("mhc", mhc_step_reference, mhc_step_triton)
     mhc_post = Op("mhc", mhc_post_reference, mhc_post_triton)
     linear = Op("linear", linear_reference, linear_triton)
+    linears = Op("linear", linears_reference, linears_triton)
+    normed_linears = Op("linear", normed_linears_reference, normed_linears_triton)
     route = Op("moe", route_reference, route_triton)
     experts = Op("moe", experts_reference, experts_triton)
     batched_experts = Op("moe", batched_experts_reference, batched_experts_triton)

@@ -1,5 +1,7 @@
 """Cases of the norms, the linears and the hyper-connections."""
 
+from typing import NamedTuple
+
 import torch
 
 from dsv4_kernels import dims, quant
@@ -17,6 +19,7 @@ from dsv4_kernels.cases.case import (
 )
 from dsv4_kernels.cases.rng import Rng
 from dsv4_kernels.dims import HC_MULT
+from dsv4_kernels.ops.linear import Projection
 from dsv4_kernels.ops.mhc import MhcWeights, Residual
 from dsv4_kernels.released import FLASH
 from dsv4_kernels.weights import Weight, WeightFormat, clear_unused_fp4_scales_
@@ -51,6 +54,13 @@ def rms_norm(rng: Rng, num_tokens: int, *sizes: int, past_4_gib: bool = False) -
     )
 
 
+def _tolerance(gated: bool, out_dtype: torch.dtype) -> float:
+    if out_dtype == torch.float32:
+        return FLOAT32
+    # Long batches round the gate and the up projection to BF16 before multiplying them.
+    return 2 * BF16 if gated else BF16
+
+
 def linear(
     rng: Rng,
     format: WeightFormat,
@@ -61,16 +71,62 @@ def linear(
     *,
     gated: bool = False,
     out_dtype: torch.dtype = torch.bfloat16,
+    fp8_activations: bool = False,
     past_4_gib: bool = False,
 ) -> Inputs:
     # Gated rows reach several times the clamp.
     x = rng.strided(rng.normal(m, groups * k) * (16 if gated else 1), past_4_gib)
-    # Long batches round the gate and the up projection to BF16 before multiplying them.
-    tolerance = 2 * BF16 if gated else BF16
-    if out_dtype == torch.float32:
-        tolerance = FLOAT32
-    matrix = weight(rng, format, n, k)
-    return one_result(tolerance, x, matrix, groups, SWIGLU_LIMIT if gated else None, out_dtype)
+    if fp8_activations:
+        # So that tokens have scales of their own, of which one is the smallest allowed.
+        x *= 2.0 ** rng.integers(-6, 1, m, 1)
+        x[1:2] = 0
+    matrix, limit = weight(rng, format, n, k), SWIGLU_LIMIT if gated else None
+    tolerance = _tolerance(gated, out_dtype)
+    return one_result(tolerance, x, matrix, groups, limit, out_dtype, fp8_activations)
+
+
+class Matrix(NamedTuple):
+    """The traits of a `Projection`."""
+
+    format: WeightFormat
+    n: int
+    gated: bool = False
+    out_dtype: torch.dtype = torch.bfloat16
+
+    def projection(self, rng: Rng, k: int) -> Projection:
+        limit = SWIGLU_LIMIT if self.gated else None
+        return Projection(weight(rng, self.format, self.n, k), limit, self.out_dtype)
+
+
+def _observe_products(
+    matrices: tuple[Matrix, ...], products: tuple[torch.Tensor, ...]
+) -> dict[str, Observed]:
+    return {
+        f"product {i}": Observed(y, _tolerance(matrix.gated, matrix.out_dtype))
+        for i, (matrix, y) in enumerate(zip(matrices, products, strict=True))
+    }
+
+
+def linears(rng: Rng, m: int, k: int, *matrices: Matrix, past_4_gib: bool = False) -> Inputs:
+    gain = 16 if any(matrix.gated for matrix in matrices) else 1
+    x = rng.strided(rng.normal(m, k) * gain, past_4_gib)
+    projections = tuple(matrix.projection(rng, k) for matrix in matrices)
+    return Inputs((x, projections), lambda products: _observe_products(matrices, products))
+
+
+def normed_linears(
+    rng: Rng, m: int, k: int, second_size: int, *matrices: Matrix, past_4_gib: bool = False
+) -> Inputs:
+    # Each token and each part has a magnitude of its own.
+    parts = [rng.normal(m, size) * rng.normal(m, 1).exp() for size in (k, second_size)]
+    x = rng.strided(torch.cat(parts, 1), past_4_gib)
+    norms = (rng.normal(k), rng.normal(second_size))
+
+    def observe(result: tuple[tuple[torch.Tensor, ...], torch.Tensor]) -> dict[str, Observed]:
+        products, second = result
+        return _observe_products(matrices, products) | {"second part": Observed(second, BF16)}
+
+    return Inputs((x, norms, EPS, tuple(matrix.projection(rng, k) for matrix in matrices)), observe)
 
 
 def _residual(rng: Rng, num_tokens: int, hidden_size: int) -> tuple[torch.Tensor, Residual]:
@@ -124,6 +180,14 @@ def mhc_step(
     return Inputs((*args, weights), observe)
 
 
+_OF_ATTENTION = (
+    Matrix("fp8", 256),
+    Matrix("bf16", 128, out_dtype=torch.float32),
+    Matrix("bf16", 20),
+)
+_OF_MOE = (Matrix("bf16", 42, out_dtype=torch.float32), Matrix("fp8", 256, gated=True))
+_QUERIES = (Matrix("fp8", 256), Matrix("fp8", 128))
+
 CASES = [
     tensor_case(rms_norm, "query and KV", 5, 1536, 512, quick=True),
     tensor_case(rms_norm, "one part", 3, 384),
@@ -156,6 +220,19 @@ CASES = [
     tensor_case(linear, "gate of 170, long", "bf16", 1100, 170, 128, out_dtype=torch.float32),
     tensor_case(linear, "past 4 GiB", "fp8", 4, 128, 128, past_4_gib=True),
     tensor_case(linear, "empty", "fp8", 0, 128, 128),
+    tensor_case(linear, "FP8 activations", "fp8", 140, 256, 384, fp8_activations=True, quick=True),
+    tensor_case(
+        linear, "FP8 activations, gated", "fp8", 1100, 256, 128, gated=True, fp8_activations=True
+    ),
+    tensor_case(linears, "attention's", 2, 1024, *_OF_ATTENTION, quick=True),
+    tensor_case(linears, "the MoE's", 7, 512, *_OF_MOE),
+    tensor_case(linears, "the MoE's, shared inputs", 40, 4096, *_OF_MOE),
+    tensor_case(linears, "long", 1100, 128, *_OF_MOE),
+    tensor_case(linears, "empty", 0, 128, *_OF_MOE),
+    tensor_case(normed_linears, "both queries", 2, 1536, 512, *_QUERIES, quick=True),
+    tensor_case(normed_linears, "past 4 GiB", 7, 384, 128, Matrix("bf16", 72), past_4_gib=True),
+    tensor_case(normed_linears, "long", 70, 128, 512, *_QUERIES),
+    tensor_case(normed_linears, "empty", 0, 1536, 512, *_QUERIES),
 ]
 
 
@@ -178,13 +255,49 @@ def _served_mhc_post(y: torch.Tensor, _: Residual) -> Case:
 
 
 def _served_linear(
-    x: torch.Tensor, matrix: Weight, groups: int, swiglu_limit: float | None, out_dtype: torch.dtype
+    x: torch.Tensor,
+    matrix: Weight,
+    groups: int,
+    swiglu_limit: float | None,
+    out_dtype: torch.dtype,
+    fp8_activations: bool,
 ) -> Case:
     (n, k), gated = matrix.values.shape, swiglu_limit is not None
-    name = f"{matrix.format} {n} x {k}"
+    name = f"{matrix.format} {n} x {k}{', FP8 activations' if fp8_activations else ''}"
     return tensor_case(
-        linear, name, matrix.format, len(x), n, k, groups, gated=gated, out_dtype=out_dtype
+        linear,
+        name,
+        matrix.format,
+        len(x),
+        n,
+        k,
+        groups,
+        gated=gated,
+        out_dtype=out_dtype,
+        fp8_activations=fp8_activations,
     )
+
+
+def _matrices(projections: tuple[Projection, ...]) -> tuple[str, list[Matrix]]:
+    """A name for them all, and the traits of each."""
+    matrices = [
+        Matrix(matrix.format, len(matrix.values), swiglu_limit is not None, out_dtype)
+        for matrix, swiglu_limit, out_dtype in projections
+    ]
+    rows = " + ".join(f"{matrix.format} {matrix.n}" for matrix in matrices)
+    return f"({rows}) x {projections[0].weight.values.shape[1]}", matrices
+
+
+def _served_linears(x: torch.Tensor, projections: tuple[Projection, ...]) -> Case:
+    name, matrices = _matrices(projections)
+    return tensor_case(linears, name, *x.shape, *matrices)
+
+
+def _served_normed_linears(
+    x: torch.Tensor, norms: tuple[torch.Tensor, ...], _: float, projections: tuple[Projection, ...]
+) -> Case:
+    name, matrices = _matrices(projections)
+    return tensor_case(normed_linears, name, len(x), *map(len, norms), *matrices)
 
 
 SERVED: Served = {
@@ -192,4 +305,6 @@ SERVED: Served = {
     "mhc_step": _served_mhc_step,
     "mhc_post": _served_mhc_post,
     "linear": _served_linear,
+    "linears": _served_linears,
+    "normed_linears": _served_normed_linears,
 }

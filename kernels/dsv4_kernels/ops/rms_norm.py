@@ -27,7 +27,8 @@ def rms_norm_reference(
 
 
 @triton.jit
-def _norm_part(x_ptr, weight_ptr, out_ptr, size, eps, BLOCK: tl.constexpr):
+def norm_row(x_ptr, weight_ptr, out_ptr, size, eps, BLOCK: tl.constexpr):
+    """Normalise and store `size` channels, which fit in one block."""
     column = tl.arange(0, BLOCK)
     x = tl.load(x_ptr + column, column < size, 0.0).to(tl.float32)
     weight = tl.load(weight_ptr + column, column < size, 0.0).to(tl.float32)
@@ -51,9 +52,9 @@ def _norm_kernel(
     token = tl.program_id(0).to(tl.int64)
     x_ptr += token * x_stride
     if tl.program_id(1) == 0:
-        _norm_part(x_ptr, left_weight_ptr, left_out_ptr + token * left_size, left_size, eps, BLOCK)
+        norm_row(x_ptr, left_weight_ptr, left_out_ptr + token * left_size, left_size, eps, BLOCK)
     else:
-        _norm_part(
+        norm_row(
             x_ptr + left_size,
             right_weight_ptr,
             right_out_ptr + token * right_size,

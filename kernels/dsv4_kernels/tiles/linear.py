@@ -24,6 +24,8 @@ class LinearTile(Tile):
 
 BLAS = None
 """In place of a `LinearTile`: dequantize the weight, and leave the GEMM to the vendor's library."""
+APART = None
+"""In place of a `LinearTile`: give each product, or the norm, a launch of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,12 @@ class LinearTables(Tables):
     linear_medium: Table[LinearTile | None]
     linear_wide: Table[LinearTile | None]
     linear_widest: Table[LinearTile | None]
+    linear_joined: Table[LinearTile | None]
+    """Several weights in one launch."""
+    linear_normed: Table[LinearTile | None]
+    """The same, with the input's norm."""
+    linear_fp8: Table[LinearTile]
+    """FP8 activations."""
 
 
 # Timed with tools/tune.py on an H100 80GB, at the shapes listed there.
@@ -79,6 +87,9 @@ HOPPER = LinearTables(
         256: LinearTile(block_m=128, block_n=128, num_warps=8, num_stages=4),
         ANY: BLAS,
     },
+    linear_joined={8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=4), ANY: APART},
+    linear_normed={8: LinearTile(block_m=8, block_n=32, warp_split_k=2, num_stages=4), ANY: APART},
+    linear_fp8={ANY: LinearTile(block_m=128, block_n=128, num_warps=8, num_stages=4)},
 )
 
 
@@ -102,6 +113,12 @@ CDNA = LinearTables(
         256: LinearTile(block_m=64, block_n=64, num_stages=2),
         ANY: BLAS,
     },
+    linear_joined={
+        16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=2),
+        ANY: APART,
+    },
+    linear_normed={16: LinearTile(block_m=16, block_n=64, num_stages=2), ANY: APART},
+    linear_fp8={ANY: LinearTile(block_m=128, block_n=128, num_warps=8, num_stages=2)},
 )
 
 
@@ -120,4 +137,7 @@ INTERPRETER = LinearTables(
     linear_medium=_INTERPRETED_LINEAR,
     linear_wide=_INTERPRETED_LINEAR,
     linear_widest=_INTERPRETED_LINEAR,
+    linear_joined=_INTERPRETED_LINEAR,
+    linear_normed=_INTERPRETED_LINEAR,
+    linear_fp8={ANY: LinearTile(block_m=128, block_n=128, num_stages=1)},
 )

@@ -58,7 +58,9 @@ def _lossless(case: Case) -> Case:
 
 
 def _falls_to_aiter(case: Case) -> bool:
-    x, weight, groups, _, out_dtype = arguments(case)
+    if case.op != "linear":
+        return False
+    x, weight, groups, _, out_dtype, _ = arguments(case)
     return weight.format == "fp8" and groups == 1 and out_dtype == x.dtype
 
 
@@ -68,7 +70,7 @@ def ops(gpu: Gpu) -> Functions:
 
 
 def checks(gpu: Gpu, served: Sequence[Case] = ()) -> list[Check]:
-    def linear(x: torch.Tensor, weight: Weight, _: int, limit: float, __: object) -> torch.Tensor:
+    def linear(x: torch.Tensor, weight: Weight, _: int, limit: float, *__: object) -> torch.Tensor:
         return gemm(x, prepare_in_place(gpu, weight), limit)
 
     cases = [

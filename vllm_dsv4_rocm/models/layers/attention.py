@@ -56,6 +56,7 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         self.ops, self.streams, self.spec = runtime.ops, runtime.streams, spec
+        self.joiner = linear.Joiner(runtime)
         self.max_model_len = config.model_config.max_model_len
         self.tp_size = get_tensor_model_parallel_world_size()
         q_size, o_size = spec.num_heads * HEAD_DIM, spec.o_groups * spec.o_lora_rank
@@ -94,34 +95,52 @@ class Attention(nn.Module):
     def cos_sin_cache(self) -> torch.Tensor:
         return self.rotary_emb.cos_sin_cache
 
-    def project_input(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The normalised low-rank query and KV row."""
-        norms = (self.q_norm.weight, self.kv_norm.weight)
-        return self.ops.rms_norm(self.fused_wqa_wkv(x), norms, self.spec.rms_norm_eps)
+    @property
+    def _norms(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.q_norm.weight, self.kv_norm.weight
+
+    def project_kv(self, x: torch.Tensor) -> torch.Tensor:
+        """The normalised KV row alone."""
+        return self.ops.rms_norm(self.fused_wqa_wkv(x), self._norms, self.spec.rms_norm_eps)[1]
 
     def write_caches(
         self, x: torch.Tensor, positions: torch.Tensor
     ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
-        """Write this step's tokens to every cache, and give attention's query and the indexer's."""
-        step, rotary = step_metadata(), self.rotary_emb
+        """Write this step's tokens to every cache, and give attention's query and the indexer's.
+
+        A short batch has one launch for all products of x, and one for those of the low-rank query.
+        Otherwise each product runs on the stream that needs it.
+        """
+        step, rotary, eps = step_metadata(), self.rotary_emb, self.spec.rms_norm_eps
+        compressor, indexer = self.compressor, self.indexer
         index_query: tuple[torch.Tensor, ...] = ()
         spans = None if step is None else step[self.window.prefix].batch.spans
+        of_x, of_qr = [self.fused_wqa_wkv], [self.wq_b]
+        if compressor is not None:
+            of_x.append(compressor.fused_wkv_wgate)
+        if indexer is not None:
+            of_x += [indexer.compressor.fused_wkv_wgate, indexer.weights_proj]
+            of_qr.append(indexer.wq_b)
+        from_x = dict(zip(of_x, self.joiner.products(x, *of_x), strict=True))
         with self.streams.fork(len(x)) as fork:
-            if self.compressor is not None:
+            if compressor is not None:
                 with fork.side(0):
-                    self.compressor(x, self.cos_sin_cache, self.compressed, spans, step)
-            if self.indexer is not None:
+                    kv_score = from_x[compressor.fused_wkv_wgate]()
+                    compressor(kv_score, self.cos_sin_cache, self.compressed, spans, step)
+            if indexer is not None:
                 with fork.side(1):
-                    self.indexer.write_keys(x, positions, rotary, spans, step)
+                    key_score = from_x[indexer.compressor.fused_wkv_wgate]()
+                    indexer.write_keys(key_score, positions, rotary, spans, step)
                 with fork.side(2):
-                    head_weights = self.indexer.head_weights(x)
-            qr, kv = self.project_input(x)
-            if self.indexer is not None:
+                    head_weights = from_x[indexer.weights_proj]()
+            qr_kv = from_x[self.fused_wqa_wkv]()
+            queries, kv = self.joiner.normed_products(qr_kv, self._norms, eps, *of_qr)
+            if indexer is not None:
                 with fork.side(2):
-                    index_query = self.indexer.query(head_weights, qr, positions, rotary)
-            q = self.wq_b(qr).unflatten(1, (-1, HEAD_DIM))
+                    index_query = indexer.query(head_weights, queries[1](), positions, rotary)
+            q = queries[0]().unflatten(1, (-1, HEAD_DIM))
             if step is not None:
-                window, eps = self.window.paged(step), self.spec.rms_norm_eps
+                window = self.window.paged(step)
                 self.ops.kv_insert(q, kv, positions, self.cos_sin_cache, window, eps)
         return q, index_query
 

@@ -32,13 +32,13 @@ class Compressor(nn.Module):
 
     def forward(
         self,
-        x: torch.Tensor,
+        kv_score: torch.Tensor,
         cos_sin_cache: torch.Tensor,
         cache: Paged,
         spans: torch.Tensor | None,
         step: Step | None,
     ) -> None:
-        kv_score = self.fused_wkv_wgate(x)
+        """`kv_score` is the product of `fused_wkv_wgate`, which attention joins with others."""
         if step is not None and spans is not None:
             weights = CompressorWeights(self.ape, self.norm.weight, self.eps)
             state = self.state_cache.paged(step)

@@ -79,7 +79,7 @@ class DSparkStages(nn.Module):
         """Write each stage's window at the slots of its mapping, if it has one."""
         for layer, slots in zip(self.layers, mappings, strict=True):
             attn = layer.attn
-            _, kv = attn.project_input(context)
+            kv = attn.project_kv(context)
             if slots is not None:
                 # An insert reads no block table.
                 cache = PagedCache(

@@ -18,6 +18,8 @@ from vllm_dsv4_rocm.runtime.state import Runtime
 
 
 class Indexer(nn.Module):
+    """Attention runs its three projections, since it joins them with its own."""
+
     def __init__(
         self, config: VllmConfig, spec: ModelSpec, layer: LayerSpec, runtime: Runtime, prefix: str
     ) -> None:
@@ -38,21 +40,19 @@ class Indexer(nn.Module):
 
     def write_keys(
         self,
-        x: torch.Tensor,
+        kv_score: torch.Tensor,
         positions: torch.Tensor,
         rotary: Any,
         spans: torch.Tensor | None,
         step: Step | None,
     ) -> None:
-        self.compressor(x, rotary.cos_sin_cache, self.k_cache, spans, step)
-
-    def head_weights(self, x: torch.Tensor) -> torch.Tensor:
-        return self.weights_proj(x)
+        self.compressor(kv_score, rotary.cos_sin_cache, self.k_cache, spans, step)
 
     def query(
-        self, weights: torch.Tensor, qr: torch.Tensor, positions: torch.Tensor, rotary: Any
+        self, weights: torch.Tensor, q: torch.Tensor, positions: torch.Tensor, rotary: Any
     ) -> tuple[torch.Tensor, ...]:
-        q = self.wq_b(qr).unflatten(1, (-1, INDEX_HEAD_DIM))
+        """From the products of `weights_proj` and `wq_b`."""
+        q = q.unflatten(1, (-1, INDEX_HEAD_DIM))
         return self.ops.index_query(q, weights, positions, rotary.cos_sin_cache)
 
     def select_rows(

@@ -1,5 +1,6 @@
 """vLLM's linear layers, which shard and load the weights, around our GEMM."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,9 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.parameter import BlockQuantScaleParameter, ModelWeightParameter
 
 from dsv4_kernels.dims import FP8_BLOCK
+from dsv4_kernels.ops.linear import Projection, joins
 from dsv4_kernels.weights import Weight, WeightFormat
+from vllm_dsv4_rocm.backends.aiter import AITER
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.runtime.state import Runtime
 
@@ -125,6 +128,66 @@ def method(
     uses_aiter = spec.dense_format == "fp8" and runtime.choices["linear"].backend == "aiter"
     method_class = AiterLinearMethod if uses_aiter else Dsv4LinearMethod
     return method_class(runtime, spec.dense_format, swiglu_limit=swiglu_limit)
+
+
+Member = nn.Module | Projection
+"""One of our linear layers with one group, or a bare weight."""
+Product = Callable[[], torch.Tensor]
+"""Gives a member's result. If no joined launch has made it, it runs now, on the current stream."""
+
+
+def _projection(member: Member) -> Projection:
+    if isinstance(member, Projection):
+        return member
+    quant_method: Any = member.quant_method
+    return Projection(
+        quant_method.weight(member), quant_method.swiglu_limit, quant_method.out_dtype
+    )
+
+
+def _finished(results: tuple[torch.Tensor, ...]) -> list[Product]:
+    return [functools.partial(results.__getitem__, index) for index in range(len(results))]
+
+
+class Joiner:
+    """Runs several products of one input: in one launch if the batch is short, or else apart."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.ops, self.gpu = runtime.ops, runtime.gpu
+        # Launches are listed before backends are chosen, so this cannot depend on the choice.
+        wanted = runtime.flags.backends["linear"]
+        tries_aiter = wanted == "aiter" or (wanted == "auto" and runtime.flags.aiter)
+        self._leaves_to_aiter = tries_aiter and AITER.unavailable("linear", self.gpu) is None
+
+    def _joins(self, x: torch.Tensor) -> bool:
+        return not self._leaves_to_aiter and joins(self.gpu, len(x))
+
+    def _alone(self, x: torch.Tensor, member: Member) -> torch.Tensor:
+        if isinstance(member, Projection):
+            return self.ops.linear(x, member.weight, 1, member.swiglu_limit, member.out_dtype)
+        quant_method: Any = member.quant_method
+        return quant_method.apply(member, x)
+
+    def products(self, x: torch.Tensor, *members: Member) -> list[Product]:
+        """One for each member. Call each once, and keep it until its stream has joined."""
+        if self._joins(x):
+            return _finished(self.ops.linears(x, tuple(map(_projection, members))))
+        return [functools.partial(self._alone, x, member) for member in members]
+
+    def normed_products(
+        self,
+        x: torch.Tensor,
+        norms: tuple[torch.Tensor, torch.Tensor],
+        eps: float,
+        *members: Member,
+    ) -> tuple[list[Product], torch.Tensor]:
+        """Normalise x's two parts. Give `products` of the first, and the second as it is."""
+        if self._joins(x):
+            projections = tuple(map(_projection, members))
+            results, second = self.ops.normed_linears(x, norms, eps, projections)
+            return _finished(results), second
+        first, second = self.ops.rms_norm(x, norms, eps)
+        return self.products(first, *members), second
 
 
 def _options(quant_method: Dsv4LinearMethod, prefix: str, disable_tp: bool) -> dict[str, Any]:

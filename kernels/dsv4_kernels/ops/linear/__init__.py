@@ -1,0 +1,137 @@
+"""The dense GEMMs x @ weight.T, for block-FP8 and BF16 weights.
+
+`linear` is one product, with `wo_a`'s groups or a SwiGLU. `linears` is several of one input, and
+`normed_linears` normalises that input first. The batch's size chooses the method:
+
+    streamed    short and middling batches, with the weights dequantized in registers
+    blas        long batches, through a BF16 copy of the weight
+    fp8         long batches whose activations may be rounded to FP8
+"""
+
+import torch
+import triton.language as tl
+
+from dsv4_kernels import checks, dims, tiles
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops.linear import blas, fp8, streamed
+from dsv4_kernels.ops.linear.reference import (
+    Projection,
+    linear_reference,
+    linears_reference,
+    normed_linears_reference,
+)
+from dsv4_kernels.ops.rms_norm import rms_norm_triton
+from dsv4_kernels.swiglu import swiglu
+from dsv4_kernels.tiles.linear import LinearTile
+from dsv4_kernels.weights import Weight
+
+__all__ = [
+    "Projection",
+    "joins",
+    "linear_reference",
+    "linear_triton",
+    "linears_reference",
+    "linears_triton",
+    "normed_linears_reference",
+    "normed_linears_triton",
+]
+
+
+def _check(x: torch.Tensor, weight: Weight, groups: int = 1) -> None:
+    n, k = weight.values.shape
+    checks.shaped("x", x, torch.bfloat16, None, groups * k)
+    checks.contiguous_rows(x=x)
+    checks.contiguous(weight=weight.values, scales=weight.scales)
+    if weight.format == "fp4":
+        raise ValueError("only the experts take FP4 weights")
+    needs_whole_blocks = groups > 1 or weight.format == "fp8"
+    if k % dims.FP8_BLOCK or (needs_whole_blocks and n % (groups * dims.FP8_BLOCK)):
+        raise ValueError(f"widths must be multiples of 128: {groups} of [{n}, {k}]")
+
+
+def _table(gpu: Gpu, weight: Weight) -> tiles.Table[LinearTile | None]:
+    n = weight.values.shape[0]
+    if weight.format == "bf16":
+        return gpu.tiles.linear_bf16_thin if n <= 512 else gpu.tiles.linear_bf16
+    if n <= 2048:
+        return gpu.tiles.linear_narrow
+    if n <= 4096:
+        return gpu.tiles.linear_medium
+    return gpu.tiles.linear_wide if n <= 8192 else gpu.tiles.linear_widest
+
+
+def joins(gpu: Gpu, num_tokens: int) -> bool:
+    """Whether `linears` joins the products of such a batch. If not, streams can overlap them."""
+    return tiles.pick(gpu.tiles.linear_joined, num_tokens) is not None
+
+
+def linear_triton(
+    gpu: Gpu,
+    x: torch.Tensor,
+    weight: Weight,
+    groups: int = 1,
+    swiglu_limit: float | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    fp8_activations: bool = False,
+) -> torch.Tensor:
+    """BF16 x [tokens, groups * K], whose rows may be strided, by a contiguous weight [N, K].
+
+    A short batch is one launch, a middling one adds split-K, and a long one goes to BLAS.
+    FP8 activations need an FP8 weight with one group, and a BF16 result.
+    """
+    _check(x, weight, groups)
+    projection = Projection(weight, swiglu_limit, out_dtype)
+    if fp8_activations:
+        if (weight.format, groups, out_dtype) != ("fp8", 1, torch.bfloat16):
+            raise ValueError("FP8 activations need an FP8 weight, one group and a BF16 result")
+        if gpu.fp8_gemm is not None:
+            return fp8.multiply(gpu, x, weight, swiglu_limit)
+        x = fp8.rounded(gpu, x)
+    tile = tiles.pick(_table(gpu, weight), x.shape[0])
+    if tile is None:
+        y = blas.multiply(gpu, x, weight, groups, out_dtype)
+        return y if swiglu_limit is None else swiglu(y, swiglu_limit)
+    return streamed.multiply(gpu, tile, x, (projection,), groups)[0]
+
+
+def linears_triton(
+    gpu: Gpu, x: torch.Tensor, projections: tuple[Projection, ...]
+) -> tuple[torch.Tensor, ...]:
+    """BF16 x [tokens, K], whose rows may be strided, by contiguous weights [N, K] of any format.
+
+    They share their launches if the GPU `joins` this batch.
+    """
+    tile = tiles.pick(gpu.tiles.linear_joined, x.shape[0])
+    if tile is None or len(projections) == 1:
+        return tuple(
+            linear_triton(gpu, x, weight, 1, swiglu_limit, out_dtype)
+            for weight, swiglu_limit, out_dtype in projections
+        )
+    for projection in projections:
+        _check(x, projection.weight)
+    return streamed.multiply(gpu, tile, x, projections)
+
+
+def normed_linears_triton(
+    gpu: Gpu,
+    x: torch.Tensor,
+    norms: tuple[torch.Tensor, torch.Tensor],
+    eps: float,
+    projections: tuple[Projection, ...],
+) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
+    """BF16 x [tokens, K + more], whose rows may be strided, with norms [K] and [more].
+
+    A short batch is one launch, in which each program normalises the input for itself.
+    """
+    tile = tiles.pick(gpu.tiles.linear_normed, x.shape[0])
+    if tile is None:
+        first, second = rms_norm_triton(gpu, x, norms, eps)
+        return linears_triton(gpu, first, projections), second
+    k, second_size = map(len, norms)
+    checks.shaped("x", x, torch.bfloat16, None, k + second_size)
+    for projection in projections:
+        _check(x[:, :k], projection.weight)
+    second = x.new_empty(len(x), second_size)
+    block = tl.constexpr(dims.next_power_of_2(max(k, second_size)))
+    both = streamed.Norms(*norms, second, second_size, eps, block)
+    return streamed.multiply(gpu, tile, x, projections, norms=both), second

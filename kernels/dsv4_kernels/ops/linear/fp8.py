@@ -1,0 +1,145 @@
+"""Long batches with FP8 activations, which the matrix unit multiplies twice as fast as BF16.
+
+A token has one power-of-two scale. That rounds as the model's 128-channel groups do, but for
+values under 2**-14 of the token's largest, and keeps the scale out of the inner loop.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from dsv4_kernels import dims, quant, tiles
+from dsv4_kernels.dims import cdiv, next_power_of_2
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.swiglu import swiglu
+from dsv4_kernels.tl_dims import FP8_BLOCK
+from dsv4_kernels.weights import Weight
+
+_CHANNELS_PER_WARP = 1024  # Untuned, as is the next.
+_COPY_BLOCK = 4096
+_GROUP_M = 8
+_TYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
+
+
+@triton.jit
+def _quantize_kernel(
+    x_ptr,
+    x_stride,
+    out_ptr,
+    scale_ptr,
+    K,
+    FNUZ: tl.constexpr,
+    FP8_CASTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """x [tokens, K] to codes and scales, or with no `scale_ptr` to their BF16 product.
+
+    Grid: (tokens,). A row fits in one block.
+    """
+    token = tl.program_id(0).to(tl.int64)
+    offs_k = tl.arange(0, BLOCK)[None, :]
+    x = tl.load(x_ptr + token * x_stride + offs_k, offs_k < K, 0.0).to(tl.float32)
+    out, exponent = quant.quantize_fp8_tile(x, FNUZ, FP8_CASTS)
+    scale = quant.ue8m0_to_fp32(exponent)
+    if scale_ptr is None:
+        out = quant.fp8_to_fp32(out, FP8_CASTS) * scale[:, None]
+    else:
+        # The weight's bytes, read as fnuz, are worth half as well.
+        tl.store(scale_ptr + token + tl.arange(0, 1), 2 * scale if FNUZ else scale)
+    tl.store(out_ptr + token * K + offs_k, out, offs_k < K)
+
+
+@triton.jit
+def _fnuz_kernel(w_ptr, out_ptr, BLOCK: tl.constexpr):
+    """Copy a weight without 0x80, which is fnuz's NaN. Grid: (blocks of N * K,)."""
+    offs = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + offs, quant.without_negative_zero(tl.load(w_ptr + offs)))
+
+
+@triton.jit(do_not_specialize=["M"])
+def _fp8_linear_kernel(
+    x_ptr,
+    x_scale_ptr,
+    w_ptr,
+    w_scale_ptr,
+    out_ptr,
+    M,
+    N,
+    K,
+    BLOCK_M: tl.constexpr,
+    GROUP_M: tl.constexpr,
+):
+    """FP8 x [M, K] by FP8 w [N, K] to out [M, N]. Grid: (blocks of M * FP8 blocks of N,).
+
+    Each step's sum is scaled and added in float32, since Hopper's own FP8 sums keep only 14 bits.
+    """
+    # Programs that run together cover GROUP_M blocks of M, so that they share operands in L2.
+    group_size = GROUP_M * (N // FP8_BLOCK)
+    first_m, in_group = tl.program_id(0) // group_size * GROUP_M, tl.program_id(0) % group_size
+    height = tl.minimum(tl.cdiv(M, BLOCK_M) - first_m, GROUP_M)
+    block_m, block_n = first_m + in_group % height, in_group // height
+    offs_m = block_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    offs_n = block_n * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
+    offs_k = tl.arange(0, FP8_BLOCK)
+    x_ptrs = x_ptr + tl.minimum(offs_m, M - 1) * K + offs_k[None, :]
+    w_ptrs = w_ptr + offs_n.to(tl.int64) * K + offs_k[:, None]
+    num_steps = K // FP8_BLOCK
+    w_scale_ptr += block_n * num_steps
+    acc = tl.zeros((BLOCK_M, FP8_BLOCK), tl.float32)
+    next_scale = tl.load(w_scale_ptr)
+    for step in range(num_steps):
+        scale, next_scale = next_scale, tl.load(w_scale_ptr + tl.minimum(step + 1, num_steps - 1))
+        x, w = tl.load(x_ptrs + step * FP8_BLOCK), tl.load(w_ptrs + step * FP8_BLOCK)
+        acc += tl.dot(x, w) * scale
+    acc *= tl.load(x_scale_ptr + offs_m, offs_m < M)
+    tl.store(out_ptr + offs_m * N + offs_n, acc, offs_m < M)
+
+
+def _quantize(gpu: Gpu, x: torch.Tensor, out: torch.Tensor, scales: torch.Tensor | None) -> None:
+    m, k = x.shape
+    block = next_power_of_2(k)
+    _quantize_kernel[(m,)](
+        x_ptr=x,
+        x_stride=x.stride(0),
+        out_ptr=out,
+        scale_ptr=scales,
+        K=k,
+        FNUZ=gpu.fp8_gemm == "fnuz",
+        FP8_CASTS=gpu.fp8_casts,
+        BLOCK=block,
+        num_warps=min(cdiv(block, _CHANNELS_PER_WARP), 16),
+    )
+
+
+def rounded(gpu: Gpu, x: torch.Tensor) -> torch.Tensor:
+    """The values that FP8 leaves of x, as BF16, for a GPU that cannot multiply FP8."""
+    out = x.new_empty(x.shape)
+    _quantize(gpu, x, out, None)
+    return out
+
+
+def multiply(gpu: Gpu, x: torch.Tensor, weight: Weight, swiglu_limit: float | None) -> torch.Tensor:
+    """x [tokens, K] by an FP8 weight [N, K], to BF16."""
+    assert gpu.fp8_gemm is not None
+    m, values, (n, k) = x.shape[0], weight.values, weight.values.shape
+    codes, scales = x.new_empty(m, k, dtype=torch.uint8), x.new_empty(m, dtype=torch.float32)
+    _quantize(gpu, x, codes, scales)
+    if gpu.fp8_gemm == "fnuz":
+        values = torch.empty_like(values)
+        _fnuz_kernel[(n * k // _COPY_BLOCK,)](weight.values, values, BLOCK=_COPY_BLOCK)
+    out, tile = x.new_empty(m, n), tiles.pick(gpu.tiles.linear_fp8, m)
+    _fp8_linear_kernel[(cdiv(m, tile.block_m) * (n // dims.FP8_BLOCK),)](
+        x_ptr=codes.view(_TYPES[gpu.fp8_gemm]),
+        x_scale_ptr=scales,
+        w_ptr=values.view(_TYPES[gpu.fp8_gemm]),
+        w_scale_ptr=weight.scales,
+        out_ptr=out,
+        M=m,
+        N=n,
+        K=k,
+        BLOCK_M=tile.block_m,
+        GROUP_M=_GROUP_M,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+    )
+    return out if swiglu_limit is None else swiglu(out, swiglu_limit)
