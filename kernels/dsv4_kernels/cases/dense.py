@@ -72,6 +72,7 @@ def linear(
     gated: bool = False,
     out_dtype: torch.dtype = torch.bfloat16,
     fp8_activations: bool = False,
+    float_scales: bool = False,
     past_4_gib: bool = False,
 ) -> Inputs:
     # Gated rows reach several times the clamp.
@@ -81,6 +82,9 @@ def linear(
         x *= 2.0 ** rng.integers(-6, 1, m, 1)
         x[1:2] = 0
     matrix, limit = weight(rng, format, n, k), SWIGLU_LIMIT if gated else None
+    if float_scales and matrix.scales is not None:
+        # As in Flash-Base, they are not powers of two.
+        matrix.scales.mul_(1 + rng.floats(*matrix.scales.shape).sigmoid())
     tolerance = _tolerance(gated, out_dtype)
     return one_result(tolerance, x, matrix, groups, limit, out_dtype, fp8_activations)
 
@@ -220,7 +224,17 @@ CASES = [
     tensor_case(linear, "gate of 170, long", "bf16", 1100, 170, 128, out_dtype=torch.float32),
     tensor_case(linear, "past 4 GiB", "fp8", 4, 128, 128, past_4_gib=True),
     tensor_case(linear, "empty", "fp8", 0, 128, 128),
-    tensor_case(linear, "FP8 activations", "fp8", 140, 256, 384, fp8_activations=True, quick=True),
+    tensor_case(
+        linear,
+        "FP8 activations",
+        "fp8",
+        140,
+        256,
+        384,
+        fp8_activations=True,
+        float_scales=True,
+        quick=True,
+    ),
     tensor_case(
         linear, "FP8 activations, gated", "fp8", 1100, 256, 128, gated=True, fp8_activations=True
     ),

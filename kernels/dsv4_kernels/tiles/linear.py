@@ -1,6 +1,6 @@
 """The tiles of the dense GEMMs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dsv4_kernels import dims
 from dsv4_kernels.tiles.base import ANY, Table, Tables, Tile
@@ -10,16 +10,35 @@ from dsv4_kernels.tiles.base import ANY, Table, Tables, Tile
 class LinearTile(Tile):
     block_m: int
     block_n: int
+    block_k: int = dims.FP8_BLOCK
     num_stages: int
     warp_split_k: int = 1
     """The slices of K that one program multiplies side by side."""
+    diagonal: bool = False
+    """Whether those slices are the diagonal blocks of a 2-D dot, or the batch of a 3-D one."""
     split_k: int = 1
-    """The programs that share K. A second launch adds their results."""
+    """The most programs that share K. A second launch adds their results."""
+    programs_per_cu: int = 2
+    """K is split only as far as this allows."""
+    scales_first: bool = False
+    """Whether FP8 weights are scaled before the dot, and rounded to BF16 as they are for BLAS.
+
+    That saves a second accumulator, which the largest tiles have no registers for.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
         # The kernel picks one group of inputs for the whole tile, and groups are whole FP8 blocks.
         self._require(self.block_n <= dims.FP8_BLOCK, "a tile may not span two of wo_a's groups")
+        self._require(self.block_k <= dims.FP8_BLOCK, "a slice of K may not span two scales")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fp8LinearTile(Tile):
+    """Its other two sides are those of an FP8 block, so that a step has one scale."""
+
+    block_m: int
+    num_stages: int
 
 
 BLAS = None
@@ -38,15 +57,22 @@ class LinearTables(Tables):
     linear_medium: Table[LinearTile | None]
     linear_wide: Table[LinearTile | None]
     linear_widest: Table[LinearTile | None]
+    linear_small: Table[LinearTile | None]
+    """FP8 weights of up to 4,096 rows whose K is too short to split: at most 2,048."""
     linear_joined: Table[LinearTile | None]
-    """Several weights in one launch."""
+    """Several weights in one launch, of which some are BF16. FP8 ones go by their total rows."""
     linear_normed: Table[LinearTile | None]
-    """The same, with the input's norm."""
-    linear_fp8: Table[LinearTile]
+    """Any weights, in one launch with the norm of their input."""
+    linear_fp8: Table[Fp8LinearTile]
     """FP8 activations."""
 
 
-# Timed with tools/tune.py on an H100 80GB, at the shapes listed there.
+# Timed on an H100 80GB, at one rank's shapes of Pro at TP8, and of Flash at TP4 and TP1.
+_PAIR = LinearTile(block_m=2, block_n=8, warp_split_k=4, diagonal=True, num_warps=2, num_stages=5)
+_SQUARE = LinearTile(
+    block_m=128, block_n=128, split_k=8, programs_per_cu=1, num_warps=8, num_stages=4
+)
+_TALL = replace(_SQUARE, block_m=256, block_k=64, scales_first=True)
 HOPPER = LinearTables(
     linear_bf16_thin={
         8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=5),
@@ -59,74 +85,105 @@ HOPPER = LinearTables(
         ANY: BLAS,
     },
     linear_narrow={
+        2: _PAIR,
         8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=5),
         16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=5),
-        32: LinearTile(block_m=32, block_n=64, split_k=4, num_stages=4),
-        128: LinearTile(block_m=64, block_n=64, split_k=4, num_stages=4),
+        32: LinearTile(block_m=32, block_n=64, split_k=8, num_stages=4),
+        128: LinearTile(block_m=64, block_n=64, split_k=8, num_stages=4),
+        256: _TALL,
         ANY: BLAS,
     },
     linear_medium={
+        2: _PAIR,
         8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=3),
         16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=3),
         32: LinearTile(block_m=32, block_n=64, split_k=4, num_stages=3),
         64: LinearTile(block_m=64, block_n=64, split_k=4, num_stages=3),
+        128: _SQUARE,
+        512: _TALL,
+        ANY: BLAS,
+    },
+    linear_small={
+        2: _PAIR,
+        8: LinearTile(block_m=8, block_n=32, num_warps=2, num_stages=6),
+        16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=3),
+        64: LinearTile(block_m=32, block_n=64, num_stages=6),
         256: LinearTile(block_m=64, block_n=64, num_stages=4),
         ANY: BLAS,
     },
     linear_wide={
-        8: LinearTile(block_m=8, block_n=32, warp_split_k=4, num_stages=3),
+        8: LinearTile(block_m=8, block_n=64, num_stages=6),
         32: LinearTile(block_m=32, block_n=64, num_stages=6),
         128: LinearTile(block_m=64, block_n=64, num_stages=4),
-        512: LinearTile(block_m=128, block_n=128, num_warps=8, num_stages=4),
+        256: _SQUARE,
+        512: _TALL,
         ANY: BLAS,
     },
     linear_widest={
+        8: LinearTile(block_m=8, block_n=64, num_stages=4),
         16: LinearTile(block_m=16, block_n=64, num_stages=4),
         32: LinearTile(block_m=32, block_n=64, num_stages=4),
         64: LinearTile(block_m=64, block_n=64, num_stages=3),
-        256: LinearTile(block_m=128, block_n=128, num_warps=8, num_stages=4),
-        ANY: BLAS,
-    },
-    linear_joined={8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=4), ANY: APART},
-    linear_normed={8: LinearTile(block_m=8, block_n=32, warp_split_k=2, num_stages=4), ANY: APART},
-    linear_fp8={ANY: LinearTile(block_m=128, block_n=128, num_warps=8, num_stages=4)},
-)
-
-
-_CDNA_BF16 = {
-    16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=2),
-    ANY: BLAS,
-}
-_CDNA_FP8 = {
-    16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=2),
-    256: LinearTile(block_m=64, block_n=64, split_k=4, num_stages=2),
-    ANY: BLAS,
-}
-CDNA = LinearTables(
-    linear_bf16_thin=_CDNA_BF16,
-    linear_bf16=_CDNA_BF16,
-    linear_narrow=_CDNA_FP8,
-    linear_medium=_CDNA_FP8,
-    linear_wide=_CDNA_FP8,
-    linear_widest={
-        16: LinearTile(block_m=16, block_n=64, num_stages=2),
-        256: LinearTile(block_m=64, block_n=64, num_stages=2),
+        128: _SQUARE,
+        512: _TALL,
         ANY: BLAS,
     },
     linear_joined={
-        16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=2),
+        2: _PAIR,
+        8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=4),
+        32: LinearTile(block_m=32, block_n=64, split_k=8, num_stages=4),
+        64: replace(_SQUARE, block_m=64),
         ANY: APART,
     },
-    linear_normed={16: LinearTile(block_m=16, block_n=64, num_stages=2), ANY: APART},
-    linear_fp8={ANY: LinearTile(block_m=128, block_n=128, num_warps=8, num_stages=2)},
+    linear_normed={
+        2: LinearTile(block_m=2, block_n=32, warp_split_k=4, diagonal=True, num_stages=3),
+        ANY: APART,
+    },
+    linear_fp8={ANY: Fp8LinearTile(block_m=128, num_stages=3)},
 )
 
 
-RDNA = CDNA
+def _amd_tables(diagonal: bool) -> LinearTables:
+    thin = LinearTile(block_m=16, block_n=16, warp_split_k=4, diagonal=diagonal, num_stages=2)
+    bf16 = {16: thin, ANY: BLAS}
+    fp8 = {16: thin, 256: LinearTile(block_m=64, block_n=64, split_k=4, num_stages=2), ANY: BLAS}
+    return LinearTables(
+        linear_bf16_thin=bf16,
+        linear_bf16=bf16,
+        linear_narrow=fp8,
+        linear_medium=fp8,
+        linear_small=fp8,
+        linear_wide=fp8,
+        linear_widest={
+            16: LinearTile(block_m=16, block_n=64, num_stages=2),
+            256: LinearTile(block_m=64, block_n=64, num_stages=2),
+            ANY: BLAS,
+        },
+        linear_joined={16: thin, ANY: APART},
+        linear_normed={
+            8: LinearTile(block_m=8, block_n=32, warp_split_k=2, diagonal=True, num_stages=2),
+            ANY: APART,
+        },
+        linear_fp8={ANY: Fp8LinearTile(block_m=128, num_warps=8, num_stages=2)},
+    )
+
+
+# On gfx90a and gfx942, Triton leaves a 3-D dot's operands unswizzled, so LDS banks conflict.
+CDNA = _amd_tables(diagonal=True)
+# A Radeon's matrix unit is too slow for the blocks off the diagonal.
+RDNA = _amd_tables(diagonal=False)
 
 
 _INTERPRETED_LINEAR = {
-    4: LinearTile(block_m=16, block_n=128, warp_split_k=2, split_k=2, num_stages=1),
+    4: LinearTile(
+        block_m=4,
+        block_n=128,
+        warp_split_k=2,
+        diagonal=True,
+        split_k=4,
+        programs_per_cu=1,
+        num_stages=1,
+    ),
     64: LinearTile(block_m=64, block_n=128, warp_split_k=4, num_stages=1),
     ANY: BLAS,
 }
@@ -137,7 +194,8 @@ INTERPRETER = LinearTables(
     linear_medium=_INTERPRETED_LINEAR,
     linear_wide=_INTERPRETED_LINEAR,
     linear_widest=_INTERPRETED_LINEAR,
+    linear_small=_INTERPRETED_LINEAR,
     linear_joined=_INTERPRETED_LINEAR,
     linear_normed=_INTERPRETED_LINEAR,
-    linear_fp8={ANY: LinearTile(block_m=128, block_n=128, num_stages=1)},
+    linear_fp8={ANY: Fp8LinearTile(block_m=128, num_stages=1)},
 )

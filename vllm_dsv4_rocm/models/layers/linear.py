@@ -22,6 +22,11 @@ from vllm_dsv4_rocm.backends.aiter import AITER
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.runtime.state import Runtime
 
+_MAX_TOKENS_IN_BF16 = 1024
+"""Shorter steps are graphs, or wait for the host, which an extra launch would only slow."""
+_MIN_FP8_SHAPE = (1536, 1024)
+"""On an H100, with fewer outputs or inputs, rounding to FP8 costs as much as the product saves."""
+
 
 class FixedMethod(Fp8Config):
     """A quantization config that gives one layer a method of ours.
@@ -37,9 +42,17 @@ class FixedMethod(Fp8Config):
         return self._make(layer)
 
 
+def _is_large(m: int, n: int, k: int) -> bool:
+    min_n, min_k = _MIN_FP8_SHAPE
+    return m > _MAX_TOKENS_IN_BF16 and n >= min_n and k >= min_k
+
+
 @register_weight_loader_v2_supported_method
 class Dsv4LinearMethod(LinearMethodBase):
-    """Keeps a weight as the checkpoint stores it. The keywords are those of the `linear` op."""
+    """Keeps a weight as the checkpoint stores it.
+
+    The keywords are those of the `linear` op, but `fp8_activations` applies only to large products.
+    """
 
     def __init__(
         self,
@@ -49,9 +62,11 @@ class Dsv4LinearMethod(LinearMethodBase):
         groups: int = 1,
         swiglu_limit: float | None = None,
         out_dtype: torch.dtype = torch.bfloat16,
+        fp8_activations: bool = False,
     ) -> None:
         self.ops, self.gpu, self.format = runtime.ops, runtime.gpu, format
         self.groups, self.swiglu_limit, self.out_dtype = groups, swiglu_limit, out_dtype
+        self.fp8_activations = fp8_activations and format == "fp8"
 
     def create_weights(
         self,
@@ -80,9 +95,9 @@ class Dsv4LinearMethod(LinearMethodBase):
         return Weight("bf16", layer.weight.data)
 
     def apply(self, layer: nn.Module, x: torch.Tensor, bias: None = None) -> torch.Tensor:
-        return self.ops.linear(
-            x, self.weight(layer), self.groups, self.swiglu_limit, self.out_dtype
-        )
+        weight = self.weight(layer)
+        in_fp8 = self.fp8_activations and _is_large(x.shape[0], *weight.values.shape)
+        return self.ops.linear(x, weight, self.groups, self.swiglu_limit, self.out_dtype, in_fp8)
 
 
 @register_weight_loader_v2_supported_method
@@ -124,10 +139,15 @@ class AiterLinearMethod(Dsv4LinearMethod):
 def method(
     spec: ModelSpec, runtime: Runtime, swiglu_limit: float | None = None
 ) -> Dsv4LinearMethod:
-    """The method of a matrix that quantized checkpoints store as FP8."""
+    """The method of a matrix that quantized checkpoints store as FP8, but for `wo_a`."""
     uses_aiter = spec.dense_format == "fp8" and runtime.choices["linear"].backend == "aiter"
     method_class = AiterLinearMethod if uses_aiter else Dsv4LinearMethod
-    return method_class(runtime, spec.dense_format, swiglu_limit=swiglu_limit)
+    return method_class(
+        runtime,
+        spec.dense_format,
+        swiglu_limit=swiglu_limit,
+        fp8_activations=runtime.fp8_activations,
+    )
 
 
 Member = nn.Module | Projection

@@ -49,10 +49,14 @@ def _check(x: torch.Tensor, weight: Weight, groups: int = 1) -> None:
         raise ValueError(f"widths must be multiples of 128: {groups} of [{n}, {k}]")
 
 
-def _table(gpu: Gpu, weight: Weight) -> tiles.Table[LinearTile | None]:
-    n = weight.values.shape[0]
-    if weight.format == "bf16":
+def _table(gpu: Gpu, *weights: Weight) -> tiles.Table[LinearTile | None]:
+    n = sum(weight.values.shape[0] for weight in weights)
+    if any(weight.format == "bf16" for weight in weights):
+        if len(weights) > 1:
+            return gpu.tiles.linear_joined
         return gpu.tiles.linear_bf16_thin if n <= 512 else gpu.tiles.linear_bf16
+    if n <= 4096 and weights[0].values.shape[1] <= 2048:
+        return gpu.tiles.linear_small
     if n <= 2048:
         return gpu.tiles.linear_narrow
     if n <= 4096:
@@ -101,8 +105,8 @@ def linears_triton(
 
     They share their launches if the GPU `joins` this batch.
     """
-    tile = tiles.pick(gpu.tiles.linear_joined, x.shape[0])
-    if tile is None or len(projections) == 1:
+    tile = tiles.pick(_table(gpu, *(each.weight for each in projections)), x.shape[0])
+    if tile is None:
         return tuple(
             linear_triton(gpu, x, weight, 1, swiglu_limit, out_dtype)
             for weight, swiglu_limit, out_dtype in projections

@@ -18,6 +18,7 @@ from dsv4_kernels.weights import Weight
 _CHANNELS_PER_WARP = 1024  # Untuned, as is the next.
 _COPY_BLOCK = 4096
 _GROUP_M = 8
+"""On an H100, 16 is as fast at Pro's and Flash's shapes."""
 _TYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
 
 
@@ -56,6 +57,12 @@ def _fnuz_kernel(w_ptr, out_ptr, BLOCK: tl.constexpr):
     tl.store(out_ptr + offs, quant.without_negative_zero(tl.load(w_ptr + offs)))
 
 
+@triton.jit
+def _store(out_ptr, x_scale_ptr, acc, offs_m, offs_n, M, N):
+    acc *= tl.load(x_scale_ptr + offs_m, offs_m < M)
+    tl.store(out_ptr + offs_m * N + offs_n, acc, offs_m < M)
+
+
 @triton.jit(do_not_specialize=["M"])
 def _fp8_linear_kernel(
     x_ptr,
@@ -72,27 +79,33 @@ def _fp8_linear_kernel(
     """FP8 x [M, K] by FP8 w [N, K] to out [M, N]. Grid: (blocks of M * FP8 blocks of N,).
 
     Each step's sum is scaled and added in float32, since Hopper's own FP8 sums keep only 14 bits.
+    That takes a second accumulator, which the tile's two halves use in turn to save registers.
     """
     # Programs that run together cover GROUP_M blocks of M, so that they share operands in L2.
     group_size = GROUP_M * (N // FP8_BLOCK)
     first_m, in_group = tl.program_id(0) // group_size * GROUP_M, tl.program_id(0) % group_size
     height = tl.minimum(tl.cdiv(M, BLOCK_M) - first_m, GROUP_M)
     block_m, block_n = first_m + in_group % height, in_group // height
-    offs_m = block_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    upper_m = block_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M // 2)[:, None]
+    lower_m = upper_m + BLOCK_M // 2
     offs_n = block_n * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
     offs_k = tl.arange(0, FP8_BLOCK)
-    x_ptrs = x_ptr + tl.minimum(offs_m, M - 1) * K + offs_k[None, :]
+    upper_ptrs = x_ptr + tl.minimum(upper_m, M - 1) * K + offs_k[None, :]
+    lower_ptrs = x_ptr + tl.minimum(lower_m, M - 1) * K + offs_k[None, :]
     w_ptrs = w_ptr + offs_n.to(tl.int64) * K + offs_k[:, None]
     num_steps = K // FP8_BLOCK
     w_scale_ptr += block_n * num_steps
-    acc = tl.zeros((BLOCK_M, FP8_BLOCK), tl.float32)
+    upper = tl.zeros((BLOCK_M // 2, FP8_BLOCK), tl.float32)
+    lower = tl.zeros((BLOCK_M // 2, FP8_BLOCK), tl.float32)
     next_scale = tl.load(w_scale_ptr)
     for step in range(num_steps):
         scale, next_scale = next_scale, tl.load(w_scale_ptr + tl.minimum(step + 1, num_steps - 1))
-        x, w = tl.load(x_ptrs + step * FP8_BLOCK), tl.load(w_ptrs + step * FP8_BLOCK)
-        acc += tl.dot(x, w) * scale
-    acc *= tl.load(x_scale_ptr + offs_m, offs_m < M)
-    tl.store(out_ptr + offs_m * N + offs_n, acc, offs_m < M)
+        k = step * FP8_BLOCK
+        upper_x, w, lower_x = tl.load(upper_ptrs + k), tl.load(w_ptrs + k), tl.load(lower_ptrs + k)
+        upper += tl.dot(upper_x, w) * scale
+        lower += tl.dot(lower_x, w) * scale
+    _store(out_ptr, x_scale_ptr, upper, upper_m, offs_n, M, N)
+    _store(out_ptr, x_scale_ptr, lower, lower_m, offs_n, M, N)
 
 
 def _quantize(gpu: Gpu, x: torch.Tensor, out: torch.Tensor, scales: torch.Tensor | None) -> None:

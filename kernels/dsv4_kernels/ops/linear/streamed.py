@@ -12,8 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import dims, quant
-from dsv4_kernels.dims import cdiv
+from dsv4_kernels import quant
+from dsv4_kernels.dims import cdiv, next_power_of_2
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.linear.reference import Projection
 from dsv4_kernels.ops.rms_norm import norm_row
@@ -75,6 +75,27 @@ def _finish(job, y, offs_m, start_n, M):
 
 
 @triton.jit
+def _offsets(job, BLOCK_M: tl.constexpr, DIAGONAL: tl.constexpr):
+    """One step's offsets: w's row, slice and channel, and x's token, slice and channel.
+
+    A tile of few rows gives many programs, but would leave warps idle. So a step takes SLICES
+    neighbouring slices of K. They are the batch of a 3-D dot, or with DIAGONAL they are stacked as
+    w's rows and x's columns, and only the diagonal blocks of the 2-D product count.
+    """
+    offs_k = tl.arange(0, job.BLOCK_K)
+    if DIAGONAL or job.SLICES == 1:
+        row = tl.arange(0, job.SLICES * job.BLOCK_N)[:, None]
+        column = tl.arange(0, job.SLICES * BLOCK_M)[None, :]
+        of_w = row % job.BLOCK_N, row // job.BLOCK_N, offs_k[None, :]
+        of_x = column % BLOCK_M, column // BLOCK_M, offs_k[:, None]
+    else:
+        k_slice = tl.arange(0, job.SLICES)[:, None, None]
+        of_w = tl.arange(0, job.BLOCK_N)[None, :, None], k_slice, offs_k[None, None, :]
+        of_x = tl.arange(0, BLOCK_M)[None, None, :], k_slice, offs_k[None, :, None]
+    return of_w, of_x
+
+
+@triton.jit
 def _run_job(
     job,
     block,
@@ -85,52 +106,56 @@ def _run_job(
     K,
     FP8_CASTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    DIAGONAL: tl.constexpr,
     NUM_STAGES: tl.constexpr,
+    SCALES_FIRST: tl.constexpr,
 ):
-    """One tile of w @ x.T, since matrix units want a long first operand and tokens are few.
-
-    A tile of few rows gives many programs, but would leave warps idle. So each step stacks SLICES
-    neighbouring slices of K: w's as rows, and x's as columns. Only the diagonal blocks are kept.
-    """
+    """One tile of w @ x.T, since matrix units want a long first operand and tokens are few."""
     BLOCK_N: tl.constexpr = job.BLOCK_N
     BLOCK_K: tl.constexpr = job.BLOCK_K
     SLICES: tl.constexpr = job.SLICES
     start_m, start_n = tl.program_id(0).to(tl.int64) * BLOCK_M, block * BLOCK_N
-    offs_m, offs_k = start_m + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_K)
-    row = tl.arange(0, SLICES * BLOCK_N)[:, None]
-    column = tl.arange(0, SLICES * BLOCK_M)[None, :]
-    w_row, w_start = (start_n + row % BLOCK_N) % job.N, row // BLOCK_N * BLOCK_K
+    offs_m = start_m + tl.arange(0, BLOCK_M)
+    of_w, of_x = _offsets(job, BLOCK_M, DIAGONAL)
+    row, w_slice, w_channel = of_w
+    token, x_slice, x_channel = of_x
+    row, token = (start_n + row) % job.N, start_m + token
     if job.swiglu_limit is not None:
         # Read gate and up rows in turn, so that each pair ends up in one tile.
-        w_row = w_row % 2 * (job.N // 2) + w_row // 2
-    w_ptrs = job.w_ptr + w_row.to(tl.int64) * K + w_start + offs_k[None, :]
-    token, channel = start_m + column % BLOCK_M, column // BLOCK_M * BLOCK_K + offs_k[:, None]
-    x_ptrs = x_ptr + start_n // job.group_n * K + token * x_stride + channel
+        row = row % 2 * (job.N // 2) + row // 2
+    w_ptrs = job.w_ptr + row.to(tl.int64) * K + w_slice * BLOCK_K + w_channel
+    x_channel += x_slice * BLOCK_K
+    x_ptrs = x_ptr + start_n // job.group_n * K + token * x_stride + x_channel
+    acc = tl.zeros((row + w_slice + token).shape, tl.float32)
     if norms is not None:
-        inverse_rms = _inverse_rms(x_ptr, x_stride, offs_m, M, K, norms)
-        inverse_rms = tl.broadcast_to(inverse_rms[None, :], (SLICES, BLOCK_M))
-        inverse_rms = tl.reshape(inverse_rms, (1, SLICES * BLOCK_M))
+        inverse_rms = _inverse_rms(x_ptr, x_stride, offs_m, M, K, norms)[None, :]
+        if len(acc.shape) == 2:
+            inverse_rms = tl.broadcast_to(inverse_rms, (SLICES, BLOCK_M)).reshape(token.shape)
 
-    acc = tl.zeros((SLICES * BLOCK_N, SLICES * BLOCK_M), tl.float32)
-    split, num_steps = tl.program_id(2), K // (SLICES * BLOCK_K) // tl.num_programs(2)
+    split, num_splits, num_steps = tl.program_id(2), tl.num_programs(2), K // (SLICES * BLOCK_K)
+    first, end = split * num_steps // num_splits, (split + 1) * num_steps // num_splits
     # Triton 3.6 and 3.8 prefetch only a dot's operands, unless the loop itself names its stages.
-    for step in tl.range(split * num_steps, (split + 1) * num_steps, num_stages=NUM_STAGES):
+    for step in tl.range(first, end, num_stages=NUM_STAGES):
         k = step * (SLICES * BLOCK_K)
         w = tl.load(w_ptrs + k)
         x = tl.load(x_ptrs + k, token < M, 0.0)
         if norms is not None:
-            norm_weight = tl.load(norms.first_weight_ptr + channel + k).to(tl.float32)
+            norm_weight = tl.load(norms.first_weight_ptr + x_channel + k).to(tl.float32)
             x = (x.to(tl.float32) * inverse_rms * norm_weight).to(tl.bfloat16)
         if job.scale_ptr is None:
             acc = tl.dot(w, x, acc)
         else:
-            offs_scale = w_row // FP8_BLOCK * (K // FP8_BLOCK) + (w_start + k) // FP8_BLOCK
-            w = quant.truncate_to_bf16(quant.fp8_to_fp32(w, FP8_CASTS))
-            acc += tl.dot(w, x) * tl.load(job.scale_ptr + offs_scale)
+            offs_scale = row // FP8_BLOCK * (K // FP8_BLOCK) + (w_slice * BLOCK_K + k) // FP8_BLOCK
+            w, scale = quant.fp8_to_fp32(w, FP8_CASTS), tl.load(job.scale_ptr + offs_scale)
+            if SCALES_FIRST:
+                acc = tl.dot((w * scale).to(tl.bfloat16), x, acc)
+            else:
+                acc += tl.dot(quant.truncate_to_bf16(w), x) * scale
     if SLICES > 1:
-        acc = tl.where(row // BLOCK_N == column // BLOCK_M, acc, 0.0)
-        acc = tl.sum(tl.reshape(acc, (SLICES * BLOCK_N, SLICES, BLOCK_M)), 1)
-        acc = tl.sum(tl.reshape(acc, (SLICES, BLOCK_N, BLOCK_M)), 0)
+        if DIAGONAL:
+            acc = tl.where(w_slice == x_slice, acc, 0.0).reshape(SLICES * BLOCK_N, SLICES, BLOCK_M)
+            acc = tl.sum(acc, 1).reshape(SLICES, BLOCK_N, BLOCK_M)
+        acc = tl.sum(acc, 0)
 
     if job.partials_ptr is None:
         _finish(job, tl.trans(acc), offs_m[:, None], start_n, M)
@@ -151,7 +176,9 @@ def _linear_kernel(
     NUM_JOBS: tl.constexpr,
     FP8_CASTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    DIAGONAL: tl.constexpr,
     NUM_STAGES: tl.constexpr,
+    SCALES_FIRST: tl.constexpr,
 ):
     """x [M, groups * K] by each job's w [N, K]. Grid: (blocks of M, of every N, splits of K).
 
@@ -161,7 +188,20 @@ def _linear_kernel(
     for i in tl.static_range(NUM_JOBS):
         num_blocks = tl.cdiv(jobs[i].N, jobs[i].BLOCK_N)
         if (block >= 0) & (block < num_blocks):
-            _run_job(jobs[i], block, x_ptr, x_stride, norms, M, K, FP8_CASTS, BLOCK_M, NUM_STAGES)
+            _run_job(
+                jobs[i],
+                block,
+                x_ptr,
+                x_stride,
+                norms,
+                M,
+                K,
+                FP8_CASTS,
+                BLOCK_M,
+                DIAGONAL,
+                NUM_STAGES,
+                SCALES_FIRST,
+            )
         block -= num_blocks
     if norms is not None:
         token = tl.program_id(0).to(tl.int64) * BLOCK_M + block
@@ -176,8 +216,10 @@ def _linear_kernel(
             )
 
 
-@triton.jit(do_not_specialize=["M"])
-def _sum_kernel(jobs, M, NUM_JOBS: tl.constexpr, SPLIT_K: tl.constexpr, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["M", "num_splits"])
+def _sum_kernel(
+    jobs, M, num_splits, NUM_JOBS: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr
+):
     """Add each job's partial sums in a fixed order. Grid: (M, blocks of every N)."""
     token, block = tl.program_id(0), tl.program_id(1)
     for i in tl.static_range(NUM_JOBS):
@@ -185,29 +227,38 @@ def _sum_kernel(jobs, M, NUM_JOBS: tl.constexpr, SPLIT_K: tl.constexpr, BLOCK: t
         if (block >= 0) & (block < num_blocks):
             offs_n = block * BLOCK + tl.arange(0, BLOCK)[None, :]
             acc = tl.zeros((1, BLOCK), tl.float32)
-            for split in tl.static_range(SPLIT_K):
+            for split in tl.static_range(MAX_SPLITS):
                 row_ptr = jobs[i].partials_ptr + (split * M + token) * jobs[i].N
-                acc += tl.load(row_ptr + offs_n, offs_n < jobs[i].N, 0.0)
+                acc += tl.load(row_ptr + offs_n, (offs_n < jobs[i].N) & (split < num_splits), 0.0)
             _finish(jobs[i], acc, token, block * BLOCK, M)
         block -= num_blocks
 
 
+def _num_splits(gpu: Gpu, tile: LinearTile, m: int, k: int, num_blocks: int) -> int:
+    """As many as the GPU can run at once. They change only where m passes a power of two."""
+    if k < _MIN_K_TO_SPLIT:
+        return 1
+    programs = next_power_of_2(cdiv(m, tile.block_m)) * num_blocks
+    return max(1, min(tile.split_k, gpu.compute_units * tile.programs_per_cu // programs))
+
+
 def _job(
-    x: torch.Tensor, projection: Projection, tile: LinearTile, groups: int, split_k: int
+    x: torch.Tensor, projection: Projection, tile: LinearTile, groups: int, num_splits: int
 ) -> _Job:
     weight, swiglu_limit, out_dtype = projection
     m, (n, k) = x.shape[0], weight.values.shape
+    partials = None if num_splits == 1 else x.new_empty(num_splits, m, n, dtype=torch.float32)
     return _Job(
         w_ptr=weight.values,
         scale_ptr=weight.scales,
         out_ptr=x.new_empty(m, n if swiglu_limit is None else n // 2, dtype=out_dtype),
-        partials_ptr=None if split_k == 1 else x.new_empty(split_k, m, n, dtype=torch.float32),
+        partials_ptr=partials,
         N=n,
         group_n=n // groups,
         swiglu_limit=swiglu_limit,
         BLOCK_N=tl.constexpr(tile.block_n),
-        BLOCK_K=tl.constexpr(dims.FP8_BLOCK),
-        SLICES=tl.constexpr(math.gcd(tile.warp_split_k, k // dims.FP8_BLOCK // split_k)),
+        BLOCK_K=tl.constexpr(tile.block_k),
+        SLICES=tl.constexpr(math.gcd(tile.warp_split_k, k // tile.block_k)),
     )
 
 
@@ -220,14 +271,15 @@ def multiply(
     norms: Norms | None = None,
 ) -> tuple[torch.Tensor, ...]:
     """One launch, and with split-K a second that adds the splits."""
-    m, k = x.shape[0], projections[0].weight.values.shape[1]
-    can_split = norms is None and k >= _MIN_K_TO_SPLIT
-    split_k = math.gcd(tile.split_k, k // dims.FP8_BLOCK) if can_split else 1
-    jobs = tuple(_job(x, projection, tile, groups, split_k) for projection in projections)
-    num_blocks = sum(cdiv(job.N, job.BLOCK_N.value) for job in jobs)
-    if norms is not None:
-        num_blocks += tile.block_m
-    _linear_kernel[cdiv(m, tile.block_m), num_blocks, split_k](
+    weights = [projection.weight for projection in projections]
+    m, k = x.shape[0], weights[0].values.shape[1]
+    num_blocks = sum(cdiv(w.values.shape[0], tile.block_n) for w in weights)
+    if norms is None:
+        num_splits = _num_splits(gpu, tile, m, k, num_blocks)
+    else:
+        num_splits, num_blocks = 1, num_blocks + tile.block_m
+    jobs = tuple(_job(x, projection, tile, groups, num_splits) for projection in projections)
+    _linear_kernel[cdiv(m, tile.block_m), num_blocks, num_splits](
         x_ptr=x,
         x_stride=x.stride(0),
         norms=norms,
@@ -237,11 +289,14 @@ def multiply(
         NUM_JOBS=len(jobs),
         FP8_CASTS=gpu.fp8_casts,
         BLOCK_M=tile.block_m,
+        DIAGONAL=tile.diagonal,
         NUM_STAGES=tile.num_stages,
+        SCALES_FIRST=tile.scales_first,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )
-    if split_k > 1:
-        grid = (m, sum(cdiv(job.N, _SUM_BLOCK) for job in jobs))
-        _sum_kernel[grid](jobs, M=m, NUM_JOBS=len(jobs), SPLIT_K=split_k, BLOCK=_SUM_BLOCK)
+    if num_splits > 1:
+        _sum_kernel[m, sum(cdiv(job.N, _SUM_BLOCK) for job in jobs)](
+            jobs, m, num_splits, NUM_JOBS=len(jobs), MAX_SPLITS=tile.split_k, BLOCK=_SUM_BLOCK
+        )
     return tuple(job.out_ptr for job in jobs)
