@@ -26,7 +26,7 @@ def test_a_tile_matches_the_reference(name, device):
     gpu = detect(device)
     tiles = dataclasses.replace(gpu.tiles, linear_narrow={ANY: TILES[name]})
     gpu = dataclasses.replace(gpu, tiles=tiles, compute_units=3)
-    case = tensor_case(dense.linear, name, "fp8", 5, 256, 4096, float_scales=True)
+    case = tensor_case(dense.linear, name, "fp8", 5, 256, 4096)
     assert not check(case, poisoned(OPS["linear"].on(gpu)), device)
 
 

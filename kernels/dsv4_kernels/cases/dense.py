@@ -228,7 +228,7 @@ CASES = [
         linear,
         "FP8 activations",
         "fp8",
-        140,
+        60,
         256,
         384,
         fp8_activations=True,
@@ -236,7 +236,7 @@ CASES = [
         quick=True,
     ),
     tensor_case(
-        linear, "FP8 activations, gated", "fp8", 1100, 256, 128, gated=True, fp8_activations=True
+        linear, "FP8 activations, gated", "fp8", 1100, 256, 256, gated=True, fp8_activations=True
     ),
     tensor_case(linears, "attention's", 2, 1024, *_OF_ATTENTION, quick=True),
     tensor_case(linears, "the MoE's", 7, 512, *_OF_MOE),

@@ -23,7 +23,8 @@ class LinearTile(Tile):
     scales_first: bool = False
     """Whether FP8 weights are scaled before the dot, and rounded to BF16 as they are for BLAS.
 
-    That saves a second accumulator, which the largest tiles have no registers for.
+    That saves a second accumulator, which the largest tiles have no registers for. On an H100
+    it needs a `block_k` of 64: with 128, the assembler waits after every matrix instruction.
     """
 
     def __post_init__(self) -> None:

@@ -4,6 +4,7 @@ Activations stay BF16, and FP8 weights are dequantized in registers. One launch 
 weights that share an input, since a launch costs as much as reading several megabytes.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,7 +28,7 @@ _MIN_K_TO_SPLIT = 4096
 
 
 class _Job(NamedTuple):
-    """One weight's share of a launch. Triton takes each None and constexpr as a constant."""
+    """One weight's share of a launch. Triton takes each None as a constant."""
 
     w_ptr: torch.Tensor
     scale_ptr: torch.Tensor | None
@@ -37,9 +38,19 @@ class _Job(NamedTuple):
     N: int
     group_n: int
     swiglu_limit: float | None
+
+
+class _Constants(NamedTuple):
+    """A `LinearTile`, as the kernel takes it."""
+
+    BLOCK_M: tl.constexpr
     BLOCK_N: tl.constexpr
     BLOCK_K: tl.constexpr
     SLICES: tl.constexpr
+    DIAGONAL: tl.constexpr
+    NUM_STAGES: tl.constexpr
+    SCALES_FIRST: tl.constexpr
+    FP8_CASTS: tl.constexpr
 
 
 class Norms(NamedTuple):
@@ -75,48 +86,36 @@ def _finish(job, y, offs_m, start_n, M):
 
 
 @triton.jit
-def _offsets(job, BLOCK_M: tl.constexpr, DIAGONAL: tl.constexpr):
+def _offsets(tile):
     """One step's offsets: w's row, slice and channel, and x's token, slice and channel.
 
     A tile of few rows gives many programs, but would leave warps idle. So a step takes SLICES
     neighbouring slices of K. They are the batch of a 3-D dot, or with DIAGONAL they are stacked as
     w's rows and x's columns, and only the diagonal blocks of the 2-D product count.
     """
-    offs_k = tl.arange(0, job.BLOCK_K)
-    if DIAGONAL or job.SLICES == 1:
-        row = tl.arange(0, job.SLICES * job.BLOCK_N)[:, None]
-        column = tl.arange(0, job.SLICES * BLOCK_M)[None, :]
-        of_w = row % job.BLOCK_N, row // job.BLOCK_N, offs_k[None, :]
-        of_x = column % BLOCK_M, column // BLOCK_M, offs_k[:, None]
+    offs_k = tl.arange(0, tile.BLOCK_K)
+    if tile.DIAGONAL or tile.SLICES == 1:
+        row = tl.arange(0, tile.SLICES * tile.BLOCK_N)[:, None]
+        column = tl.arange(0, tile.SLICES * tile.BLOCK_M)[None, :]
+        of_w = row % tile.BLOCK_N, row // tile.BLOCK_N, offs_k[None, :]
+        of_x = column % tile.BLOCK_M, column // tile.BLOCK_M, offs_k[:, None]
     else:
-        k_slice = tl.arange(0, job.SLICES)[:, None, None]
-        of_w = tl.arange(0, job.BLOCK_N)[None, :, None], k_slice, offs_k[None, None, :]
-        of_x = tl.arange(0, BLOCK_M)[None, None, :], k_slice, offs_k[None, :, None]
+        k_slice = tl.arange(0, tile.SLICES)[:, None, None]
+        of_w = tl.arange(0, tile.BLOCK_N)[None, :, None], k_slice, offs_k[None, None, :]
+        of_x = tl.arange(0, tile.BLOCK_M)[None, None, :], k_slice, offs_k[None, :, None]
     return of_w, of_x
 
 
 @triton.jit
-def _run_job(
-    job,
-    block,
-    x_ptr,
-    x_stride,
-    norms,
-    M,
-    K,
-    FP8_CASTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    DIAGONAL: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
-    SCALES_FIRST: tl.constexpr,
-):
+def _run_job(job, tile, block, x_ptr, x_stride, norms, M, K):
     """One tile of w @ x.T, since matrix units want a long first operand and tokens are few."""
-    BLOCK_N: tl.constexpr = job.BLOCK_N
-    BLOCK_K: tl.constexpr = job.BLOCK_K
-    SLICES: tl.constexpr = job.SLICES
+    BLOCK_M: tl.constexpr = tile.BLOCK_M
+    BLOCK_N: tl.constexpr = tile.BLOCK_N
+    BLOCK_K: tl.constexpr = tile.BLOCK_K
+    SLICES: tl.constexpr = tile.SLICES
     start_m, start_n = tl.program_id(0).to(tl.int64) * BLOCK_M, block * BLOCK_N
     offs_m = start_m + tl.arange(0, BLOCK_M)
-    of_w, of_x = _offsets(job, BLOCK_M, DIAGONAL)
+    of_w, of_x = _offsets(tile)
     row, w_slice, w_channel = of_w
     token, x_slice, x_channel = of_x
     row, token = (start_n + row) % job.N, start_m + token
@@ -135,7 +134,7 @@ def _run_job(
     split, num_splits, num_steps = tl.program_id(2), tl.num_programs(2), K // (SLICES * BLOCK_K)
     first, end = split * num_steps // num_splits, (split + 1) * num_steps // num_splits
     # Triton 3.6 and 3.8 prefetch only a dot's operands, unless the loop itself names its stages.
-    for step in tl.range(first, end, num_stages=NUM_STAGES):
+    for step in tl.range(first, end, num_stages=tile.NUM_STAGES):
         k = step * (SLICES * BLOCK_K)
         w = tl.load(w_ptrs + k)
         x = tl.load(x_ptrs + k, token < M, 0.0)
@@ -146,13 +145,13 @@ def _run_job(
             acc = tl.dot(w, x, acc)
         else:
             offs_scale = row // FP8_BLOCK * (K // FP8_BLOCK) + (w_slice * BLOCK_K + k) // FP8_BLOCK
-            w, scale = quant.fp8_to_fp32(w, FP8_CASTS), tl.load(job.scale_ptr + offs_scale)
-            if SCALES_FIRST:
+            w, scale = quant.fp8_to_fp32(w, tile.FP8_CASTS), tl.load(job.scale_ptr + offs_scale)
+            if tile.SCALES_FIRST:
                 acc = tl.dot((w * scale).to(tl.bfloat16), x, acc)
             else:
                 acc += tl.dot(quant.truncate_to_bf16(w), x) * scale
     if SLICES > 1:
-        if DIAGONAL:
+        if tile.DIAGONAL:
             acc = tl.where(w_slice == x_slice, acc, 0.0).reshape(SLICES * BLOCK_N, SLICES, BLOCK_M)
             acc = tl.sum(acc, 1).reshape(SLICES, BLOCK_N, BLOCK_M)
         acc = tl.sum(acc, 0)
@@ -166,45 +165,19 @@ def _run_job(
 
 
 @triton.jit(do_not_specialize=["M"])
-def _linear_kernel(
-    x_ptr,
-    x_stride,
-    norms,
-    jobs,
-    M,
-    K,
-    NUM_JOBS: tl.constexpr,
-    FP8_CASTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    DIAGONAL: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
-    SCALES_FIRST: tl.constexpr,
-):
+def _linear_kernel(x_ptr, x_stride, norms, jobs, tile, M, K, NUM_JOBS: tl.constexpr):
     """x [M, groups * K] by each job's w [N, K]. Grid: (blocks of M, of every N, splits of K).
 
     The jobs' blocks of N follow one another. With `norms`, a last BLOCK_M take x's second part.
     """
     block = tl.program_id(1)
     for i in tl.static_range(NUM_JOBS):
-        num_blocks = tl.cdiv(jobs[i].N, jobs[i].BLOCK_N)
+        num_blocks = tl.cdiv(jobs[i].N, tile.BLOCK_N)
         if (block >= 0) & (block < num_blocks):
-            _run_job(
-                jobs[i],
-                block,
-                x_ptr,
-                x_stride,
-                norms,
-                M,
-                K,
-                FP8_CASTS,
-                BLOCK_M,
-                DIAGONAL,
-                NUM_STAGES,
-                SCALES_FIRST,
-            )
+            _run_job(jobs[i], tile, block, x_ptr, x_stride, norms, M, K)
         block -= num_blocks
     if norms is not None:
-        token = tl.program_id(0).to(tl.int64) * BLOCK_M + block
+        token = tl.program_id(0).to(tl.int64) * tile.BLOCK_M + block
         if (block >= 0) & (token < M):
             norm_row(
                 x_ptr + token * x_stride + K,
@@ -242,11 +215,23 @@ def _num_splits(gpu: Gpu, tile: LinearTile, m: int, k: int, num_blocks: int) -> 
     return max(1, min(tile.split_k, gpu.compute_units * tile.programs_per_cu // programs))
 
 
-def _job(
-    x: torch.Tensor, projection: Projection, tile: LinearTile, groups: int, num_splits: int
-) -> _Job:
+@functools.cache
+def _constants(tile: LinearTile, k: int, fp8_casts: bool) -> _Constants:
+    return _Constants(
+        BLOCK_M=tl.constexpr(tile.block_m),
+        BLOCK_N=tl.constexpr(tile.block_n),
+        BLOCK_K=tl.constexpr(tile.block_k),
+        SLICES=tl.constexpr(math.gcd(tile.warp_split_k, k // tile.block_k)),
+        DIAGONAL=tl.constexpr(tile.diagonal),
+        NUM_STAGES=tl.constexpr(tile.num_stages),
+        SCALES_FIRST=tl.constexpr(tile.scales_first),
+        FP8_CASTS=tl.constexpr(fp8_casts),
+    )
+
+
+def _job(x: torch.Tensor, projection: Projection, groups: int, num_splits: int) -> _Job:
     weight, swiglu_limit, out_dtype = projection
-    m, (n, k) = x.shape[0], weight.values.shape
+    m, n = x.shape[0], weight.values.shape[0]
     partials = None if num_splits == 1 else x.new_empty(num_splits, m, n, dtype=torch.float32)
     return _Job(
         w_ptr=weight.values,
@@ -256,9 +241,6 @@ def _job(
         N=n,
         group_n=n // groups,
         swiglu_limit=swiglu_limit,
-        BLOCK_N=tl.constexpr(tile.block_n),
-        BLOCK_K=tl.constexpr(tile.block_k),
-        SLICES=tl.constexpr(math.gcd(tile.warp_split_k, k // tile.block_k)),
     )
 
 
@@ -278,20 +260,16 @@ def multiply(
         num_splits = _num_splits(gpu, tile, m, k, num_blocks)
     else:
         num_splits, num_blocks = 1, num_blocks + tile.block_m
-    jobs = tuple(_job(x, projection, tile, groups, num_splits) for projection in projections)
+    jobs = tuple(_job(x, projection, groups, num_splits) for projection in projections)
     _linear_kernel[cdiv(m, tile.block_m), num_blocks, num_splits](
         x_ptr=x,
         x_stride=x.stride(0),
         norms=norms,
         jobs=jobs,
+        tile=_constants(tile, k, gpu.fp8_casts),
         M=m,
         K=k,
         NUM_JOBS=len(jobs),
-        FP8_CASTS=gpu.fp8_casts,
-        BLOCK_M=tile.block_m,
-        DIAGONAL=tile.diagonal,
-        NUM_STAGES=tile.num_stages,
-        SCALES_FIRST=tile.scales_first,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )
