@@ -2,31 +2,163 @@
 
 import dataclasses
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
+from dsv4_kernels import gpus
 from dsv4_kernels.registry import OPS
+from vllm_dsv4_rocm import cli
+from vllm_dsv4_rocm.checkpoint.spec import parse
 from vllm_dsv4_rocm.cli import bench
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.bench import engine, ops, report, timing, workloads
+from vllm_dsv4_rocm.toolkit.bench import (
+    compare,
+    engine,
+    ops,
+    plans,
+    processes,
+    report,
+    results,
+    timing,
+    verdict,
+    workloads,
+)
+from vllm_dsv4_rocm.toolkit.bench.jobs import Figures
+from vllm_dsv4_rocm.toolkit.bench.results import Result, Run
 
-CEILINGS = timing.Ceilings(bytes_per_us=1e6, flop_per_us=1e8)
-MACHINE = {"device": "a test", "vllm-dsv4-rocm": "0"}
-STEP = "decode step, batch 1, context 8192"
+H100 = timing.Ceilings(bytes_per_us=3.06e6, flop_per_us=819e6)
+MACHINE = {"device": "NVIDIA H100 80GB HBM3", "vllm-dsv4-rocm": "0"}
+FORMAT_1 = Path(__file__).with_name("bench_format_1")
+"""Release e16d32c's `report.write` wrote this, from five rows of its docs/performance.md."""
+PEER = "vLLM's NVIDIA class"
 
 
-def test_results_are_written_three_ways_and_only_over_earlier_results(tmp_path):
-    results = [report.Result("op", "T=1", 2, 4, 10), report.Result("op", "T=2", 2, note="why")]
-    bench._claim(tmp_path)
-    text, data, picture = report.write(results, MACHINE, tmp_path)
-    assert results[0].cells()[2:] == ["4.0", "10.0", "2.50x", "2.0", "2.0x"]
-    assert "- op T=2: why" in text.read_text(encoding="utf-8")
-    assert [report.Result(**row) for row in json.loads(data.read_text())["results"]] == results
-    assert picture.read_bytes().startswith(b"\x89PNG")
-    bench._claim(tmp_path)
-    data.write_text("{}")
+def figures(plan, over_floor, **changes):
+    """Those of an engine that takes so many times the floor."""
+    ideal = engine.ideal_figures(plan, H100)
+    times = {
+        name: {requests: us * over_floor for requests, us in getattr(ideal, name).items()}
+        for name in ("prefill_us", "step_us", "layers_us")
+    }
+    usual = {"model_class": "This plugin", "drift": 0.03, "log_probabilities": [-1.0, -2.0, -3.0]}
+    return Figures(**times | usual | changes)
+
+
+def run_of(plan, ours, theirs=None):
+    rank, rows = engine.summarize(plan, engine.ideal_figures(plan, H100), ours, theirs)
+    return Run(MACHINE, rows, [rank])
+
+
+def test_a_deployment_has_one_ranks_matrices_and_their_floors():
+    plan = plans.make("pro-tp8")
+    spec = parse(plan.config)
+    assert (spec.num_heads, spec.o_groups, spec.vocab_size) == (16, 2, 16160)
+    assert (spec.n_routed_experts, spec.moe_intermediate_size, spec.num_layers) == (384, 384, 12)
+    assert plan.decodes == ((1, 8192), (8, 8192), (64, 8192), (256, 4096))
+    floors = [row.floor_us for row in run_of(plan, Figures()).results[:5]]
+    assert floors == pytest.approx([490, 1190, 4700, 7270, 135_000], rel=0.02)
+    assert parse(plans.make("flash-ep8").config).n_routed_experts == 32
+
+
+def test_a_plan_that_cannot_run_is_refused():
+    plans.make("engine", contexts=[1047552], batches=[1], max_model_len=1 << 20)
+    with pytest.raises(SetupError, match="--max-model-len of at least"):
+        plans.make("pro-tp8", max_model_len=8192)
+    with pytest.raises(SetupError, match="Lower --batch"):
+        plans.make("engine", batches=[2048], drafted=6)
+
+
+def test_the_table_and_the_verdict_name_the_peer_and_the_losses(tmp_path):
+    plan = plans.make("pro-tp8")
+    ours = figures(plan, 2, launches={plan.decodes[0]: 216})
+    theirs = figures(plan, 3, model_class=PEER)
+    theirs.layers_us[plan.decodes[2]] /= 2
+    run = run_of(plan, ours, theirs)
+    run.results.insert(0, Result("op", "T=1", 2, 4, 1, peer="Triton", stands_in_for="FlashMLA"))
+    text, _ = report.write(run, None, tmp_path, is_finished=True)
+    lines = [" ".join(line.split()) for line in text.read_text(encoding="utf-8").splitlines()]
+    assert f"| `pro-tp8`, 12 layers, ms | This plugin | {PEER} | Speed-up | Floor |" in str(lines)
+    (loss,) = (line for line in lines if line.startswith("| Layers, batch 64,"))
+    assert "| **0.75x, a loss** |" in loss and loss.endswith("| 2.0x |")
+    assert any(line.startswith("| Launches a layer, batch 1 | 18.0 |") for line in lines)
+    assert any(line.endswith("| Triton, standing in for FlashMLA |") for line in lines)
+    assert lines[-1].endswith("passed, and faster than the real peer in 7 of 8 rows.")
+    assert results.load(tmp_path) == run
+    assert report.chart(run, tmp_path).read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"drift": 0.3}, "WRONG RESULT"),
+        ({"drift": float("nan")}, "WRONG RESULT"),
+        ({"log_probabilities": [-1.3, -2.3, -3.0]}, "differs from its peer by 0.30"),
+        ({"log_probabilities": [-1.0, -2.0, float("nan")]}, "differs from its peer by nan"),
+        ({"layers_us": {}}, "unfinished"),
+    ],
+)
+def test_an_engine_that_is_wrong_or_unfinished_fails(changes, problem):
+    plan = plans.make("flash-ep8", layers=2)
+    run = run_of(plan, figures(plan, 2, **changes), figures(plan, 3, model_class=PEER))
+    (found,) = verdict.problems(run, None)
+    assert problem in found and verdict.lines(run, None)[-1].startswith("Verdict: FAILED")
+    assert (run.results[-1].ours_us is None) == ("drift" in changes)
+
+
+def test_a_folder_of_format_1_is_compared_and_replaced(tmp_path):
+    earlier, plan = results.load(FORMAT_1), plans.make("engine")
+    run = run_of(plan, figures(plan, 2.2))
+    run.results += [Result("compressor", "C128 T=64", 0.2, 7), Result("mHC", "T=64 width=7168", 4)]
+    assert len(compare.changes(run, earlier)) == len(earlier.results)
+    assert verdict.problems(run, earlier) == [
+        "mHC T=64 width=7168 failed",
+        "engine its layers alone, batch 1, context 8192 regressed",
+        "engine prefill, a token, context 8192 regressed",
+        "mHC T=64 width=7168 regressed",
+    ]
+    assert report.tables(run, earlier).count("REGRESSION") == 3
+    folder = shutil.copytree(FORMAT_1, tmp_path / "out")
+    before = json.loads((folder / results.FILE).read_text())
+    report.claim(folder)
+    after = json.loads(report.write(run, earlier, folder, is_finished=True)[1].read_text())
+    assert set(before) < set(after) and set(before["results"][0]) < set(after["results"][0])
+
+
+def test_other_work_is_no_regression():
+    usual, deep, long = (
+        run_of(plan, figures(plan, over_floor))
+        for plan, over_floor in (
+            (plans.make("engine"), 2),
+            (plans.make("engine", layers=43), 2),
+            (plans.make("engine", max_model_len=1 << 20), 3),
+        )
+    )
+    elsewhere = Run(MACHINE | {"device": "another"}, long.results)
+    for run, earlier in ((deep, results.load(FORMAT_1)), (long, usual), (elsewhere, usual)):
+        assert compare.changes(run, earlier) and not verdict.problems(run, earlier)
+
+
+@pytest.mark.parametrize("text", ["{", "[]", "{}", json.dumps({"format": 3, "machine": MACHINE})])
+def test_other_files_are_neither_compared_nor_replaced(text, tmp_path, capsys):
+    (tmp_path / results.FILE).write_text(text)
+    assert cli.main(["bench", "--compare", str(tmp_path)]) == 1
+    assert "Name a folder that `bench` wrote" in capsys.readouterr().err
     with pytest.raises(SetupError, match="holds other files"):
-        bench._claim(tmp_path)
+        report.claim(tmp_path)
+
+
+def test_work_is_chosen_by_name():
+    def choose(*words):
+        chosen, planned = bench._choose(cli._parser().parse_args(["bench", *words]))
+        return {work.group for work in chosen}, [plan.name for plan in planned]
+
+    assert choose("pro-tp8", "flash-ep8", "mhc") == ({"mHC"}, ["pro-tp8", "flash-ep8"])
+    assert choose("pr") == ({"prefill logits"}, [])
+    assert choose()[1] == ["engine"]
+    with pytest.raises(SetupError, match="Choose among pro-tp8"):
+        choose("pro-tp3")
 
 
 def test_a_wrong_op_is_not_timed(device, monkeypatch):
@@ -37,19 +169,35 @@ def test_a_wrong_op_is_not_timed(device, monkeypatch):
         return weights * 2, ids
 
     monkeypatch.setitem(OPS, "route", dataclasses.replace(route, triton=wrong))
-    result = ops.benchmark(workloads.route(3), device, CEILINGS)
+    result = ops.benchmark(workloads.route(3), device, H100)
     assert result.ours_us is None and result.note.startswith("WRONG RESULT")
 
 
-def test_an_engine_that_disagrees_with_itself_gets_no_time():
-    good, bad = (
-        engine.results(engine.Slice(), CEILINGS, {"drift": drift, STEP: 5}, {STEP: 9})[0]
-        for drift in (0.1, 0.3)
-    )
-    assert (good.shape, good.ours_us, good.vllm_us) == (STEP, 5, 9)
-    assert bad.ours_us is None and bad.note.startswith("WRONG RESULT")
+def test_engines_start_together_only_where_they_fit(tmp_path):
+    jobs = [
+        processes.make_job(plans.make(name), is_ours, tmp_path, tmp_path, timeline=False)
+        for is_ours in (True, False)
+        for name in ("pro-tp8", "flash-ep8")
+    ]
+    assert processes.groups(jobs, 78 << 30) == [[*jobs[:2], jobs[3]], [jobs[2]]]
+    assert processes.groups(jobs, 0) == [[job] for job in jobs]
+
+
+def test_aiter_is_turned_on_only_where_it_exists(monkeypatch):
+    def switch(name, **given):
+        variables = processes.served_environment(gpus.find(name), given)
+        return variables.get("VLLM_ROCM_USE_AITER")
+
+    monkeypatch.setattr(processes.importlib.util, "find_spec", lambda name: None)
+    assert switch("gfx942") is None
+    monkeypatch.setattr(processes.importlib.util, "find_spec", lambda name: object())
+    assert [switch(name) for name in ("gfx942", "gfx1100", "sm_90")] == ["1", None, None]
+    assert switch("gfx942", VLLM_ROCM_USE_AITER="0") == "0"
 
 
 def test_a_failed_engine_gives_its_error(tmp_path):
-    (tmp_path / "config.json").write_text("{")
-    assert "Error" in engine._in_child(tmp_path, engine.Slice(), True)["error"]
+    plan = dataclasses.replace(plans.make("flash-tp8", layers=1), max_model_len=-5)
+    options = engine.Options(tmp_path, free_bytes=0, with_peer=False)
+    *_, [(rank, rows)] = engine.benchmark([plan], gpus.INTERPRETER, H100, options, print)
+    assert "Error" in rank.ours.error and rows[0].note == rank.ours.error
+    assert "Traceback" in (tmp_path / "flash-tp8-ours.log").read_text()

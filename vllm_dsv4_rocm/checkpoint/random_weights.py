@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Iterator
 
 import torch
 
@@ -11,8 +12,8 @@ from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 _FP8_STD, _FP4_STD = 64.0, 2.93  # Of the stored codes.
 
 # At ordinary sizes these parts barely move the output, and a test could not see them break.
-_SINK, _C128_GAIN = 4.0, 2.5
-_GAINS = {".ape": 1.0, "embed.weight": 1.0, ".gate.bias": 0.1}
+_SINK, _C128_GAIN, _GATE_BIAS = 4.0, 2.5, 0.1
+_UNSCALED = (".ape", "embed.weight")
 
 
 def _scales(
@@ -28,7 +29,7 @@ def _scales(
 
 
 def _tensor(
-    name: str, entries: schema.Schema, spec: ModelSpec, random: torch.Generator
+    name: str, entries: schema.Schema, spec: ModelSpec, random: torch.Generator, plain: bool
 ) -> torch.Tensor:
     dtypes, shape = entries[name]
     if dtypes in (schema.FP8_SCALE, schema.FP4_SCALE):
@@ -44,22 +45,31 @@ def _tensor(
         return (values * _FP8_STD).clamp(-448, 448).to(torch.float8_e4m3fn)
     if "norm" in name or name.endswith("_scale"):
         bias = entries.get(name.removesuffix("norm.weight") + "ape")
-        values = (1 + values / 10) * (_C128_GAIN if bias and bias.shape[0] == 128 else 1)
+        is_c128 = bias is not None and bias.shape[0] == 128
+        values = (1 + values / 10) * (_C128_GAIN if is_c128 and not plain else 1)
     elif name.endswith("attn_sink"):
-        values += _SINK
-    else:
-        usual = shape[1] ** -0.5 if len(shape) == 2 else 1.0
-        values *= next((gain for end, gain in _GAINS.items() if name.endswith(end)), usual)
+        values += 0 if plain else _SINK
+    elif name.endswith(".gate.bias"):
+        values *= 0 if plain else _GATE_BIAS
+    elif len(shape) == 2 and not name.endswith(_UNSCALED):
+        values *= shape[1] ** -0.5
     return values.bfloat16() if dtypes == schema.BF16 else values
 
 
-def generate(spec: ModelSpec, seed: int = 0, device: str = "cpu") -> dict[str, torch.Tensor]:
-    """CPU tensors for the target and its draft. Each depends only on its name and the seed."""
+def stream(
+    spec: ModelSpec, seed: int, device: str | torch.device, plain: bool = False
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The target's tensors and its draft's. Each depends only on its name and the seed.
+
+    `plain` enlarges no part for the tests' sake, and routes tokens evenly.
+    """
     entries = schema.target(spec) | schema.draft(spec)
     random = torch.Generator(device)
-    return {
-        name: _tensor(
-            name, entries, spec, random.manual_seed(zlib.crc32(name.encode()) + seed)
-        ).cpu()
-        for name in entries
-    }
+    for name in entries:
+        random.manual_seed(zlib.crc32(name.encode()) + seed)
+        yield name, _tensor(name, entries, spec, random, plain)
+
+
+def generate(spec: ModelSpec, seed: int = 0, device: str = "cpu") -> dict[str, torch.Tensor]:
+    """All of `stream`, as CPU tensors."""
+    return {name: tensor.cpu() for name, tensor in stream(spec, seed, device)}

@@ -1,80 +1,129 @@
-"""Time every op and a slice of the engine on this GPU, beside vLLM and the hardware's floor."""
+"""Time the ops, or one rank of a real deployment, beside vLLM's own code and the hardware's floor.
+
+With no WORK it times every op, and then `engine`: Flash's EP8 rank under a short list of work.
+"""
 
 import argparse
 import os
 import sys
-import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
+from unittest import mock
 
 from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.cli.support import positive, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.bench import report
+from vllm_dsv4_rocm.toolkit.bench import plans, report, results, verdict
+
+if TYPE_CHECKING:
+    from vllm_dsv4_rocm.toolkit.bench.workloads import Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "only", nargs="*", metavar="WORK", help="start of a row's name, such as sparse or engine"
+        "only",
+        nargs="*",
+        metavar="WORK",
+        help=f"a deployment ({', '.join(plans.DEPLOYMENTS)}), "
+        "or the start of a row's name, such as sparse or engine",
     )
     parser.add_argument(
         "--output", type=Path, default=Path("dsv4-bench"), help="a folder (dsv4-bench)"
     )
-    engine = parser.add_argument_group("the engine slice")
-    engine.add_argument("--layers", type=positive, default=8, help="of Flash's 43 (8)")
-    engine.add_argument("--context", type=positive, nargs="+", default=[8192], help="(8192)")
-    engine.add_argument("--batch", type=positive, nargs="+", default=[1, 8, 64], help="(1 8 64)")
-    engine.add_argument("--max-model-len", type=positive, help="(just over the longest context)")
+    parser.add_argument(
+        "--compare", type=Path, metavar="FOLDER", help="an earlier --output; regressions fail"
+    )
+    engine = parser.add_argument_group("deployments and engine")
+    engine.add_argument("--layers", type=positive, help="(12 for a tp deployment, or else 8)")
+    engine.add_argument("--context", type=positive, nargs="+", help="(8192; 4096 at batch 256)")
+    engine.add_argument("--batch", type=positive, nargs="+", help="(1 8 64 256; engine: 1 8 64)")
+    engine.add_argument(
+        "--max-model-len", type=positive, help="(16384; engine: just over the longest context)"
+    )
     engine.add_argument("--drafted", type=positive, default=0, help="DSpark tokens a step (none)")
     engine.add_argument("--ours-only", action="store_true", help="skip vLLM's own model class")
+    engine.add_argument(
+        "--one-at-a-time", action="store_true", help="start no engine while another holds the GPU"
+    )
+    engine.add_argument(
+        "--timeline", action="store_true", help="save each kernel's time in a prefill and decodes"
+    )
 
 
-def _claim(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        names = {path.name for path in folder.iterdir()}
-    except OSError as error:
-        raise SetupError(f"Cannot write {folder}: {error.strerror}. Change --output.") from None
-    if names and not (names <= set(report.FILES) and report.is_ours(folder)):
-        raise SetupError(f"{folder} holds other files. Name a new or empty folder with --output.")
+def _choose(args: argparse.Namespace) -> tuple[list["Workload"], list[plans.Plan]]:
+    from vllm_dsv4_rocm.toolkit.bench.workloads import SUITE
+
+    words = tuple(dict.fromkeys(word.lower() for word in args.only)) or ("",)
+    names = [word for word in words if word in plans.DEPLOYMENTS]
+    names += [plans.SLICE] if plans.SLICE.startswith(words) else []
+    chosen = [work for work in SUITE if work.name.lower().startswith(words)]
+    known = [*(work.name.lower() for work in chosen), plans.SLICE]
+    unknown = [w for w in words if w not in names and not any(n.startswith(w) for n in known)]
+    if unknown:
+        choices = dict.fromkeys([*plans.DEPLOYMENTS, *(work.group for work in SUITE), plans.SLICE])
+        message = f"No benchmark starts with {unknown}. Choose among {', '.join(choices)}."
+        if not chosen and not names:
+            raise SetupError(message)
+        _say(f"dsv4-rocm: warning: {message}")
+    sizes = (args.layers, args.context, args.batch, args.max_model_len, args.drafted)
+    return chosen, [plans.make(name, *sizes) for name in names]
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def _measure(args: argparse.Namespace, earlier: results.Run | None) -> results.Run:
+    """The folder is brought up to date after every figure, so a stopped run loses little."""
+    import torch
+
+    from dsv4_kernels.device import detect
+    from vllm_dsv4_rocm.toolkit.bench import engine, processes, timing
+
+    chosen, planned = _choose(args)
+    report.claim(args.output)
+    device = torch.device("cuda", 0)
+    gpu, ceilings = detect(device), timing.ceilings()
+    rates = {
+        "copy rate": f"{ceilings.bytes_per_us / 1e6:.2f} TB/s",
+        "BF16 rate": f"{ceilings.flop_per_us / 1e6:.0f} TFLOP/s",
+    }
+    run = results.Run({"device": torch.cuda.get_device_name(device), **rates, **versions()})
+    report.write(run, earlier, args.output, is_finished=False)
+    if chosen:
+        # vLLM reads these as it is imported.
+        level = {"VLLM_LOGGING_LEVEL": "ERROR"} if "VLLM_LOGGING_LEVEL" not in os.environ else {}
+        with mock.patch.dict(os.environ, processes.served_environment(gpu) | level):
+            from vllm_dsv4_rocm.toolkit.bench import ops
+
+            for done, work in enumerate(chosen):
+                _say(f"[{done + 1}/{len(chosen)}] {work.name}")
+                run.results.append(ops.benchmark(work, device, ceilings))
+                report.write(run, earlier, args.output, is_finished=False)
+    if planned:
+        timing.release_memory()
+        free_bytes = 0 if args.one_at_a_time else torch.cuda.mem_get_info(device)[0]
+        logs, op_results = args.output / report.LOGS, run.results
+        options = engine.Options(logs, free_bytes, not args.ours_only, args.timeline)
+        _say(f"Engines take a few minutes. Their logs are in {logs}.")
+        for summaries in engine.benchmark(planned, gpu, ceilings, options, _say):
+            run.ranks = [rank for rank, _ in summaries]
+            run.results = op_results + [row for _, rows in summaries for row in rows]
+            report.write(run, earlier, args.output, is_finished=False)
+    return run
 
 
 def run(args: argparse.Namespace) -> int:
     compat.require_supported_vllm()
+    earlier = None if args.compare is None else results.load(args.compare)
     if use_best_device() == "cpu":
         raise SetupError("Benchmarks need a GPU, and PyTorch sees none. Run `dsv4-rocm doctor`.")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    import torch
-
-    from vllm_dsv4_rocm.toolkit.bench import engine, ops, timing, workloads
-
-    starts = tuple(text.lower() for text in args.only) or ("",)
-    chosen = [work for work in workloads.SUITE if work.name.lower().startswith(starts)]
-    with_engine = "engine".startswith(starts)
-    if not chosen and not with_engine:
-        groups = ", ".join(dict.fromkeys(work.group for work in workloads.SUITE))
-        raise SetupError(f"No benchmark starts with {args.only}. Choose among {groups}, engine.")
-    _claim(args.output)
-    device, ceilings, results = torch.device("cuda", 0), timing.ceilings(), []
-    machine = {
-        "device": torch.cuda.get_device_name(device),
-        "copy rate": f"{ceilings.bytes_per_us / 1e6:.2f} TB/s",
-        "BF16 rate": f"{ceilings.flop_per_us / 1e6:.0f} TFLOP/s",
-        **versions(),
-    }
-    steps = len(chosen) + with_engine
-    for done, work in enumerate(chosen):
-        print(f"[{done + 1}/{steps}] {work.name}", file=sys.stderr, flush=True)
-        results.append(ops.benchmark(work, device, ceilings))
-    if with_engine:
-        print(f"[{steps}/{steps}] engine, which takes a few minutes", file=sys.stderr, flush=True)
-        shape = engine.Slice(
-            args.layers, args.context, args.batch, args.max_model_len, args.drafted
-        )
-        with tempfile.TemporaryDirectory() as scratch:
-            results += engine.benchmark(shape, Path(scratch), ceilings, not args.ours_only)
-    print(report.table(results))
-    written = report.write(results, machine, args.output)
-    print("Wrote", *written)
-    if len(written) < len(report.FILES):
-        print("Install matplotlib to get a chart too.")
-    return int(any(r.ours_us is None and not r.note.startswith("skipped") for r in results))
+    measured = _measure(args, earlier)
+    written = report.write(measured, earlier, args.output, is_finished=True)
+    print(report.tables(measured, earlier))
+    if picture := report.chart(measured, args.output):
+        print("Wrote", *written, picture)
+    else:
+        print("Wrote", *written, "\nInstall matplotlib to get a chart too.")
+    print(*verdict.lines(measured, earlier), sep="\n")
+    return int(bool(verdict.problems(measured, earlier)))

@@ -1,7 +1,7 @@
-"""Patches that only `bench` uses."""
+"""Patches that only `bench` and the load test use."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -27,24 +27,34 @@ def rocm_kernels_on_cuda() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def timing_full_graphs(llm: Any) -> Iterator[list[tuple[int, Any, Any]]]:
-    """The tokens, start event and end event of each replay of the target model.
+def weights_from(
+    make: Callable[[Any], Iterable[tuple[str, Any]]],
+) -> contextlib.AbstractContextManager[Any]:
+    """Models built in the block load `make(device)`, so their folder needs only a config.
 
-    Remove when vLLM reports the time of a graph.
+    Remove when vLLM takes a checkpoint's tensors as an argument.
     """
-    import torch
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
+    def get_all_weights(_loader: Any, _config: Any, model: Any) -> Iterable[tuple[str, Any]]:
+        devices = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
+        return make(next(devices))
+
+    return mock.patch.object(DefaultModelLoader, "get_all_weights", get_all_weights)
+
+
+def around_full_graphs(
+    llm: Any, watch: Callable[[], contextlib.AbstractContextManager[Any]]
+) -> contextlib.AbstractContextManager[Any]:
+    """In the block, each replay of the target model's whole graph runs inside a `watch()`.
+
+    Remove when vLLM reports the number and the time of its replays.
+    """
     (manager,) = llm.collective_rpc(lambda worker: worker.model_runner.cudagraph_manager)
-    replay, events = manager.run_fullgraph, []
+    replay = manager.run_fullgraph
 
-    def timed(batch: Any, *args: Any, **kwargs: Any) -> Any:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        result = replay(batch, *args, **kwargs)
-        end.record()
-        events.append((batch.num_tokens, start, end))
-        return result
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with watch():
+            return replay(*args, **kwargs)
 
-    with mock.patch.object(manager, "run_fullgraph", timed):
-        yield events
+    return mock.patch.object(manager, "run_fullgraph", watched)

@@ -8,9 +8,8 @@ from dsv4_kernels.device import detect
 from dsv4_kernels.registry import OPS
 from vllm_dsv4_rocm.compat import vllm_bench
 from vllm_dsv4_rocm.errors import one_line
-from vllm_dsv4_rocm.toolkit.bench import measure, timing
-from vllm_dsv4_rocm.toolkit.bench.peers import PEERS
-from vllm_dsv4_rocm.toolkit.bench.report import Result
+from vllm_dsv4_rocm.toolkit.bench import measure, peer_choice, timing
+from vllm_dsv4_rocm.toolkit.bench.results import Result
 from vllm_dsv4_rocm.toolkit.bench.workloads import Workload
 
 
@@ -21,16 +20,17 @@ def _fill_in(result: Result, workload: Workload, device: torch.device) -> None:
         return
     calls = measure.make_calls(workload, device, gpu)
     result.ours_us = measure.time_ours(workload, calls, gpu)
-    if workload.group not in PEERS:
+    if (peer := peer_choice.on_this_gpu().get(workload.group)) is None:
         return
     if not is_workspace_manager_initialized():
         init_workspace_manager(device)
     try:
         with vllm_bench.rocm_kernels_on_cuda():
-            peers = [peer for call in calls if (peer := PEERS[workload.group](*call.args))]
-            result.vllm_us = timing.microseconds(peers) if peers else None
+            if prepared := [call for inputs in calls if (call := peer.prepare(*inputs.args))]:
+                result.vllm_us = timing.microseconds(prepared)
+                result.peer, result.stands_in_for = peer.name, peer.stands_in_for
     except Exception as error:  # Its ROCm path raises on several GPUs.
-        result.note = f"vLLM's kernel failed with {one_line(error)}"
+        result.note = f"{peer.name} failed with {one_line(error)}"
 
 
 def benchmark(workload: Workload, device: torch.device, ceilings: timing.Ceilings) -> Result:

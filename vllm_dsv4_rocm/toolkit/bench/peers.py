@@ -1,4 +1,4 @@
-"""vLLM's ROCm kernels, without AITER, on the inputs of our own workloads.
+"""vLLM's kernels, on the inputs of our own workloads. `peer_choice` says which of them to run.
 
 Each function prepares a call and returns it. Index lists are built outside the timed call,
 though vLLM pays for them in every layer.
@@ -10,24 +10,28 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from vllm.model_executor.kernels.mhc import torch as torch_mhc
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import config as moe
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
 from vllm.model_executor.layers.fused_moe.modular_kernel import ExpertTokensMetadata
+from vllm.model_executor.layers.mhc import MHCFusedPostPreOp
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.models.deepseek_v4.common.ops.cache_utils import dequantize_and_gather_k_cache
 from vllm.platforms import current_platform
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse as rocm
 
 from dsv4_kernels.cases.moe import TOP_K as EXPERTS_PER_TOKEN
+from dsv4_kernels.device import detect
 from dsv4_kernels.dims import FP8_BLOCK, HEAD_DIM, NOPE_DIM, ROPE_DIM
+from vllm_dsv4_rocm.backends.aiter import linear as aiter_linear_method
 from vllm_dsv4_rocm.toolkit.bench.workloads import TOP_K
 
-Peer = Callable[[], object]
+Call = Callable[[], object]
 
 _SCALE = HEAD_DIM**-0.5
 _BLOCK = [FP8_BLOCK] * 2
+_POST_MULT = 2.0
 
 
 def _fp8(codes: torch.Tensor) -> torch.Tensor:
@@ -40,13 +44,13 @@ def _indptr(indices: torch.Tensor) -> torch.Tensor:
     )
 
 
-def kv_insert(q: Any, kv: Any, positions: Any, cos_sin_cache: Any, cache: Any, eps: float) -> Peer:
+def kv_insert(q: Any, kv: Any, positions: Any, cos_sin_cache: Any, cache: Any, eps: float) -> Call:
     op = torch.ops._C.fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert
     tensors = (q.contiguous(), kv.contiguous(), cache.data.flatten(1), cache.slot_mapping)
     return partial(op, *tensors, positions, cos_sin_cache, q.shape[1], eps, cache.page_size)
 
 
-def sparse_decode(queries: Any, keys: Any, batch: Any, out: Any) -> Peer:
+def sparse_decode(queries: Any, keys: Any, batch: Any, out: Any) -> Call:
     request, first = batch.spans[:, :2, None].long().unbind(1)
     window_rows = first + torch.arange(batch.window, device=out.device)
     window_slots = keys.window.slots_of(request, window_rows).int()
@@ -66,7 +70,7 @@ def sparse_decode(queries: Any, keys: Any, batch: Any, out: Any) -> Peer:
     )
 
 
-def sparse_prefill(queries: Any, keys: Any, batch: Any, out: Any) -> Peer:
+def sparse_prefill(queries: Any, keys: Any, batch: Any, out: Any) -> Call:
     (run,), q = batch.runs, queries.q.contiguous()
     num_compressed, num_window = run.max_seq_len // keys.compress_ratio, len(q) + batch.window - 1
     rows, out = q.new_empty(1, num_compressed + num_window, HEAD_DIM), torch.empty_like(q)
@@ -100,7 +104,7 @@ def sparse_prefill(queries: Any, keys: Any, batch: Any, out: Any) -> Peer:
     return call
 
 
-def decode_indexer(query: Any, keys: Any, spans: Any, width: int, one_request: bool) -> Peer:
+def decode_indexer(query: Any, keys: Any, spans: Any, width: int, one_request: bool) -> Call:
     lengths, topk_indices = spans[:, 2:3] // 4, spans.new_empty(len(spans), TOP_K)
 
     def call() -> None:
@@ -119,13 +123,13 @@ def decode_indexer(query: Any, keys: Any, spans: Any, width: int, one_request: b
     return call
 
 
-def prefill_logits(query: Any, keys: Any, spans: Any, width: int, one_request: bool) -> Peer:
+def prefill_logits(query: Any, keys: Any, spans: Any, width: int, one_request: bool) -> Call:
     rows = torch.arange(width, device=spans.device)
     slots = keys.slots_of(torch.zeros_like(rows), rows)
     codes, scales = keys.gather_bytes(slots)
     k, ends = (_fp8(codes), scales.view(torch.float32)[:, 0]), spans[:, 2] // 4
     return partial(
-        rocm.fp8_mqa_logits_torch,
+        rocm.rocm_fp8_mqa_logits,
         _fp8(query.codes),
         k,
         query.weights,
@@ -134,7 +138,7 @@ def prefill_logits(query: Any, keys: Any, spans: Any, width: int, one_request: b
     )
 
 
-def wo_a(x: Any, weight: Any, groups: int, *_: Any) -> Peer:
+def wo_a(x: Any, weight: Any, groups: int, *_: Any) -> Call:
     matrix = weight.dequantize().bfloat16().unflatten(0, (groups, -1))
     heads = x.contiguous().unflatten(1, (-1, HEAD_DIM))
     layer, rope = SimpleNamespace(_dsv4_wo_a_bf16=matrix), SimpleNamespace(cos_sin_cache=None)
@@ -143,25 +147,34 @@ def wo_a(x: Any, weight: Any, groups: int, *_: Any) -> Peer:
     ).flatten(1)
 
 
-def mhc(y: Any, residual: Any, weights: Any) -> Peer:
-    def call() -> None:
-        post, matrix, _ = torch_mhc.mhc_pre_torch(
-            residual.states,
-            weights.fn,
-            weights.scale,
-            weights.base,
-            weights.norm_eps,
-            weights.eps,
-            weights.eps,
-            2.0,
-            weights.sinkhorn_iters,
-        )
-        torch_mhc.mhc_post_torch(y, residual.states, post, matrix)
+def mhc(y: Any, residual: Any, weights: Any) -> Call:
+    with set_current_vllm_config(VllmConfig()):
+        op = MHCFusedPostPreOp()
+    return partial(
+        op,
+        x=y,
+        residual=residual.states,
+        post_layer_mix=residual.post_mix[:, :, None],
+        comb_res_mix=residual.res_mix,
+        fn=weights.fn,
+        hc_scale=weights.scale,
+        hc_base=weights.base,
+        rms_eps=weights.norm_eps,
+        hc_pre_eps=weights.eps,
+        hc_sinkhorn_eps=weights.eps,
+        hc_post_mult_value=_POST_MULT,
+        sinkhorn_repeat=weights.sinkhorn_iters,
+        norm_weight=weights.norm,
+        norm_eps=weights.norm_eps,
+    )
 
-    return call
+
+def aiter_linear(x: Any, weight: Any, *_: Any) -> Call:
+    prepared = aiter_linear_method.prepare_in_place(detect(x.device), weight)
+    return partial(aiter_linear_method.gemm, x.contiguous(), prepared, None)
 
 
-def linear(x: Any, weight: Any, *_: Any) -> Peer:
+def linear(x: Any, weight: Any, *_: Any) -> Call:
     x = x.contiguous()
 
     def call() -> None:
@@ -173,7 +186,7 @@ def linear(x: Any, weight: Any, *_: Any) -> Peer:
     return call
 
 
-def batched_experts(received: Any, weights: Any, out: Any) -> Peer | None:
+def batched_experts(received: Any, weights: Any, out: Any) -> Call | None:
     if received.scales is None:
         return None  # vLLM has no batched MXFP4 kernel for ROCm.
     (num_experts, capacity, width), intermediate_size = out.shape, weights.w2.values.shape[2]
@@ -217,17 +230,3 @@ def batched_experts(received: Any, weights: Any, out: Any) -> Peer | None:
         ExpertTokensMetadata(received.counts, None),
         False,
     )
-
-
-PEERS: dict[str, Callable[..., Peer | None]] = {
-    "KV insert": kv_insert,
-    "sparse decode": sparse_decode,
-    "sparse prefill": sparse_prefill,
-    "decode indexer": decode_indexer,
-    "prefill logits": prefill_logits,
-    "wo_a": wo_a,
-    "mHC": mhc,
-    "linear": linear,
-    "batched experts": batched_experts,
-}
-"""By the group of a workload."""

@@ -1,95 +1,157 @@
-"""Results as a table, as JSON and as a chart."""
+"""A run as Markdown tables and as a chart, and the folder that holds them."""
 
-import dataclasses
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-FILES = ("results.md", "results.json", "results.png")
-_HEADINGS = ("Work", "Shape", "Ours, µs", "vLLM, µs", "Speed-up", "Floor, µs", "Over floor")
+from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit.bench import compare, results, verdict
+from vllm_dsv4_rocm.toolkit.bench.plans import SLICE
+from vllm_dsv4_rocm.toolkit.bench.results import Engine, Rank, Result, Run
+
+TEXT, PICTURE = "results.md", "results.png"
+LOGS = "engines"
+"""The folder of each engine's log and timeline."""
 
 
-@dataclasses.dataclass
-class Result:
-    group: str
-    shape: str
-    floor_us: float
-    ours_us: float | None = None
-    """None if our result was wrong or could not be had."""
-    vllm_us: float | None = None
-    note: str = ""
+def _table(rows: Sequence[Sequence[str]], text_columns: Sequence[int]) -> str:
+    """Markdown, padded so that it also reads well in a terminal. The first row is the headings."""
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    rule = ["-" * (n - 1) + ("-" if i in text_columns else ":") for i, n in enumerate(widths)]
 
-    def cells(self) -> list[str]:
-        ours, theirs = self.ours_us, self.vllm_us
-        return [
-            self.group,
-            self.shape,
-            _figure(ours),
-            _figure(theirs),
-            f"{theirs / ours:.2f}x" if ours and theirs else "",
-            _figure(self.floor_us),
-            # Under a microsecond, the cost of a launch is the real floor.
-            f"{ours / self.floor_us:.1f}x" if ours and self.floor_us >= 1 else "",
-        ]
+    def line(row: Sequence[str]) -> str:
+        cells = enumerate(zip(row, widths, strict=True))
+        padded = (cell.ljust(n) if i in text_columns else cell.rjust(n) for i, (cell, n) in cells)
+        return f"| {' | '.join(padded)} |"
+
+    return "\n".join(map(line, [rows[0], rule, *rows[1:]]))
 
 
-def _figure(value: float | None) -> str:
-    return "" if value is None else f"{value:,.{1 if value < 100 else 0}f}"
+def _time(us: float | None, unit: str) -> str:
+    if us is None:
+        return ""
+    value = us / 1000 if unit == "ms" else us
+    decimals = 2 if unit == "ms" and value < 20 else 1
+    return f"{value:,.{decimals if value < 100 else 0}f}"
 
 
-def table(results: Sequence[Result]) -> str:
-    """Markdown, padded so that it also reads well in a terminal."""
-    rows = [list(_HEADINGS), *(result.cells() for result in results)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * (n - 1) + (":" if i > 1 else "-") for i, n in enumerate(widths)])
-    lines = [
-        " | ".join(cell.rjust(n) if i > 1 else cell.ljust(n) for i, (cell, n) in enumerate(cells))
-        for cells in (zip(row, widths, strict=True) for row in rows)
-    ]
-    notes = "".join(f"\n- {r.group} {r.shape}: {r.note}" for r in results if r.note)
-    return "".join(f"| {line} |\n" for line in lines) + (notes and notes + "\n")
+def _cells(result: Result, unit: str) -> list[str]:
+    """Ours, the peer's, the speed-up, the floor, and ours over it."""
+    ours, floor, gain = result.ours_us, result.floor_us, ""
+    if result.speed_up is not None:
+        gain = f"{result.speed_up:.2f}x"
+        gain = f"**{gain}, a loss**" if result.speed_up < 1 else gain
+    # Under a microsecond, the cost of a launch is the real floor.
+    over = f"{ours / floor:.1f}x" if ours and floor >= 1 else ""
+    return [_time(ours, unit), _time(result.vllm_us, unit), gain, _time(floor, unit), over]
 
 
-def chart(results: Sequence[Result], title: str, path: Path) -> None:
-    """One bar for each result that vLLM also has, with a mark where the floor lies."""
-    from matplotlib.figure import Figure
-
-    bars = [
-        (f"{r.group}, {r.shape}", r.vllm_us / r.ours_us, r.vllm_us / r.floor_us)
-        for r in reversed(results)
-        if r.ours_us and r.vllm_us
-    ]
-    figure = Figure(figsize=(9, 1.5 + 0.24 * len(bars)), layout="constrained")
-    axes = figure.subplots(subplot_kw={"xscale": "log", "xlim": (0.5, 100), "title": title})
-    for row, (_, gain, limit) in enumerate(bars):
-        axes.barh(row, gain - 1, left=1, color="#2a7ab0" if gain >= 1 else "#c0504d")
-        axes.plot(limit, row, "|", color="black")
-        axes.text(0.52, row, f"{gain:.1f}x", va="center", fontsize=8)
-    axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set_yticks(range(len(bars)), [name for name, _, _ in bars], fontsize=8)
-    axes.set_xticks((1, 2, 5, 10, 20, 50), [f"{n}x" for n in (1, 2, 5, 10, 20, 50)])
-    axes.set_xlabel("Speed-up over vLLM's ROCm path. A black mark is the hardware's floor.")
-    axes.margins(y=0.01)
-    figure.savefig(path, dpi=110)
+def _peer(result: Result) -> str:
+    return result.peer + (result.stands_in_for and f", standing in for {result.stands_in_for}")
 
 
-def is_ours(folder: Path) -> bool:
-    """Whether an earlier run wrote the results in `folder`."""
+def _op_table(ops: Sequence[Result]) -> str:
+    headings = ("Work", "Shape", "Ours, µs", "Peer, µs", "Speed-up", "Floor, µs", "Over floor")
+    rows = [[op.group, op.shape, *_cells(op, "µs"), _peer(op)] for op in ops]
+    return _table([[*headings, "Peer"], *rows], (0, 1, len(headings)))
+
+
+def _rank_table(rank: Rank, times: Sequence[Result]) -> str:
+    ours, peer, unit = rank.ours, rank.peer or Engine(), "µs" if rank.name == SLICE else "ms"
+    drafted = f", {rank.drafted} drafted" if rank.drafted else ""
+    title = f"`{rank.name}`, {rank.layers} layers{drafted}, {unit}"
+    absent = "No peer" if rank.peer is None else "vLLM's class, not started"
+    classes = (ours.model_class or "This plugin", peer.model_class or absent)
+    rows = [[title, *classes, "Speed-up", "Floor", "Over floor"]]
+    rows += [[time.shape.capitalize(), *_cells(time, unit)] for time in times]
+
+    def add(name: str, decimals: int, *values: float | None) -> None:
+        if any(value is not None for value in values):
+            cells = ("" if value is None else f"{value:.{decimals}f}" for value in values)
+            rows.append([name, *cells, "", "", ""])
+
+    launches = f"Launches a layer, batch {rank.first_batch}"
+    add(launches, 1, ours.launches_a_layer, peer.launches_a_layer)
+    drift = "Log-probabilities, decode against prefill"
+    add(drift, 2, ours.decode_against_prefill, peer.decode_against_prefill)
+    add("Log-probabilities, against the peer", 2, rank.against_peer, None)
+    return _table(rows, (0,))
+
+
+def _change_table(changes: Sequence[compare.Change]) -> str:
+    rows = [["Against the earlier run", "Before, µs", "Now, µs", "Change", ""]]
+    for change in changes:
+        before, now = change.before_us, change.now.ours_us
+        flag = "**REGRESSION**" if change.is_regression else ""
+        flag = flag if change.is_same_work else "another GPU or size"
+        growth = "" if now is None else f"{now / before - 1:+.1%}"
+        rows.append([str(change.now), _time(before, "µs"), _time(now, "µs"), growth, flag])
+    return _table(rows, (0, 4))
+
+
+def tables(run: Run, earlier: Run | None = None) -> str:
+    parts, names = [], {rank.name for rank in run.ranks}
+    if ops := [result for result in run.results if result.group not in names]:
+        parts.append(_op_table(ops))
+    for rank in run.ranks:
+        parts.append(_rank_table(rank, [r for r in run.results if r.group == rank.name]))
+    if earlier is not None and (changes := compare.changes(run, earlier)):
+        parts.append(_change_table(changes))
+    if notes := [f"- {result}: {result.note}" for result in run.results if result.note]:
+        parts.append("\n".join(notes))
+    return "\n\n".join(parts) + "\n"
+
+
+def chart(run: Run, folder: Path) -> Path | None:
+    """One bar for each row that has a peer. None where matplotlib is not installed."""
     try:
-        return "vllm-dsv4-rocm" in json.loads((folder / FILES[1]).read_bytes())["machine"]
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
-
-
-def write(results: Sequence[Result], machine: Mapping[str, object], folder: Path) -> list[Path]:
-    """The chart is left out where matplotlib is not installed."""
-    text, data, picture = (folder / name for name in FILES)
-    about = "".join(f"- {key}: {value}\n" for key, value in machine.items())
-    text.write_text(f"{about}\n{table(results)}", encoding="utf-8")
-    rows = [dataclasses.asdict(result) for result in results]
-    data.write_text(json.dumps({"machine": machine, "results": rows}, indent=1))
-    try:
-        chart(results, str(machine["device"]), picture)
+        from matplotlib.figure import Figure
     except ImportError:
-        return [text, data]
-    return [text, data, picture]
+        return None
+    bars = [(result, result.speed_up) for result in reversed(run.results) if result.speed_up]
+    ticks = [0.5, 1, 2, 5]
+    ticks += [10, 20, 50] if any(gain > ticks[-1] for _, gain in bars) else []
+    figure = Figure(figsize=(11, 1.5 + 0.24 * len(bars)), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xscale": "log", "title": str(run.machine["device"])})
+    for row, (result, gain) in enumerate(bars):
+        color = "#2a7ab0" if gain >= 1 else "#c0504d"
+        axes.barh(row, gain - 1, left=1, color=color, alpha=0.35 if result.stands_in_for else 1)
+        axes.plot((result.vllm_us or 0) / result.floor_us, row, "|", color="black")
+        axes.text(0.41, row, f"{gain:.2f}x", va="center", fontsize=8)
+    axes.axvline(1, color="grey", linewidth=0.8)
+    labels = [f"{result.group}, {result.shape}: over {_peer(result)}" for result, _ in bars]
+    axes.set_yticks(range(len(bars)), labels, fontsize=8)
+    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    axes.minorticks_off()
+    axes.set_xlim(0.4, 2 * ticks[-1])
+    axes.set_xlabel("Speed-up over the named peer. A black mark is the floor.")
+    axes.margins(y=0.01)
+    figure.savefig(folder / PICTURE, dpi=110)
+    return folder / PICTURE
+
+
+def claim(folder: Path) -> None:
+    """Make sure that writing to `folder` replaces nothing but an earlier run."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        names = {path.name for path in folder.iterdir()}
+    except OSError as error:
+        raise SetupError(f"Cannot write {folder}: {error.strerror}. Change --output.") from None
+    if names and not (names <= {TEXT, results.FILE, PICTURE, LOGS} and _is_ours(folder)):
+        raise SetupError(f"{folder} holds other files. Name a new or empty folder with --output.")
+
+
+def _is_ours(folder: Path) -> bool:
+    try:
+        results.load(folder)
+    except SetupError:
+        return False
+    return True
+
+
+def write(run: Run, earlier: Run | None, folder: Path, is_finished: bool) -> list[Path]:
+    """The tables and the JSON. Only a finished run gets a verdict."""
+    about = "".join(f"- {key}: {value}\n" for key, value in run.machine.items())
+    ending = "\n\n".join(verdict.lines(run, earlier)) if is_finished else "The run is unfinished."
+    (folder / TEXT).write_text(f"{about}\n{tables(run, earlier)}\n{ending}\n", encoding="utf-8")
+    (folder / results.FILE).write_text(run.to_json())
+    return [folder / TEXT, folder / results.FILE]

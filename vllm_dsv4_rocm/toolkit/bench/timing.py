@@ -19,6 +19,12 @@ def _flush_buffer() -> torch.Tensor:
     return torch.zeros(_FLUSH_BYTES // 4, dtype=torch.float32, device="cuda")
 
 
+def release_memory() -> None:
+    """Leave the GPU's memory to other processes."""
+    _flush_buffer.cache_clear()
+    torch.cuda.empty_cache()
+
+
 def microseconds(calls: Sequence[Callable[[], object]]) -> float:
     """The median time of one call. Calls should read different memory from one another."""
     for call in calls:

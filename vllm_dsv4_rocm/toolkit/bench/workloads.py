@@ -138,14 +138,26 @@ def _one_rank(model: Shapes) -> tuple[str, int, int, int]:
     )
 
 
-def experts(tokens: int, kind: str, model: Shapes = FLASH) -> Workload:
-    name, width, intermediate_size, size = _one_rank(model)
+def _experts(
+    tokens: int, kind: str, name: str, width: int, intermediate_size: int, size: int
+) -> Workload:
     case = tensor_case(
         moe.experts, f"{name} T={tokens} {kind}", kind, tokens, size, width, intermediate_size
     )
     weights = 3 * width * intermediate_size
     moved = min(size, tokens * moe.TOP_K) * weights * _WEIGHT_BYTES[kind]
     return Workload("experts", case, moved, 2 * tokens * moe.TOP_K * weights)
+
+
+def experts(tokens: int, kind: str, model: Shapes = FLASH) -> Workload:
+    """A few whole experts, as one rank holds at EP8."""
+    return _experts(tokens, kind, *_one_rank(model))
+
+
+def narrow_experts(tokens: int, kind: str = "fp4", model: Shapes = PRO, tp: int = 8) -> Workload:
+    """A slice of every expert, as one rank holds under tensor parallelism."""
+    sizes = (model.hidden_size, model.moe_intermediate_size // tp, model.n_routed_experts)
+    return _experts(tokens, kind, f"{_NAMES[model]} TP{tp}", *sizes)
 
 
 def batched_experts(rows: int, kind: str, model: Shapes) -> Workload:
@@ -181,7 +193,7 @@ SUITE = [
     ),
     prefill_logits(2048, 8192),
     *(wo_a(tokens, groups) for groups in (2, 16) for tokens in (1, 8, 64, 4096)),
-    *(mhc(tokens) for tokens in (1, 64, 4096)),
+    *(mhc(tokens) for tokens in (1, 64, 256, 4096, 8192)),
     route(64),
     *(
         linear(tokens, *shape)
@@ -189,6 +201,7 @@ SUITE = [
         for tokens in (1, 8, 4096)
     ),
     *(experts(tokens, kind) for kind in ("fp4", "fp8") for tokens in (1, 8, 64, 4096)),
+    *(narrow_experts(tokens) for tokens in (1, 8, 64, 256, 8192)),
     *(
         batched_experts(rows, kind, model)
         for model in (FLASH, PRO)

@@ -1,0 +1,129 @@
+"""The deployments of which `bench` times one rank, and the work that it gives that rank."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dsv4_kernels.dims import cdiv
+from dsv4_kernels.released import MODELS
+from vllm_dsv4_rocm.errors import SetupError
+
+SLICE = "engine"
+"""The name of Flash's EP8 rank under a shorter list of work, which includes whole steps."""
+TIMED_STEPS, SETTLING_STEPS = 48, 6
+AGREEMENT_REPLY = 64
+
+_CHUNK = 8192
+# It holds 256 requests of 4,096 tokens, in our class and in vLLM's.
+_CACHE_BYTES_A_LAYER, _CACHE_TOKENS = 600 << 20, 1 << 20
+_SPARE_TOKENS = 64
+"""For the steps that are in flight or profiled."""
+
+
+class Deployment(NamedTuple):
+    model: str
+    tensor_parallel: int
+    expert_parallel: int
+    layers: int
+    """How many are timed by default."""
+
+    def config(self, layers: int, draft: str | None) -> dict[str, Any]:
+        """A model whose matrices have the sizes of one rank's."""
+        from vllm_dsv4_rocm.checkpoint import released
+
+        shapes = MODELS[self.model]._asdict()
+        sharded = ("num_attention_heads", "o_groups", "moe_intermediate_size", "vocab_size")
+        sizes = {key: shapes[key] // self.tensor_parallel for key in sharded}
+        sizes["n_routed_experts"] = shapes["n_routed_experts"] // self.expert_parallel
+        return released.config(self.model, layers, draft, **sizes)
+
+
+DEPLOYMENTS = {
+    "pro-tp8": Deployment("pro", 8, 1, layers=12),
+    "pro-ep8": Deployment("pro", 1, 8, layers=8),
+    "flash-tp4": Deployment("flash", 4, 1, layers=12),
+    "flash-tp8": Deployment("flash", 8, 1, layers=12),
+    "flash-ep8": Deployment("flash", 1, 8, layers=8),
+}
+
+
+class Requests(NamedTuple):
+    number: int
+    length: int
+    """The tokens in each prompt."""
+
+
+_DECODES = (Requests(1, 8192), Requests(8, 8192), Requests(64, 8192), Requests(256, 4096))
+_PREFILLS = (Requests(4, 8192), Requests(1, 1024), Requests(1, 200), Requests(32, 200))
+_MAX_MODEL_LEN = 16384
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One model, and everything that is timed on it."""
+
+    name: str
+    config: dict[str, Any]
+    decodes: tuple[Requests, ...]
+    prefills: tuple[Requests, ...]
+    max_model_len: int
+    cache_bytes: int
+    drafted: int = 0
+    """Tokens that a DSpark draft proposes in each step. Random weights get none accepted."""
+    chunk: int = _CHUNK
+    """vLLM's --max-num-batched-tokens."""
+
+    @property
+    def layers(self) -> int:
+        return self.config["num_hidden_layers"]
+
+    @property
+    def compares_steps(self) -> bool:
+        """Whole steps on so few layers wait for vLLM's scheduler, but only they hold the draft."""
+        return self.name == SLICE or self.drafted > 0
+
+    def reply_tokens(self, requests: Requests) -> int:
+        """Enough that the first request still decodes when the last has been timed."""
+        room = self.chunk - requests.number * (1 + self.drafted)
+        waiting = cdiv((requests.number - 1) * requests.length, room)
+        return waiting + SETTLING_STEPS + TIMED_STEPS + _SPARE_TOKENS
+
+
+def make(
+    name: str,
+    layers: int | None = None,
+    contexts: Sequence[int] | None = None,
+    batches: Sequence[int] | None = None,
+    max_model_len: int | None = None,
+    drafted: int = 0,
+) -> Plan:
+    """The plan of a deployment, or of `SLICE`. None leaves a choice to its default."""
+    is_slice = name == SLICE
+    deployment = DEPLOYMENTS["flash-ep8" if is_slice else name]
+    config = deployment.config(layers or deployment.layers, "dspark" if drafted else None)
+    usual = dict(_DECODES[:3] if is_slice else _DECODES)
+    decodes = sorted(
+        {
+            Requests(batch, context)
+            for batch in batches or usual
+            for context in contexts or [usual.get(batch, _CHUNK)]
+        },
+        key=lambda requests: requests[::-1] if contexts else requests,
+    )
+    if (rows := max(decodes).number * (1 + drafted)) > _CHUNK // 2:
+        raise SetupError(f"A step of {rows} rows leaves prefills no room. Lower --batch.")
+    prefills: tuple[Requests, ...] = _PREFILLS
+    if is_slice:
+        lengths = sorted({requests.length for requests in decodes})
+        prefills = tuple(Requests(max(1, 4 * _CHUNK // length), length) for length in lengths)
+    tokens = max(_CACHE_TOKENS, *(number * length for number, length in decodes))
+    cache_bytes = len(config["compress_ratios"]) * _CACHE_BYTES_A_LAYER * tokens // _CACHE_TOKENS
+    plan = Plan(name, config, tuple(decodes), prefills, _MAX_MODEL_LEN, cache_bytes, drafted)
+    needed = max(
+        *(requests.length + plan.reply_tokens(requests) for requests in decodes),
+        *(requests.length + 1 for requests in prefills),
+    )
+    if max_model_len is not None and max_model_len < needed:
+        raise SetupError(f"{name} needs a --max-model-len of at least {needed}.")
+    usual_len = needed if is_slice else max(needed, _MAX_MODEL_LEN)
+    return dataclasses.replace(plan, max_model_len=max_model_len or usual_len)

@@ -1,0 +1,116 @@
+"""A run's results, as results.json holds them."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from vllm_dsv4_rocm.errors import SetupError, one_line
+
+FILE = "results.json"
+FORMAT = 2
+"""Format 1 has no `format` and no `ranks`, and its rows end at `note`."""
+MAX_DIFFERENCE = 0.2
+"""Between two right runs' median log-probabilities. Flipped experts give about 0.1."""
+
+
+@dataclass
+class Result:
+    group: str
+    shape: str
+    floor_us: float
+    ours_us: float | None = None
+    """None if our result was wrong or could not be had."""
+    vllm_us: float | None = None
+    note: str = ""
+    peer: str = ""
+    """What `vllm_us` timed."""
+    stands_in_for: str = ""
+    """What vLLM would really run on this GPU, if that is not `peer`."""
+
+    def __str__(self) -> str:
+        return f"{self.group} {self.shape}"
+
+    @property
+    def speed_up(self) -> float | None:
+        return self.vllm_us / self.ours_us if self.ours_us and self.vllm_us else None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.ours_us is None and not self.note.startswith("skipped")
+
+
+@dataclass
+class Engine:
+    model_class: str = ""
+    start_up_s: float | None = None
+    launches_a_layer: float | None = None
+    decode_against_prefill: float | None = None
+    error: str = ""
+
+
+@dataclass(kw_only=True)
+class Rank:
+    """What is known of a deployment's engines, but for their times."""
+
+    name: str
+    """The `group` of its rows."""
+    layers: int
+    drafted: int
+    max_model_len: int
+    first_batch: int
+    """The one at which launches are counted."""
+    ours: Engine
+    peer: Engine | None = None
+    against_peer: float | None = None
+    """The median difference between our log-probabilities and the peer's."""
+
+
+@dataclass
+class Run:
+    machine: dict[str, Any]
+    results: list[Result] = field(default_factory=list)
+    ranks: list[Rank] = field(default_factory=list)
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT} | dataclasses.asdict(self), indent=1)
+
+
+_Record = TypeVar("_Record", Result, Engine, Rank)
+
+
+def _record(kind: type[_Record], content: dict[str, Any]) -> _Record:
+    """Keys that a later release added are left out."""
+    names = {known.name for known in dataclasses.fields(kind)}
+    return kind(**{key: value for key, value in content.items() if key in names})
+
+
+def _result(content: dict[str, Any]) -> Result:
+    result = _record(Result, content)
+    for time_us in (result.floor_us, result.ours_us or 0, result.vllm_us or 0):
+        if not isinstance(time_us, int | float):
+            raise ValueError(f"{result} has the time {time_us!r}")
+    return result
+
+
+def _rank(content: dict[str, Any]) -> Rank:
+    engines = {side: _record(Engine, content[side]) for side in ("ours", "peer") if content[side]}
+    return _record(Rank, content | engines)
+
+
+def load(folder: Path) -> Run:
+    """What this release or an earlier one wrote to `folder`."""
+    path = folder / FILE
+    try:
+        content = json.loads(path.read_bytes())
+        if (version := content.get("format", 1)) > FORMAT:
+            raise ValueError(f"its format is {version}, and this release reads up to {FORMAT}")
+        if "vllm-dsv4-rocm" not in content["machine"]:
+            raise ValueError("another program wrote it")
+        results = [_result(row) for row in content["results"]]
+        return Run(dict(content["machine"]), results, list(map(_rank, content.get("ranks", []))))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise SetupError(
+            f"Cannot read {path} ({one_line(error)}). Name a folder that `bench` wrote."
+        ) from None
