@@ -22,3 +22,8 @@ def test_mixed_load_with_aborts_and_preemption(checkpoint):
     )
     assert report.finished + report.aborted == 12
     assert not report.problems(load_test.TINY_DIFFERENCE), report
+    # Neither a draft nor a long step fits in so short a test, and the report must say so.
+    assert report.problems(load_test.TINY_DIFFERENCE, drafts=True, long_steps=True) == [
+        "no drafted token was verified",
+        "no step had 1024 tokens",
+    ]
