@@ -144,6 +144,7 @@ CASES = [
     batch_case(compress, "C4 from the start", FRESH, C4),
     batch_case(compress, "C128 decode", DECODE, C128, padding=1, quick=True),
     batch_case(compress, "C128 mixed", MIXED, C128),
+    batch_case(compress, "C128, few tokens", FEW, C128),
     batch_case(compress, "index keys", DECODE + FRESH, INDEX_KEYS, padding=1, quick=True),
     batch_case(compress, "past 4 GiB", FEW, C4, past_4_gib=True),
     batch_case(compress, "empty", NOTHING, INDEX_KEYS),

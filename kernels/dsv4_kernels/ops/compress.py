@@ -22,6 +22,11 @@ from dsv4_kernels.tl_dims import SPAN_END, SPAN_OFFSET, SPAN_REQUEST, SPAN_SIZE
 _REFERENCE_VALUES = 1 << 24
 """The reference works on this many at a time."""
 
+# Timed on an H100 with 64 and 8,192 tokens. There one program pools a C128 row in 22 us, and a
+# launch that shares the row out costs 2 us in every step. With few tokens, few steps have a row.
+_FEW_TOKENS, _BLOCK_T = 8, 16
+_BLOCK_D, _PROGRAMS_PER_CU = 32, 2
+
 
 class CompressorWeights(NamedTuple):
     ape: torch.Tensor
@@ -67,6 +72,113 @@ def compress_reference(
         kv_cache.write_rows(cache, slots[chunk], row)
 
 
+@triton.jit
+def _pool(
+    inputs,
+    state,
+    span,
+    channel,
+    RATIO: tl.constexpr,
+    DIM: tl.constexpr,
+    NUM_SETS: tl.constexpr,
+    STATE_PAGE_SIZE: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+):
+    """Some channels [1, n] of the row that one token completes, by an online softmax.
+
+    `inputs` points at that token's own row of x.
+    """
+    STATE_DIM: tl.constexpr = NUM_SETS * DIM
+    x_ptr, x_stride, ape_ptr = inputs
+    state_ptr, state_stride, state_table_ptr, state_table_stride = state
+    request, offset, end = span
+    state_table_ptr += request.to(tl.int64) * state_table_stride
+    m_i = tl.full(channel.shape, -1e30, tl.float32)
+    l_i = tl.zeros(channel.shape, tl.float32)
+    acc = tl.zeros(channel.shape, tl.float32)
+    for block_start in range(0, NUM_SETS * RATIO, BLOCK_T):
+        i = block_start + tl.arange(0, BLOCK_T)[:, None]
+        age = NUM_SETS * RATIO - 1 - i
+        position = end - 1 - age
+        column = i // RATIO * DIM + channel
+        # This step's tokens come from the input: other programs are still saving them.
+        is_new = age <= offset
+        saved_ptrs = kv_cache.page_of(
+            state_ptr, state_stride, state_table_ptr, tl.maximum(position, 0), STATE_PAGE_SIZE
+        )
+        saved_ptrs += position % STATE_PAGE_SIZE * 2 * STATE_DIM
+        # Masks would split the loads on AMD GPUs, so a row's absent tokens read this one's input.
+        is_present = position >= 0
+        new_ptrs = x_ptr - tl.where(is_new, age, 0).to(tl.int64) * x_stride
+        ptrs = tl.where(is_new | ~is_present, new_ptrs, saved_ptrs) + column
+        ape = tl.load(ape_ptr + i % RATIO * STATE_DIM + column, is_new, 0.0)
+        score = tl.where(is_present, tl.load(ptrs + STATE_DIM) + ape, -float("inf"))
+        value = tl.where(is_present, tl.load(ptrs), 0.0)
+        m_new = tl.maximum(m_i, tl.max(score, 0, keep_dims=True))
+        alpha, p = tl.exp(m_i - m_new), tl.exp(score - m_new)
+        l_i = l_i * alpha + tl.sum(p, 0, keep_dims=True)
+        acc = acc * alpha + tl.sum(p * value, 0, keep_dims=True)
+        m_i = m_new
+    return acc / l_i
+
+
+@triton.jit
+def _load_span(spans_ptr, token):
+    span_ptr = spans_ptr + token * SPAN_SIZE
+    return (
+        tl.load(span_ptr + SPAN_REQUEST),
+        tl.load(span_ptr + SPAN_OFFSET),
+        tl.load(span_ptr + SPAN_END),
+    )
+
+
+@triton.jit(
+    do_not_specialize=["state_table_stride", "num_tokens", "tokens_per_program"],
+    do_not_specialize_on_alignment=["state_table_ptr", "slot_mapping_ptr"],
+)
+def _pool_kernel(
+    x_ptr,
+    x_stride,
+    ape_ptr,
+    spans_ptr,
+    state_ptr,
+    state_stride,
+    state_table_ptr,
+    state_table_stride,
+    slot_mapping_ptr,
+    pooled_ptr,
+    num_tokens,
+    tokens_per_program,
+    RATIO: tl.constexpr,
+    DIM: tl.constexpr,
+    NUM_SETS: tl.constexpr,
+    STATE_PAGE_SIZE: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    """Fill the rows of pooled [tokens, DIM] whose tokens complete a row of the cache.
+
+    Grid: (blocks of channels, groups of at most RATIO tokens). A program finds such tokens in
+    its group, and pools its channels of each in one pass.
+    """
+    channel = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    state = (state_ptr, state_stride, state_table_ptr, state_table_stride)
+    first = tl.program_id(1) * tokens_per_program
+    tokens = first + tl.arange(0, RATIO)
+    mask = tokens < tl.minimum(first + tokens_per_program, num_tokens)
+    ends = tl.load(spans_ptr + tokens * SPAN_SIZE + SPAN_END, mask, 0)
+    slots = tl.load(slot_mapping_ptr + tokens, mask, -1)
+    waiting = tl.where((ends > 0) & (ends % RATIO == 0) & (slots >= 0), tokens, -1)
+    token = tl.max(waiting)
+    while token >= 0:
+        inputs = (x_ptr + token.to(tl.int64) * x_stride, x_stride, ape_ptr)
+        span = _load_span(spans_ptr, token)
+        row = _pool(
+            inputs, state, span, channel, RATIO, DIM, NUM_SETS, STATE_PAGE_SIZE, NUM_SETS * RATIO
+        )
+        tl.store(pooled_ptr + token.to(tl.int64) * DIM + channel, row)
+        token = tl.max(tl.where(waiting < token, waiting, -1))
+
+
 @triton.jit(
     do_not_specialize=["state_table_stride"],
     do_not_specialize_on_alignment=[
@@ -91,6 +203,7 @@ def _compress_kernel(
     cache_ptr,
     cache_stride,
     slot_mapping_ptr,
+    pooled_ptr,
     RATIO: tl.constexpr,
     DIM: tl.constexpr,
     NUM_SETS: tl.constexpr,
@@ -99,67 +212,44 @@ def _compress_kernel(
     INDEX_KEYS: tl.constexpr,
     FNUZ: tl.constexpr,
     FP8_CASTS: tl.constexpr,
+    BLOCK_T: tl.constexpr,
 ):
     """x [tokens, 2 * NUM_SETS * DIM], values then scores. Grid: (tokens,).
 
-    Every program saves its token's state. One whose token ends a row also pools that row with an
-    online softmax, and then normalises, rotates, quantizes and stores it.
+    Every program saves its token's state. One whose token completes a row pools that row, unless
+    `_pool_kernel` has, and then normalises, rotates, quantizes and stores it.
     """
     STATE_DIM: tl.constexpr = NUM_SETS * DIM
-    BLOCK_T: tl.constexpr = 8
     token = tl.program_id(0).to(tl.int64)
-    span_ptr = spans_ptr + token * SPAN_SIZE
-    end = tl.load(span_ptr + SPAN_END)
+    span = _load_span(spans_ptr, token)
+    end = span[2]
     state_slot = tl.load(state_slot_mapping_ptr + token)
     slot = tl.load(slot_mapping_ptr + token)
     x_ptr += token * x_stride
 
-    if (end > 0) & (state_slot >= 0):
-        offs = tl.arange(0, STATE_DIM)
-        out_ptr = state_ptr + state_slot // STATE_PAGE_SIZE * state_stride
-        out_ptr += state_slot % STATE_PAGE_SIZE * 2 * STATE_DIM
-        scores = tl.load(x_ptr + STATE_DIM + offs)
-        scores += tl.load(ape_ptr + (end - 1) % RATIO * STATE_DIM + offs)
-        tl.store(out_ptr + offs, tl.load(x_ptr + offs))
-        tl.store(out_ptr + STATE_DIM + offs, scores)
+    offs = tl.arange(0, STATE_DIM)
+    values, scores = tl.load(x_ptr + offs), tl.load(x_ptr + STATE_DIM + offs)
+    scores += tl.load(ape_ptr + tl.maximum(end - 1, 0) % RATIO * STATE_DIM + offs)
+    out_ptr = state_ptr + state_slot // STATE_PAGE_SIZE * state_stride
+    out_ptr += state_slot % STATE_PAGE_SIZE * 2 * STATE_DIM
+    is_saved = (end > 0) & (state_slot >= 0)
+    tl.store(out_ptr + offs, values, is_saved)
+    tl.store(out_ptr + STATE_DIM + offs, scores, is_saved)
 
     if (end > 0) & (end % RATIO == 0) & (slot >= 0):
-        offset = tl.load(span_ptr + SPAN_OFFSET)
-        state_table_ptr += tl.load(span_ptr + SPAN_REQUEST).to(tl.int64) * state_table_stride
         channel = tl.arange(0, DIM)[None, :]
-        # Each of the BLOCK_T rows keeps a softmax of its own, so the loop needs no reduction.
-        m_i = tl.full((BLOCK_T, DIM), -1e30, tl.float32)
-        l_i = tl.zeros((BLOCK_T, DIM), tl.float32)
-        acc = tl.zeros((BLOCK_T, DIM), tl.float32)
-        for block_start in range(0, NUM_SETS * RATIO, BLOCK_T):
-            i = block_start + tl.arange(0, BLOCK_T)[:, None]
-            age = NUM_SETS * RATIO - 1 - i
-            position = end - 1 - age
-            column = i // RATIO * DIM + channel
-            # This step's tokens come from the input: other programs are still saving them.
-            is_new = age <= offset
-            is_saved = (age > offset) & (position >= 0)
-            saved_ptrs = kv_cache.page_of(
-                state_ptr, state_stride, state_table_ptr, tl.maximum(position, 0), STATE_PAGE_SIZE
+        norm = tl.load(norm_ptr + channel)
+        if pooled_ptr is None:
+            inputs = (x_ptr, x_stride, ape_ptr)
+            state = (state_ptr, state_stride, state_table_ptr, state_table_stride)
+            row = _pool(
+                inputs, state, span, channel, RATIO, DIM, NUM_SETS, STATE_PAGE_SIZE, BLOCK_T
             )
-            saved_ptrs += position % STATE_PAGE_SIZE * 2 * STATE_DIM + column
-            new_ptrs = x_ptr - age.to(tl.int64) * x_stride + column
-            value = tl.load(saved_ptrs, is_saved, 0.0) + tl.load(new_ptrs, is_new, 0.0)
-            score = tl.load(new_ptrs + STATE_DIM, is_new, 0.0)
-            score += tl.load(ape_ptr + i % RATIO * STATE_DIM + column, is_new, 0.0)
-            score = tl.where(
-                is_new, score, tl.load(saved_ptrs + STATE_DIM, is_saved, -float("inf"))
-            )
-            m_new = tl.maximum(m_i, score)
-            alpha, p = tl.exp(m_i - m_new), tl.exp(score - m_new)
-            l_i = l_i * alpha + p
-            acc = acc * alpha + p * value
-            m_i = m_new
-        alpha = tl.exp(m_i - tl.max(m_i, 0)[None, :])
-        row = (tl.sum(acc * alpha, 0) / tl.sum(l_i * alpha, 0))[None, :]
-        row *= tl.rsqrt(tl.sum(row * row) / DIM + eps)
-        row *= tl.load(norm_ptr + channel).to(tl.float32)
-        row = rope.rotate_tile(row, cos_sin_ptr, end - RATIO)
+        else:
+            row = tl.load(pooled_ptr + token * DIM + channel)
+        # The norm's factor comes last, so that the rotation's loads need not wait for its sum.
+        rotated = rope.rotate_tile(row * norm.to(tl.float32), cos_sin_ptr, end - RATIO)
+        row = rotated * tl.rsqrt(tl.sum(row * row) / DIM + eps)
         if INDEX_KEYS:
             kv_cache.store_index_key(
                 cache_ptr, cache_stride, slot // RATIO, row, PAGE_SIZE, FP8_CASTS
@@ -179,35 +269,57 @@ def compress_triton(
     state: PagedCache,
     cache: PagedCache,
 ) -> None:
-    """float32 kv_score [tokens, 2 * state dim], whose rows may be strided. One launch."""
+    """float32 kv_score [tokens, 2 * state dim], whose rows may be strided.
+
+    One launch, after one that pools C128's rows where the step has more than a few tokens.
+    """
     (ratio, channels), head_dim = weights.ape.shape, len(weights.norm)
     checks.shaped("kv_score", kv_score, torch.float32, None, 2 * channels)
     checks.shaped("the state", state.data, torch.float32, None, None, 2 * channels)
     checks.contiguous_rows(kv_score=kv_score, state=state.data, cache=cache.data)
     index_keys = cache.format is CacheFormat.INDEX_KEYS
-    _compress_kernel[(min(len(kv_score), len(spans), len(state.slot_mapping)),)](
-        x_ptr=kv_score,
-        x_stride=kv_score.stride(0),
-        ape_ptr=weights.ape,
+    num_tokens = min(len(kv_score), len(spans), len(state.slot_mapping))
+    sources = {
+        "x_ptr": kv_score,
+        "x_stride": kv_score.stride(0),
+        "ape_ptr": weights.ape,
+        "spans_ptr": spans,
+        "state_ptr": state.data,
+        "state_stride": state.data.stride(0),
+        "state_table_ptr": state.block_table,
+        "state_table_stride": state.block_table.stride(0),
+        "slot_mapping_ptr": cache.slot_mapping,
+        "RATIO": ratio,
+        "DIM": head_dim,
+        "NUM_SETS": channels // head_dim,
+        "STATE_PAGE_SIZE": state.page_size,
+    }
+    pooled, pooled_tokens = None, ratio * channels // head_dim
+    if pooled_tokens > _BLOCK_T and num_tokens > _FEW_TOKENS:
+        pooled = kv_score.new_empty(num_tokens, head_dim)
+        groups = dims.cdiv(_PROGRAMS_PER_CU * gpu.compute_units, head_dim // _BLOCK_D)
+        tokens_per_program = min(ratio, dims.cdiv(num_tokens, groups))
+        _pool_kernel[head_dim // _BLOCK_D, dims.cdiv(num_tokens, tokens_per_program)](
+            **sources,
+            pooled_ptr=pooled,
+            num_tokens=num_tokens,
+            tokens_per_program=tokens_per_program,
+            BLOCK_D=_BLOCK_D,
+            num_warps=4,
+        )
+    _compress_kernel[(num_tokens,)](
+        **sources,
         norm_ptr=weights.norm,
         eps=weights.eps,
-        spans_ptr=spans,
         cos_sin_ptr=cos_sin_cache,
-        state_ptr=state.data,
-        state_stride=state.data.stride(0),
-        state_table_ptr=state.block_table,
-        state_table_stride=state.block_table.stride(0),
         state_slot_mapping_ptr=state.slot_mapping,
         cache_ptr=cache.data,
         cache_stride=cache.data.stride(0),
-        slot_mapping_ptr=cache.slot_mapping,
-        RATIO=ratio,
-        DIM=head_dim,
-        NUM_SETS=channels // head_dim,
-        STATE_PAGE_SIZE=state.page_size,
+        pooled_ptr=pooled,
         PAGE_SIZE=cache.page_size,
         INDEX_KEYS=index_keys,
         FNUZ=cache.fnuz,
         FP8_CASTS=gpu.fp8_casts,
-        num_warps=2 if index_keys else 8,
+        BLOCK_T=min(_BLOCK_T, pooled_tokens),
+        num_warps=2 if index_keys else 4,
     )

@@ -6,6 +6,7 @@ and RMSNorm), in two launches: the second needs sums over the whole row from the
 
 import torch
 
+from dsv4_kernels import tiles
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.mhc.post import post_and_project
 from dsv4_kernels.ops.mhc.pre import pre_and_sinkhorn
@@ -28,7 +29,8 @@ __all__ = [
 
 def mhc_post_triton(gpu: Gpu, y: torch.Tensor, residual: Residual) -> torch.Tensor:
     """Contiguous BF16 y [tokens, hidden size] to states [tokens, 4, hidden size]. One launch."""
-    states, _ = post_and_project(gpu, y, residual, None)
+    # With nothing to project, a short batch needs no tile of its own.
+    states, _ = post_and_project(gpu, tiles.pick(gpu.tiles.mhc, tiles.ANY), y, residual, None)
     return states
 
 
@@ -36,5 +38,6 @@ def mhc_step_triton(
     gpu: Gpu, y: torch.Tensor | None, residual: Residual, weights: MhcWeights
 ) -> tuple[torch.Tensor, Residual]:
     """Contiguous BF16 y [tokens, hidden size] to an x of the same shape. Two launches."""
-    states, partials = post_and_project(gpu, y, residual, weights.fn)
-    return pre_and_sinkhorn(states, partials, weights)
+    tile = tiles.pick(gpu.tiles.mhc, len(residual.states))
+    states, partials = post_and_project(gpu, tile, y, residual, weights.fn)
+    return pre_and_sinkhorn(tile, states, partials, weights)
