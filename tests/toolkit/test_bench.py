@@ -1,9 +1,11 @@
 """What `bench` does around its clock. Nothing here is timed."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -14,6 +16,7 @@ from vllm_dsv4_rocm.checkpoint.spec import parse
 from vllm_dsv4_rocm.cli import bench
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.bench import (
+    child,
     compare,
     engine,
     ops,
@@ -22,6 +25,7 @@ from vllm_dsv4_rocm.toolkit.bench import (
     report,
     results,
     timing,
+    tracing,
     verdict,
     workloads,
 )
@@ -193,6 +197,29 @@ def test_aiter_is_turned_on_only_where_it_exists(monkeypatch):
     monkeypatch.setattr(processes.importlib.util, "find_spec", lambda name: object())
     assert [switch(name) for name in ("gfx942", "gfx1100", "sm_90")] == ["1", None, None]
     assert switch("gfx942", VLLM_ROCM_USE_AITER="0") == "0"
+
+
+@pytest.mark.parametrize("timeline", [False, True])
+def test_nothing_is_timed_once_the_profiler_has_run(timeline, tmp_path, monkeypatch):
+    @contextlib.contextmanager
+    def recording(kernels):
+        yield
+        kernels.append(tracing.Kernel(0.0, 2.5, 7, "kernel"))
+
+    monkeypatch.setattr(tracing, "can_record", lambda: True)
+    monkeypatch.setattr(tracing, "recording", recording)
+    driver = mock.Mock(decoding=lambda requests: contextlib.nullcontext())
+    driver.prefill_us.return_value, driver.decode_us.return_value = 9.0, (3.0, 2.0)
+    driver.launches_in_graph.return_value = 216
+    plan = plans.make("pro-tp8")
+    job = processes.make_job(plan, True, tmp_path, tmp_path, timeline)
+    child._time(driver, job, Figures(model_class="This plugin"))
+    calls = [name for name, _, _ in driver.method_calls]
+    assert "decode_us" not in calls[calls.index("launches_in_graph") :]
+    run = run_of(plan, job.figures())
+    assert run.ranks[0].ours.launches_a_layer == 18 and not verdict.problems(run, None)
+    if timeline:
+        assert set(json.loads(job.timeline.read_text())) == {"1", "8", "64", "256", "prefill"}
 
 
 def test_a_failed_engine_gives_its_error(tmp_path):

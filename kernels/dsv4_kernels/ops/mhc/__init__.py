@@ -29,8 +29,9 @@ __all__ = [
 
 def mhc_post_triton(gpu: Gpu, y: torch.Tensor, residual: Residual) -> torch.Tensor:
     """Contiguous BF16 y [tokens, hidden size] to states [tokens, 4, hidden size]. One launch."""
-    # With nothing to project, a short batch needs no tile of its own.
-    states, _ = post_and_project(gpu, tiles.pick(gpu.tiles.mhc, tiles.ANY), y, residual, None)
+    # The kernel for single tokens is there to share out the projection, and this op has none.
+    table = {bound: tile for bound, tile in gpu.tiles.mhc.items() if tile.block_m > 1}
+    states, _ = post_and_project(gpu, tiles.pick(table, len(y)), y, residual, None)
     return states
 
 
