@@ -1,0 +1,280 @@
+"""Short and middling batches, whose time is that of reading the weights once.
+
+Activations stay BF16, and FP8 weights are dequantized in registers. One launch serves several
+weights that share an input, since a launch costs as much as reading several megabytes.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from dsv4_kernels import quant
+from dsv4_kernels.dims import cdiv, next_power_of_2
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops.linear.reference import Projection
+from dsv4_kernels.ops.rms_norm import norm_row
+from dsv4_kernels.swiglu import swiglu_tile
+from dsv4_kernels.tiles.linear import LinearTile
+from dsv4_kernels.tl_dims import FP8_BLOCK
+
+_SUM_BLOCK = 512  # Untuned.
+_MIN_K_TO_SPLIT = 4096
+"""On an H100, with a smaller K the launch that adds the splits costs more than they save."""
+
+
+class _Job(NamedTuple):
+    """One weight's share of a launch. Triton takes each None as a constant."""
+
+    w_ptr: torch.Tensor
+    scale_ptr: torch.Tensor | None
+    out_ptr: torch.Tensor
+    partials_ptr: torch.Tensor | None
+    """With split-K, float32 [splits, M, N]."""
+    N: int
+    group_n: int
+    swiglu_limit: float | None
+
+
+class _Constants(NamedTuple):
+    """A `LinearTile`, as the kernel takes it."""
+
+    BLOCK_M: tl.constexpr
+    BLOCK_N: tl.constexpr
+    BLOCK_K: tl.constexpr
+    SLICES: tl.constexpr
+    DIAGONAL: tl.constexpr
+    NUM_STAGES: tl.constexpr
+    SCALES_FIRST: tl.constexpr
+    FP8_CASTS: tl.constexpr
+
+
+class Norms(NamedTuple):
+    """x has two parts to normalise. The first is the products' input, and the second is stored."""
+
+    first_weight_ptr: torch.Tensor
+    second_weight_ptr: torch.Tensor
+    second_out_ptr: torch.Tensor
+    second_size: int
+    eps: float
+    BLOCK: tl.constexpr
+    """It holds either part."""
+
+
+@triton.jit
+def _inverse_rms(x_ptr, x_stride, offs_m, M, K, norms):
+    """[BLOCK_M], of the first K channels."""
+    offs_k = tl.arange(0, norms.BLOCK)[None, :]
+    mask = (offs_m[:, None] < M) & (offs_k < K)
+    x = tl.load(x_ptr + offs_m[:, None] * x_stride + offs_k, mask, 0.0).to(tl.float32)
+    return tl.rsqrt(tl.sum(x * x, 1) / K + norms.eps)
+
+
+@triton.jit
+def _finish(job, y, offs_m, start_n, M):
+    """Store whole sums y [tokens, columns]. With a SwiGLU, gate and up columns alternate."""
+    N = job.N
+    if job.swiglu_limit is not None:
+        y = swiglu_tile(y, job.swiglu_limit)
+        start_n, N = start_n // 2, N // 2
+    offs_n = start_n + tl.arange(0, y.shape[1])[None, :]
+    tl.store(job.out_ptr + offs_m * N + offs_n, y, (offs_m < M) & (offs_n < N))
+
+
+@triton.jit
+def _offsets(tile):
+    """One step's offsets: w's row, slice and channel, and x's token, slice and channel.
+
+    A tile of few rows gives many programs, but would leave warps idle. So a step takes SLICES
+    neighbouring slices of K. They are the batch of a 3-D dot, or with DIAGONAL they are stacked as
+    w's rows and x's columns, and only the diagonal blocks of the 2-D product count.
+    """
+    offs_k = tl.arange(0, tile.BLOCK_K)
+    if tile.DIAGONAL or tile.SLICES == 1:
+        row = tl.arange(0, tile.SLICES * tile.BLOCK_N)[:, None]
+        column = tl.arange(0, tile.SLICES * tile.BLOCK_M)[None, :]
+        of_w = row % tile.BLOCK_N, row // tile.BLOCK_N, offs_k[None, :]
+        of_x = column % tile.BLOCK_M, column // tile.BLOCK_M, offs_k[:, None]
+    else:
+        k_slice = tl.arange(0, tile.SLICES)[:, None, None]
+        of_w = tl.arange(0, tile.BLOCK_N)[None, :, None], k_slice, offs_k[None, None, :]
+        of_x = tl.arange(0, tile.BLOCK_M)[None, None, :], k_slice, offs_k[None, :, None]
+    return of_w, of_x
+
+
+@triton.jit
+def _run_job(job, tile, block, x_ptr, x_stride, norms, M, K):
+    """One tile of w @ x.T, since matrix units want a long first operand and tokens are few."""
+    BLOCK_M: tl.constexpr = tile.BLOCK_M
+    BLOCK_N: tl.constexpr = tile.BLOCK_N
+    BLOCK_K: tl.constexpr = tile.BLOCK_K
+    SLICES: tl.constexpr = tile.SLICES
+    start_m, start_n = tl.program_id(0).to(tl.int64) * BLOCK_M, block * BLOCK_N
+    offs_m = start_m + tl.arange(0, BLOCK_M)
+    of_w, of_x = _offsets(tile)
+    row, w_slice, w_channel = of_w
+    token, x_slice, x_channel = of_x
+    row, token = (start_n + row) % job.N, start_m + token
+    if job.swiglu_limit is not None:
+        # Read gate and up rows in turn, so that each pair ends up in one tile.
+        row = row % 2 * (job.N // 2) + row // 2
+    w_ptrs = job.w_ptr + row.to(tl.int64) * K + w_slice * BLOCK_K + w_channel
+    x_channel += x_slice * BLOCK_K
+    x_ptrs = x_ptr + start_n // job.group_n * K + token * x_stride + x_channel
+    acc = tl.zeros((row + w_slice + token).shape, tl.float32)
+    if norms is not None:
+        inverse_rms = _inverse_rms(x_ptr, x_stride, offs_m, M, K, norms)[None, :]
+        if len(acc.shape) == 2:
+            inverse_rms = tl.broadcast_to(inverse_rms, (SLICES, BLOCK_M)).reshape(token.shape)
+
+    split, num_splits, num_steps = tl.program_id(2), tl.num_programs(2), K // (SLICES * BLOCK_K)
+    first, end = split * num_steps // num_splits, (split + 1) * num_steps // num_splits
+    # Triton 3.6 and 3.8 prefetch only a dot's operands, unless the loop itself names its stages.
+    for step in tl.range(first, end, num_stages=tile.NUM_STAGES):
+        k = step * (SLICES * BLOCK_K)
+        w = tl.load(w_ptrs + k)
+        x = tl.load(x_ptrs + k, token < M, 0.0)
+        if norms is not None:
+            norm_weight = tl.load(norms.first_weight_ptr + x_channel + k).to(tl.float32)
+            x = (x.to(tl.float32) * inverse_rms * norm_weight).to(tl.bfloat16)
+        if job.scale_ptr is None:
+            acc = tl.dot(w, x, acc)
+        else:
+            offs_scale = row // FP8_BLOCK * (K // FP8_BLOCK) + (w_slice * BLOCK_K + k) // FP8_BLOCK
+            w, scale = quant.fp8_to_fp32(w, tile.FP8_CASTS), tl.load(job.scale_ptr + offs_scale)
+            if tile.SCALES_FIRST:
+                acc = tl.dot((w * scale).to(tl.bfloat16), x, acc)
+            else:
+                acc += tl.dot(quant.truncate_to_bf16(w), x) * scale
+    if SLICES > 1:
+        if tile.DIAGONAL:
+            acc = tl.where(w_slice == x_slice, acc, 0.0).reshape(SLICES * BLOCK_N, SLICES, BLOCK_M)
+            acc = tl.sum(acc, 1).reshape(SLICES, BLOCK_N, BLOCK_M)
+        acc = tl.sum(acc, 0)
+
+    if job.partials_ptr is None:
+        _finish(job, tl.trans(acc), offs_m[:, None], start_n, M)
+    else:
+        offs_n = start_n + tl.arange(0, BLOCK_N)[:, None]
+        partials_ptrs = job.partials_ptr + (split * M + offs_m[None, :]) * job.N + offs_n
+        tl.store(partials_ptrs, acc, (offs_m[None, :] < M) & (offs_n < job.N))
+
+
+@triton.jit(do_not_specialize=["M"])
+def _linear_kernel(x_ptr, x_stride, norms, jobs, tile, M, K, NUM_JOBS: tl.constexpr):
+    """x [M, groups * K] by each job's w [N, K]. Grid: (blocks of M, of every N, splits of K).
+
+    The jobs' blocks of N follow one another. With `norms`, a last BLOCK_M take x's second part.
+    """
+    block = tl.program_id(1)
+    for i in tl.static_range(NUM_JOBS):
+        num_blocks = tl.cdiv(jobs[i].N, tile.BLOCK_N)
+        if (block >= 0) & (block < num_blocks):
+            _run_job(jobs[i], tile, block, x_ptr, x_stride, norms, M, K)
+        block -= num_blocks
+    if norms is not None:
+        token = tl.program_id(0).to(tl.int64) * tile.BLOCK_M + block
+        if (block >= 0) & (token < M):
+            norm_row(
+                x_ptr + token * x_stride + K,
+                norms.second_weight_ptr,
+                norms.second_out_ptr + token * norms.second_size,
+                norms.second_size,
+                norms.eps,
+                norms.BLOCK,
+            )
+
+
+@triton.jit(do_not_specialize=["M", "num_splits"])
+def _sum_kernel(
+    jobs, M, num_splits, NUM_JOBS: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Add each job's partial sums in a fixed order. Grid: (M, blocks of every N)."""
+    token, block = tl.program_id(0), tl.program_id(1)
+    for i in tl.static_range(NUM_JOBS):
+        num_blocks = tl.cdiv(jobs[i].N, BLOCK)
+        if (block >= 0) & (block < num_blocks):
+            offs_n = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+            acc = tl.zeros((1, BLOCK), tl.float32)
+            for split in tl.static_range(MAX_SPLITS):
+                row_ptr = jobs[i].partials_ptr + (split * M + token) * jobs[i].N
+                acc += tl.load(row_ptr + offs_n, (offs_n < jobs[i].N) & (split < num_splits), 0.0)
+            _finish(jobs[i], acc, token, block * BLOCK, M)
+        block -= num_blocks
+
+
+def _num_splits(gpu: Gpu, tile: LinearTile, m: int, k: int, num_blocks: int) -> int:
+    """As many as the GPU can run at once. They change only where m passes a power of two."""
+    if k < _MIN_K_TO_SPLIT:
+        return 1
+    programs = next_power_of_2(cdiv(m, tile.block_m)) * num_blocks
+    return max(1, min(tile.split_k, gpu.compute_units * tile.programs_per_cu // programs))
+
+
+@functools.cache
+def _constants(tile: LinearTile, k: int, fp8_casts: bool) -> _Constants:
+    return _Constants(
+        BLOCK_M=tl.constexpr(tile.block_m),
+        BLOCK_N=tl.constexpr(tile.block_n),
+        BLOCK_K=tl.constexpr(tile.block_k),
+        SLICES=tl.constexpr(math.gcd(tile.warp_split_k, k // tile.block_k)),
+        DIAGONAL=tl.constexpr(tile.diagonal),
+        NUM_STAGES=tl.constexpr(tile.num_stages),
+        SCALES_FIRST=tl.constexpr(tile.scales_first),
+        FP8_CASTS=tl.constexpr(fp8_casts),
+    )
+
+
+def _job(x: torch.Tensor, projection: Projection, groups: int, num_splits: int) -> _Job:
+    weight, swiglu_limit, out_dtype = projection
+    m, n = x.shape[0], weight.values.shape[0]
+    partials = None if num_splits == 1 else x.new_empty(num_splits, m, n, dtype=torch.float32)
+    return _Job(
+        w_ptr=weight.values,
+        scale_ptr=weight.scales,
+        out_ptr=x.new_empty(m, n if swiglu_limit is None else n // 2, dtype=out_dtype),
+        partials_ptr=partials,
+        N=n,
+        group_n=n // groups,
+        swiglu_limit=swiglu_limit,
+    )
+
+
+def multiply(
+    gpu: Gpu,
+    tile: LinearTile,
+    x: torch.Tensor,
+    projections: Sequence[Projection],
+    groups: int = 1,
+    norms: Norms | None = None,
+) -> tuple[torch.Tensor, ...]:
+    """One launch, and with split-K a second that adds the splits."""
+    weights = [projection.weight for projection in projections]
+    m, k = x.shape[0], weights[0].values.shape[1]
+    num_blocks = sum(cdiv(w.values.shape[0], tile.block_n) for w in weights)
+    if norms is None:
+        num_splits = _num_splits(gpu, tile, m, k, num_blocks)
+    else:
+        num_splits, num_blocks = 1, num_blocks + tile.block_m
+    jobs = tuple(_job(x, projection, groups, num_splits) for projection in projections)
+    _linear_kernel[cdiv(m, tile.block_m), num_blocks, num_splits](
+        x_ptr=x,
+        x_stride=x.stride(0),
+        norms=norms,
+        jobs=jobs,
+        tile=_constants(tile, k, gpu.fp8_casts),
+        M=m,
+        K=k,
+        NUM_JOBS=len(jobs),
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+    )
+    if num_splits > 1:
+        _sum_kernel[m, sum(cdiv(job.N, _SUM_BLOCK) for job in jobs)](
+            jobs, m, num_splits, NUM_JOBS=len(jobs), MAX_SPLITS=tile.split_k, BLOCK=_SUM_BLOCK
+        )
+    return tuple(job.out_ptr for job in jobs)
