@@ -22,7 +22,9 @@ import pytest
 from tests.harness import ROOT, TIMEOUT, stop
 
 WITH_AITER = {
-    "PYTHONPATH": os.pathsep.join(map(str, (ROOT / "tests/stand_ins/aiter_site", ROOT))),
+    "PYTHONPATH": os.pathsep.join(
+        map(str, (ROOT / "tests/stand_ins/aiter_site", ROOT, ROOT / "kernels"))
+    ),
     "VLLM_ROCM_USE_AITER": "1",
 }
 

@@ -13,6 +13,12 @@ from dsv4_kernels.ops.batched_experts import batched_experts_reference, batched_
 from dsv4_kernels.ops.combine import combine_reference, combine_triton
 from dsv4_kernels.ops.compress import compress_reference, compress_triton
 from dsv4_kernels.ops.experts import experts_reference, experts_triton
+from dsv4_kernels.ops.experts.by_token import (
+    down_combine_reference,
+    down_combine_triton,
+    route_up_reference,
+    route_up_triton,
+)
 from dsv4_kernels.ops.fill_spans import fill_spans_reference, fill_spans_triton
 from dsv4_kernels.ops.index_logits import index_logits_reference, index_logits_triton
 from dsv4_kernels.ops.index_query import index_query_reference, index_query_triton
@@ -78,6 +84,8 @@ class Ops:
     experts = Op("moe", experts_reference, experts_triton)
     batched_experts = Op("moe", batched_experts_reference, batched_experts_triton)
     combine = Op("moe", combine_reference, combine_triton)
+    route_up = Op("moe", route_up_reference, route_up_triton)
+    down_combine = Op("moe", down_combine_reference, down_combine_triton)
 
     def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
         """An op that `functions` leaves out runs its reference."""

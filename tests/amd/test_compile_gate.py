@@ -28,4 +28,5 @@ def test_everything_builds_and_fits(architecture):
         assert kernel["lds_bytes"] <= gpu.lds_bytes
         assert not kernel["spills"] or (not gpu.is_instinct and name in MAY_SPILL_ON_RADEON)
         kernel["name"] = name.removesuffix("_kernel")
-    assert {k["name"] for k in kernels if k["matrix_instructions"]} == MATRIX_KERNELS
+    expected = MATRIX_KERNELS | ({"_fp8_linear"} if gpu.fp8_gemm else set())
+    assert {k["name"] for k in kernels if k["matrix_instructions"]} == expected

@@ -45,7 +45,7 @@ def test_only_the_new_rows_of_its_buffer_reach_an_expert(version, device, monkey
         heights.append(len(x))
         return experts(x, ids, *rest)
 
-    runtime = SimpleNamespace(ops=Ops({"experts": counted}), fp8_activations=False)
+    runtime = SimpleNamespace(ops=Ops({"experts": counted}), uses_fp8=lambda _: False)
     monkeypatch.setattr(workspace, "_manager", workspace.WorkspaceManager(device))
     parallel = mock.Mock(use_mori_epv1_kernels=version == 1, use_deepep_ht_kernels=False, dp_size=1)
     config = mock.MagicMock(

@@ -37,12 +37,15 @@ PROMPT, REPLY = prompt(379), 2
 WATCHED = (
     "mhc_step",
     "rms_norm",
+    "normed_linears",
     "kv_insert",
     "compress",
     "sparse_mla",
     "route",
     "experts",
     "combine",
+    "route_up",
+    "down_combine",
 )
 CALLS = {}
 """By op, in the engine's process. It is empty until the start-up is over."""
@@ -59,6 +62,24 @@ def copied(value):
     return value
 
 
+def as_the_sorted_ops(name, call):
+    """A lone token's two ops do the work of three, and must be wired as those are."""
+    if name == "route_up":
+        routed = call.result
+        CALLS["route"].append(SimpleNamespace(gate=call.gate, result=routed[1:]))
+        CALLS["experts"].append(
+            SimpleNamespace(
+                x=call.x, topk_ids=routed.topk_ids, weights=call.weights, result=routed.hidden
+            )
+        )
+    elif name == "down_combine":
+        CALLS["combine"].append(
+            SimpleNamespace(
+                **call.routed._asdict(), expert_outputs=call.routed.hidden, result=call.result
+            )
+        )
+
+
 def recorded(name, function):
     signature = inspect.signature(function)
 
@@ -70,7 +91,12 @@ def recorded(name, function):
         bound.apply_defaults()
         given = {key: copied(value) for key, value in bound.arguments.items()}
         result = function(*args, **kwargs)
-        CALLS[name].append(SimpleNamespace(**given, result=copied(result)))
+        # Attention's norms are an op of their own only in long batches.
+        if name == "normed_linears":
+            CALLS["rms_norm"].append(SimpleNamespace(weights=given["norms"], eps=given["eps"]))
+        record = SimpleNamespace(**given, result=copied(result))
+        CALLS[name].append(record)
+        as_the_sorted_ops(name, record)
         return result
 
     return call

@@ -348,7 +348,6 @@ def _served_down_combine(
     routed: Routed, weights: ExpertWeights, shared_output: torch.Tensor | None
 ) -> Case:
     (num_tokens, top_k), format = routed.topk_ids.shape, weights.w2.format
-    options = {"top_k": top_k, "shared": shared_output is not None}
     return tensor_case(
         down_combine,
         format,
@@ -356,7 +355,8 @@ def _served_down_combine(
         num_tokens,
         *_sizes(weights),
         first_expert=_middle_rank(weights),
-        **options,
+        top_k=top_k,
+        shared=shared_output is not None,
     )
 
 

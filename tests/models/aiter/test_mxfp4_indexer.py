@@ -32,7 +32,7 @@ def test_the_heads_weights_never_reach_the_split_k_product():
     from aiter._gpu import CALLS
 
     x = Rng(CPU).normal(200, 256)
-    weights = small_indexer()[1].head_weights(x)
+    weights = small_indexer()[1].weights_proj(x)
     assert not CALLS, CALLS
     torch.testing.assert_close(weights, x.float().sum(1, keepdim=True).expand(-1, 16).bfloat16())
 
@@ -52,8 +52,8 @@ def test_a_warm_up_step_runs_every_kernel_and_writes_nothing():
         x, positions = rng.normal(run.stop, 256), torch.full((run.stop,), 3)
         step = {"window": WindowMetadata(None, None, Batch(None, (run,), 128), ())}
         with override_forward_context(create_forward_context(step, config)):
-            layer.write_keys(x, positions, rotary, None, step)
-            query = layer.query(layer.head_weights(x), x[:, :128], positions, rotary)
+            layer.write_keys(layer.compressor.fused_wkv_wgate(x), positions, rotary, None, step)
+            query = layer.query(layer.weights_proj(x), layer.wq_b(x[:, :128])[0], positions, rotary)
             layer.select_rows(query, None, step)
         assert CALLS["k_norm_rope_mxfp4_cache"] == CALLS["paged_mxfp4_mqa_logits"] == 1, CALLS
     assert (layer.k_cache.kv_cache == 120).all()

@@ -125,8 +125,8 @@ class MoE(nn.Module):
             self.shared_experts,
         )
         weights, shared_output = experts.quant_method.expert_weights(experts), None
-        members = [self.gate.projection, *([] if shared is None else [shared.gate_up_proj])]
-        logits, *shared_hidden = self.joiner.products(x, *members)
+        members = () if shared is None else (shared.gate_up_proj,)
+        logits, *shared_hidden = self.joiner.products(x, self.gate.projection, *members)
         by_token = goes_by_token(x.shape[0], router.top_k)
         with self.streams.fork(x.shape[0]) as fork:
             if shared is not None:

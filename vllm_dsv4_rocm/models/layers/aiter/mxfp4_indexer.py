@@ -75,18 +75,15 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
             step[cache.prefix] = mxfp4_metadata.padding(self.vllm_config, cache, run)
 
     def write_keys(
-        self, x: torch.Tensor, positions: torch.Tensor, rotary: nn.Module, _: Any, step: Step
+        self, kv_score: torch.Tensor, positions: torch.Tensor, rotary: nn.Module, _: Any, step: Step
     ) -> None:
         self._add_metadata(step)
-        self.compressor(self.compressor.fused_wkv_wgate(x), positions, rotary)
-
-    def head_weights(self, x: torch.Tensor) -> torch.Tensor:
-        return self.weights_proj(x)
+        self.compressor(kv_score, positions, rotary)
 
     def query(
-        self, weights: torch.Tensor, qr: torch.Tensor, positions: torch.Tensor, rotary: nn.Module
+        self, weights: torch.Tensor, q: torch.Tensor, positions: torch.Tensor, rotary: nn.Module
     ) -> tuple[torch.Tensor, ...]:
-        q = self.wq_b(qr)[0].unflatten(1, (-1, INDEX_HEAD_DIM))
+        q = q.unflatten(1, (-1, INDEX_HEAD_DIM))
         (values, scales), weights = self._q_rope_quant(positions, q, rotary, weights)
         return values, scales, weights
 

@@ -156,8 +156,9 @@ class _Trial:
         x, positions = self.x[tokens], self.whole.positions[tokens]
         rotary: Any = types.SimpleNamespace(cos_sin_cache=self.whole.cos_sin_cache)
         with override_forward_context(create_forward_context(step, self.config)):
-            layer.write_keys(x, positions, rotary, None, step)
-            query = layer.query(layer.head_weights(x), self.qr[tokens], positions, rotary)
+            layer.write_keys(layer.compressor.fused_wkv_wgate(x), positions, rotary, None, step)
+            q, _ = layer.wq_b(self.qr[tokens])
+            query = layer.query(layer.weights_proj(x), q, positions, rotary)
             return tokens, layer.select_rows(query, None, step)[: len(tokens)].clone()
 
     def reference_logits(self, tokens: torch.Tensor) -> torch.Tensor:
