@@ -1,23 +1,54 @@
 """What the tokens of one step may see. One table serves every layer and cache."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from dsv4_kernels import dims
+
 MIN_PREFILL_TOKENS = 64
-"""From this many tokens on, a request's queries get launches of their own and share keys."""
+"""From this many tokens on, a request is a prefill, and its queries share keys."""
+MAX_LOGITS_BYTES = 128 << 20
+"""The most logits that the indexer holds at once."""
+MAX_PREFILLS = 128
+"""The most prefills in one run."""
+MAX_JOINT_CONTEXT = 1 << 18
+"""The most that the lengths of several prefills in one run add up to. It bounds their rows."""
+
+PREFILL_REQUEST, PREFILL_START, PREFILL_STOP, PREFILL_SEQ_LEN, PREFILL_CONTEXT = range(5)
+PREFILL_SIZE = 5
+
+
+class Prefills(NamedTuple):
+    """The requests of one run, each of which brings its newest tokens."""
+
+    table: torch.Tensor
+    """int32 [requests, 5], with these columns:
+
+    PREFILL_REQUEST               its row in the block tables
+    PREFILL_START, PREFILL_STOP   its tokens, counted from the start of the run
+    PREFILL_SEQ_LEN               its length, with those tokens
+    PREFILL_CONTEXT               the sum of the lengths before it
+    """
+    max_query_len: int
+    context: int
+    """The sum of all the lengths."""
 
 
 class Run(NamedTuple):
-    """Neighbouring tokens that one launch serves: one long prefill, or any short requests."""
+    """Neighbouring tokens that the same launches serve: prefills, or any short requests."""
 
     start: int
     stop: int
     max_seq_len: int
-    """The exact length of `request`, or else a bound on the lengths in the run."""
-    request: int | None = None
-    """Set for a prefill: the tokens are then the newest ones of this request."""
+    """A bound on the lengths in the run."""
+    prefills: Prefills | None = None
+
+    @property
+    def num_prefills(self) -> int:
+        return 0 if self.prefills is None else self.prefills.table.shape[0]
 
 
 class Batch(NamedTuple):
@@ -34,17 +65,66 @@ class Batch(NamedTuple):
     """The most window rows that a token sees."""
 
 
+class Request(NamedTuple):
+    row: int
+    """In the block tables."""
+    start: int
+    stop: int
+    seq_len: int
+
+
+def prefill_run(requests: Sequence[Request], device: torch.device) -> Run:
+    """The run of some neighbouring prefills. Its table is copied with no wait for the GPU."""
+    first, rows, context = requests[0].start, [], 0
+    for request in requests:
+        rows.append(
+            (request.row, request.start - first, request.stop - first, request.seq_len, context)
+        )
+        context += request.seq_len
+    table = torch.tensor(rows, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    max_query_len = max(request.stop - request.start for request in requests)
+    prefills = Prefills(table.to(device, non_blocking=True), max_query_len, context)
+    return Run(first, requests[-1].stop, max(request.seq_len for request in requests), prefills)
+
+
+def _groups(prefills: Sequence[Request]) -> list[list[Request]]:
+    """Join neighbours for as long as their logits and rows fit the scratch."""
+    groups: list[list[Request]] = []
+    context = longest = 0
+    for request in prefills:
+        context, longest = context + request.seq_len, max(longest, request.seq_len)
+        group = groups[-1] if groups else [request]
+        logits_bytes = 4 * (request.stop - group[0].start) * (longest // dims.INDEX_RATIO)
+        fits = context <= MAX_JOINT_CONTEXT and logits_bytes <= MAX_LOGITS_BYTES
+        if groups and fits and len(group) < MAX_PREFILLS:
+            group.append(request)
+        else:
+            groups.append([request])
+            context = longest = request.seq_len
+    return groups
+
+
 def split_runs(
-    query_start_loc: Sequence[int], seq_lens: Sequence[int], num_tokens: int
+    query_start_loc: Sequence[int], seq_lens: Sequence[int], num_tokens: int, device: torch.device
 ) -> tuple[Run, ...]:
-    """Cover the tokens with a run for each long request, and one for each stretch between."""
-    runs, covered, max_seq_len = [], 0, 0
-    for request, seq_len in enumerate(seq_lens):
-        start, stop = query_start_loc[request], query_start_loc[request + 1]
-        if stop - start < MIN_PREFILL_TOKENS:
-            max_seq_len = max(max_seq_len, seq_len)
-            continue
-        runs += [Run(covered, start, max_seq_len), Run(start, stop, seq_len, request)]
-        covered, max_seq_len = stop, 0
-    runs.append(Run(covered, num_tokens, max_seq_len))
-    return tuple(run for run in runs if run.start < run.stop)
+    """Cover the tokens with runs of prefills, and a run for each stretch between.
+
+    vLLM sorts a step's requests by their tokens, so there are usually at most two runs.
+    """
+    requests = [
+        Request(row, query_start_loc[row], query_start_loc[row + 1], seq_len)
+        for row, seq_len in enumerate(seq_lens)
+    ]
+    padding = Request(0, query_start_loc[len(seq_lens)], num_tokens, 0)
+    runs = []
+    for are_prefills, neighbours in itertools.groupby(
+        [*requests, padding],
+        lambda each: each is not padding and each.stop - each.start >= MIN_PREFILL_TOKENS,
+    ):
+        stretch = list(neighbours)
+        if are_prefills:
+            runs += [prefill_run(group, device) for group in _groups(stretch)]
+        elif stretch[0].start < stretch[-1].stop:
+            longest = max(request.seq_len for request in stretch)
+            runs.append(Run(stretch[0].start, stretch[-1].stop, longest))
+    return tuple(runs)

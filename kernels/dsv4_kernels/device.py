@@ -24,7 +24,7 @@ def detect(device: torch.device) -> Gpu:
 def adapt(gpu: Gpu, device: torch.device) -> Gpu:
     """`gpu`, such that its code paths, tiles and FP8 formats run on another device.
 
-    Only what the device cannot execute changes: it takes the path of a GPU without FP8.
+    Only what the device cannot execute changes: its waves, and FP8 paths that it lacks.
     """
     actual = detect(device)
     if actual.interpreted:
@@ -32,6 +32,7 @@ def adapt(gpu: Gpu, device: torch.device) -> Gpu:
         return replace(gpu, compute_units=actual.compute_units)
     return replace(
         gpu,
+        wave_size=actual.wave_size,
         fp8_gemm=gpu.fp8_gemm and actual.fp8_gemm,
         fp8_dot=gpu.fp8_dot if gpu.fp8_dot == actual.fp8_dot else None,
         fp8_casts=gpu.fp8_casts and actual.fp8_casts,

@@ -3,13 +3,10 @@
 import torch
 
 from dsv4_kernels import dims
-from dsv4_kernels.batch import Batch
+from dsv4_kernels.batch import MAX_LOGITS_BYTES, Batch
 from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.index_query import IndexQuery
 from dsv4_kernels.registry import Ops
-
-MAX_LOGITS_BYTES = 128 << 20
-"""The most logits held at once. Top-k's scratch is never larger than they are."""
 
 
 def select_rows(
@@ -23,7 +20,7 @@ def select_rows(
         for start in range(run.start, run.stop, chunk_size):
             chunk = slice(start, min(start + chunk_size, run.stop))
             part, spans = IndexQuery(query.codes[chunk], query.weights[chunk]), batch.spans[chunk]
-            logits = ops.index_logits(part, keys, spans, num_keys, run.request is not None)
+            logits = ops.index_logits(part, keys, spans, num_keys, run.num_prefills, k)
             ops.top_k(logits, spans, topk_indices[chunk])
             del logits  # Before the next chunk's are allocated.
     return topk_indices

@@ -59,6 +59,11 @@ class PagedCache(NamedTuple):
     def fnuz(self) -> bool:
         return self.format is CacheFormat.KV_FNUZ
 
+    @property
+    def unit(self) -> float:
+        """What one of its FP8 bytes is worth, against the same byte as OCP."""
+        return 0.5 if self.fnuz else 1.0
+
     def slots_of(self, requests: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         """Look request-local row numbers up in the block table. Stray ones give some valid slot."""
         page = (rows // self.page_size).clamp(0, self.block_table.shape[1] - 1)
@@ -165,38 +170,51 @@ def store_kv_row(
 
 
 @triton.jit
-def load_kv_rows(
-    page_ptrs,
-    rows,
-    PAGE_SIZE: tl.constexpr,
-    FNUZ: tl.constexpr,
-    FP8_CASTS: tl.constexpr,
-    PIN_LAYOUT: tl.constexpr = False,
-):
-    """`read_rows` as a tuple of eight BF16 [n, 64] tiles.
+def _joined(tiles):
+    """Half as many tiles of twice the width. No value leaves its register."""
+    joined = ()
+    for i in tl.static_range(len(tiles) // 2):
+        pair = tl.permute(tl.join(tiles[2 * i], tiles[2 * i + 1]), (0, 2, 1))
+        joined += (tl.reshape(pair, (pair.shape[0], 2 * pair.shape[2])),)
+    return joined
 
-    Masks are costly here, so callers point their spare lanes at some row that is written.
 
-    `PIN_LAYOUT` works around Triton 3.8, which on AMD GPUs moves the change to the matrix unit's
-    layout above the dequantization, and so shuffles single bytes through LDS. It moves nothing
-    above a select, so this adds one that is always true. Remove it when the decode kernel's LDS
-    and spills in `doctor --compile-for` are the same without it.
+@triton.jit
+def _pinned(tile):
+    """`tile` itself, as the maximum over an axis of one.
+
+    Triton 3.6 and 3.8 choose the matrix unit's layout from the narrowest type that led to an
+    operand, and then move single bytes through LDS. They do not look past a reduction. Remove this
+    when the decode kernel's loop has the same LDS instructions without it.
     """
-    i = rows % PAGE_SIZE
+    bits = tl.reshape(tile.to(tl.int16, bitcast=True), (tile.shape[0], tile.shape[1], 1))
+    return tl.max(bits, 2).to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def load_kv_rows(page_ptrs, i, page_size, unit, FP8_CASTS: tl.constexpr, BLOCK_D: tl.constexpr):
+    """`read_rows` for row `i` of each page, as a tuple of BF16 [n, BLOCK_D] tiles.
+
+    `unit` is what an OCP byte is worth: 0.5 in a fnuz cache, which `FP8_CASTS` cannot read.
+    Masks are costly here, so callers point their spare lanes at some row that is written.
+    """
     row_ptrs = tl.multiple_of(page_ptrs + i * KV_DATA_BYTES, 16)
-    scale_ptrs = page_ptrs + PAGE_SIZE * KV_DATA_BYTES + i * KV_SCALE_BYTES
+    scale_ptrs = page_ptrs + page_size * KV_DATA_BYTES + i * KV_SCALE_BYTES
     # One load brings a row's eight scales.
     exponents = tl.load(scale_ptrs.to(tl.pointer_type(tl.int64)))
     channel = tl.arange(0, KV_GROUP)[None, :]
     tiles = ()
     for group in tl.static_range(NOPE_DIM // KV_GROUP):
         codes = tl.load(row_ptrs[:, None] + group * KV_GROUP + channel)
-        scale = quant.ue8m0_to_fp32((exponents >> (8 * group)) & 0xFF) * (0.5 if FNUZ else 1.0)
-        values = quant.fp8_to_fp32(codes, FP8_CASTS and not FNUZ) * scale[:, None]
-        values = quant.truncate_to_bf16(values)  # Exact: FP8 times a power of two.
-        if PIN_LAYOUT:
-            values = tl.where(tl.program_id(0) >= 0, values, tl.zeros_like(values))
-        tiles += (values,)
+        scale = quant.ue8m0_to_fp32((exponents >> (8 * group)) & 0xFF) * unit
+        values = quant.fp8_to_fp32(codes, FP8_CASTS) * scale[:, None]
+        tiles += (quant.truncate_to_bf16(values),)  # Exact: FP8 times a power of two.
     rope_ptrs = tl.multiple_of((row_ptrs + NOPE_DIM).to(tl.pointer_type(tl.bfloat16)), 16)
     tiles += (tl.load(rope_ptrs[:, None] + channel),)
-    return tiles
+    for doubling in tl.static_range(3):
+        if KV_GROUP * 2**doubling < BLOCK_D:
+            tiles = _joined(tiles)
+    pinned = ()
+    for j in tl.static_range(len(tiles)):
+        pinned += (_pinned(tiles[j]),)
+    return pinned

@@ -1,10 +1,11 @@
 """The most scratch memory that attention and the indexer hold at once."""
 
 from dsv4_kernels import dims
+from dsv4_kernels.batch import MAX_JOINT_CONTEXT, MAX_LOGITS_BYTES, MAX_PREFILLS, MIN_PREFILL_TOKENS
 from dsv4_kernels.gpus import MAX_SPLIT_KV_ROWS
-from dsv4_kernels.indexer import MAX_LOGITS_BYTES
 from dsv4_kernels.ops.index_logits import ROW_ALIGNMENT
-from dsv4_kernels.ops.sparse_mla.gathered import gathered_rows
+from dsv4_kernels.ops.sparse_mla.gather import window_rows
+from dsv4_kernels.ops.sparse_mla.gathered import MAX_JOINED_TOKENS
 
 # A partial output is a float32 row, with its m_i and l_i.
 _SPLIT_KV_BYTES = MAX_SPLIT_KV_ROWS * 4 * (dims.HEAD_DIM + 2)
@@ -14,7 +15,15 @@ def scratch_bytes(num_tokens: int, max_seq_len: int, window: int, top_k: int) ->
     """For one step. The logits, prefill's rows and decode's partial outputs never overlap."""
     logits_row = 4 * (max_seq_len // dims.INDEX_RATIO + ROW_ALIGNMENT.value)
     logits = min(MAX_LOGITS_BYTES, num_tokens * logits_row)
-    rows = gathered_rows(num_tokens, max_seq_len, window, dims.INDEX_RATIO)
-    gathered = 2 * dims.HEAD_DIM * sum(rows)
+    num_prefills = min(num_tokens // MIN_PREFILL_TOKENS, MAX_PREFILLS)
+    row_bytes = 2 * dims.HEAD_DIM
+    joint_rows = min(num_prefills * max_seq_len, MAX_JOINT_CONTEXT) // dims.INDEX_RATIO
+    # Only a short context has a mask.
+    topk_mask = num_tokens * dims.next_power_of_2(top_k) * MAX_JOINED_TOKENS
+    compressed = max(
+        row_bytes * (max_seq_len // dims.INDEX_RATIO), row_bytes * joint_rows + topk_mask
+    )
+    gathered = row_bytes * window_rows(num_tokens, num_prefills, window) + compressed
     topk_indices = 4 * num_tokens * top_k
+    # Top-k's own scratch is never larger than the logits.
     return topk_indices + max(2 * logits, gathered, _SPLIT_KV_BYTES)

@@ -13,6 +13,7 @@ from dsv4_kernels.cases.random_batch import (
     FRESH,
     MIXED,
     NOTHING,
+    PREFILLS,
     RandomBatch,
     batch_case,
     observe_rows,
@@ -160,6 +161,8 @@ CASES = [
     batch_case(sparse_mla, "draft block", FEW, 8, None, causal=False),
     batch_case(sparse_mla, "window prefill", FRESH, 8, None),
     batch_case(sparse_mla, "C4 mixed", MIXED, 16, 4, 40, padding=2),
+    batch_case(sparse_mla, "C4, several prefills under a mask", [(9, 1), *PREFILLS], 8, 4, 40),
+    batch_case(sparse_mla, "C4, several prefills far past k", PREFILLS, 8, 4, 8),
     batch_case(sparse_mla, "C128 prefill, 40 heads", [(350, 64)], 40, 128, quick=True),
     batch_case(sparse_mla, "past 4 GiB", MIXED, 8, 4, 40, past_4_gib=True),
     batch_case(sparse_mla, "empty", NOTHING, 8, 4, 32),
@@ -186,17 +189,21 @@ def _served_fill_spans(spans: torch.Tensor, *rest: Any) -> Case:
 
 def _served_sparse_mla(queries: Queries, keys: Keys, batch: Batch, _: torch.Tensor) -> Case:
     (run,), (num_tokens, num_heads, _dim) = batch.runs, queries.q.shape
-    ratio, k = keys.compress_ratio, 0 if keys.topk_indices is None else keys.topk_indices.shape[1]
+    ratio, k = keys.compress_ratio, keys.top_k
     seq_len = min(run.max_seq_len, (ratio or 1) * _MAX_SERVED_ROWS)
-    if run.request is None:
+    if run.prefills is None:
         phase, requests = "decode", spread(num_tokens, seq_len)
     else:
         phase, requests = "prefill", [(max(seq_len - num_tokens, 0), num_tokens)]
 
     def make(rng: Rng) -> Inputs:
         step = RandomBatch(rng, requests)
-        runs = (Run(0, num_tokens, max(step.seq_lens), run.request),)
-        step.batch = Batch(step.batch.spans, runs, max(batch.window, step.batch.window))
+        own = Run(0, num_tokens, max(step.seq_lens))
+        if run.prefills is not None:
+            # With an indexer, the bound on the length chooses the kernel.
+            (own,) = step.batch.runs
+            own = own._replace(max_seq_len=max(run.max_seq_len if k else 0, own.max_seq_len))
+        step.batch = Batch(step.batch.spans, (own,), max(batch.window, step.batch.window))
         return sparse_mla(step, num_heads, ratio, k)
 
     layer = "window" if ratio is None else f"C{ratio}"

@@ -22,12 +22,14 @@ from dsv4_kernels.cases.random_batch import (
     FEW,
     FRESH,
     NOTHING,
+    PREFILLS,
     RandomBatch,
     batch_case,
     spread,
 )
 from dsv4_kernels.cases.rng import Rng
 from dsv4_kernels.ops.index_query import IndexQuery, index_query_reference
+from dsv4_kernels.ops.top_k import block_size
 
 
 def index_query(step: RandomBatch, num_heads: int) -> Inputs:
@@ -46,7 +48,11 @@ def index_query(step: RandomBatch, num_heads: int) -> Inputs:
 
 
 def index_logits(
-    step: RandomBatch, num_heads: int, graph_keys: int = 0, one_request: bool | None = None
+    step: RandomBatch,
+    num_heads: int,
+    graph_keys: int = 0,
+    num_prefills: int | None = None,
+    k: int = 0,
 ) -> Inputs:
     """`graph_keys` is the width that a graph would ask for, if the batch needs less."""
     query = index_query_reference(*index_query(step, num_heads).args)
@@ -55,12 +61,15 @@ def index_logits(
 
     def observe(logits: torch.Tensor) -> dict[str, Observed]:
         num_visible = spans[:, dims.SPAN_END, None] // dims.INDEX_RATIO
-        visible = torch.arange(num_keys, device=spans.device) < num_visible
-        return {"logits": Observed(torch.where(visible, logits[:, :num_keys], 0), FP8_SUMS)}
+        defined = (torch.arange(num_keys, device=spans.device) < num_visible) & (num_visible > k)
+        return {"logits": Observed(torch.where(defined, logits[:, :num_keys], 0), FP8_SUMS)}
 
-    if one_request is None:
-        one_request = step.num_tokens > 0 and step.batch.runs[0].request is not None
-    return Inputs((query, keys, spans, max(num_keys, graph_keys), one_request), observe)
+    if num_prefills is None:
+        # One call takes all the tokens here, so short requests among prefills count as prefills.
+        has_prefills = any(run.num_prefills for run in step.batch.runs)
+        num_prefills = len(step.requests) if has_prefills else 0
+    args = (query, keys, spans, max(num_keys, graph_keys), num_prefills)
+    return Inputs((*args, k) if k else args, observe)
 
 
 def top_k(rng: Rng, num_keys: list[int], k: int, kind: str = "normal") -> Inputs:
@@ -99,12 +108,14 @@ CASES = [
     batch_case(index_logits, "decode", DECODE, 64, padding=1, quick=True),
     batch_case(index_logits, "long context", [(9001, 1)], 64, 4000),
     batch_case(index_logits, "prefill", [(1000, 67)], 64, quick=True),
+    batch_case(index_logits, "several prefills", PREFILLS, 16, padding=1, k=20),
     batch_case(index_logits, "odd heads", FRESH, 5),
     batch_case(index_logits, "past 4 GiB", FEW, 64, past_4_gib=True),
     batch_case(index_logits, "empty", NOTHING, 64),
     tensor_case(top_k, "around k", [0, 1, 511, 512, 513, 4096], 512, quick=True),
     tensor_case(top_k, "long rows", [4097, 20000, 130000], 1024),
     tensor_case(top_k, "odd k", [7, 300], 24),
+    tensor_case(top_k, "short rows", [512, 513, 2048, 2049, 4060], 512, "near ties"),
     *(
         tensor_case(top_k, kind, [1500, 9000], 512, kind, quick=kind in ("near ties", "negative"))
         for kind in ("equal", "near ties", "not finite", "all NaN", "negative")
@@ -119,17 +130,19 @@ def _served_index_query(q: torch.Tensor, *_: Any) -> Case:
 
 
 def _served_index_logits(query: IndexQuery, *rest: Any) -> Case:
-    one_request: bool = rest[-1]
+    num_prefills: int = rest[-2]
     num_tokens, num_heads = query.weights.shape
-    name = "prefill" if one_request else "decode"
-    requests = [(512, num_tokens)] if one_request else spread(num_tokens)
-    return batch_case(index_logits, name, requests, num_heads, one_request=one_request)
+    name = "prefill" if num_prefills else "decode"
+    requests = [(512, num_tokens)] if num_prefills else spread(num_tokens)
+    return batch_case(index_logits, name, requests, num_heads, num_prefills=num_prefills)
 
 
 def _served_top_k(logits: torch.Tensor, _: torch.Tensor, out: torch.Tensor) -> Case:
     num_tokens, k = out.shape
-    # Rows on either side of k, and one that the kernel cannot hold at once.
-    num_keys = [(10 * k, k + 1, k - 1, 3 * k)[token % 4] for token in range(num_tokens)]
+    # Rows on either side of k, and as long as this kernel takes: over a block, or just under.
+    block = block_size(k)
+    longest = block + 6 * k if logits.shape[1] > block else block - 33
+    num_keys = [(longest, k + 1, k - 1, 3 * k)[token % 4] for token in range(num_tokens)]
     return tensor_case(top_k, f"k of {k}", num_keys, k)
 
 

@@ -22,6 +22,7 @@ Requests = Sequence[tuple[int, int]]
 DECODE = [(0, 1), (3, 1), (126, 1), (127, 1), (0, 0), (128, 1), (253, 7), (700, 1)]
 MIXED = [(511, 1), (190, 70), (5, 2)]
 FRESH = [(0, 67)]
+PREFILLS = [(0, 65), (203, 66)]
 FEW = [(255, 1), (300, 4)]
 NOTHING = [(9, 0)]
 
@@ -61,9 +62,8 @@ class RandomBatch:
         )
         fill_spans_reference(spans, *self.span_inputs)
         window = WINDOW if causal else WINDOW + max(new for _, new in requests)
-        self.batch = Batch(
-            spans, split_runs(self.query_start_loc, self.seq_lens, self.num_tokens), window
-        )
+        runs = split_runs(self.query_start_loc, self.seq_lens, self.num_tokens, rng.device)
+        self.batch = Batch(spans, runs, window)
 
     def _pages(
         self, format: CacheFormat, *, block_size: int, page_size: int, width: int, keep: int

@@ -16,7 +16,6 @@ ROW_ALIGNMENT = tl.constexpr(16)
 
 _REFERENCE_VALUES = 1 << 26
 """The reference works on this many at a time."""
-_PROGRAMS_PER_CU = 4  # Untuned.
 
 
 def padded_width(num_keys: int) -> int:
@@ -24,12 +23,18 @@ def padded_width(num_keys: int) -> int:
 
 
 def index_logits_reference(
-    query: IndexQuery, keys: PagedCache, spans: torch.Tensor, num_keys: int, one_request: bool
+    query: IndexQuery,
+    keys: PagedCache,
+    spans: torch.Tensor,
+    num_keys: int,
+    num_prefills: int,
+    top_k: int = 0,
 ) -> torch.Tensor:
     """float32 [tokens, at least `num_keys`]: the sum over heads of weight * relu(q . key).
 
-    Columns that a token cannot see are undefined. `one_request` promises that all tokens are of
-    the same request, so that they can share each key.
+    Columns that a token cannot see are undefined. So is the row of a token that sees at most
+    `top_k`, since it selects them all. Unless `num_prefills` is 0, the tokens are those of that
+    many requests, in order, so that neighbours can share each key.
     """
     q = quant.decode_fp8(query.codes)
     rows = torch.arange(padded_width(num_keys), device=q.device)
@@ -38,7 +43,7 @@ def index_logits_reference(
     chunk_size = max(1, _REFERENCE_VALUES // (len(rows) * dims.INDEX_HEAD_DIM))
     for start in range(0, len(q), chunk_size):
         chunk = slice(start, start + chunk_size)
-        owners = requests.amax(0, True) if one_request else requests[chunk]
+        owners = requests.amax(0, True) if num_prefills == 1 else requests[chunk]
         k = kv_cache.read_rows(keys, keys.slots_of(owners[:, None], rows[None]))
         out[chunk] = (query.weights[chunk, None] @ (q[chunk] @ k.mT).relu())[:, 0]
     return out
@@ -76,7 +81,7 @@ def _load_keys(row_ptrs, FP8_DOT: tl.constexpr):
 
 
 @triton.jit(
-    do_not_specialize=["num_tokens", "block_table_stride"],
+    do_not_specialize=["num_tokens", "block_table_stride", "top_k"],
     do_not_specialize_on_alignment=["block_table_ptr", "weights_ptr"],
 )
 def _logits_kernel(
@@ -91,6 +96,7 @@ def _logits_kernel(
     out_stride,
     num_tokens,
     num_heads,
+    top_k,
     PAGE_SIZE: tl.constexpr,
     FP8_DOT: tl.constexpr,
     FP8_CASTS: tl.constexpr,
@@ -101,21 +107,16 @@ def _logits_kernel(
 ):
     """q [tokens, heads, 128] to out [tokens, keys]. Grid: (blocks of tokens, splits of the keys).
 
-    A block's tokens are of one request. Each step is one GEMM of BLOCK_N keys by every head of
-    BLOCK_M tokens, and then a weighted sum over the heads.
+    Each step is one GEMM of BLOCK_N keys by every head of BLOCK_M tokens, and then a weighted sum
+    over the heads. A block of tokens that spans several requests makes a pass for each.
     """
     first_token = tl.program_id(0).to(tl.int64) * BLOCK_M
     token = first_token + tl.arange(0, BLOCK_M)
-    visible = (
-        tl.load(spans_ptr + token * SPAN_SIZE + SPAN_END, token < num_tokens, 0) // INDEX_RATIO
-    )
-    request = tl.max(tl.load(spans_ptr + token * SPAN_SIZE + SPAN_REQUEST, token < num_tokens, 0))
-    block_table_ptr += request.to(tl.int64) * block_table_stride
-    # A graph fixes the grid, so the size of a split is worked out here, from the real length.
-    num_keys = tl.minimum(tl.max(visible), out_stride)
-    split_size = tl.cdiv(tl.cdiv(num_keys, BLOCK_N), tl.num_programs(1)) * BLOCK_N
-    start = tl.program_id(1) * split_size
-    if start >= num_keys:
+    ends = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_END, token < num_tokens, 0)
+    requests = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_REQUEST, token < num_tokens, 0)
+    visible = tl.minimum(ends // INDEX_RATIO, out_stride)
+    visible = tl.where(visible > top_k, visible, 0)
+    if tl.program_id(1) * BLOCK_N >= tl.max(visible):
         return
 
     lane = tl.arange(0, BLOCK_M * BLOCK_H)
@@ -127,21 +128,32 @@ def _logits_kernel(
     weights = tl.load(weights_ptr + row, q_mask, 0.0)
     if FP8_DOT == "fnuz":
         weights *= 4.0  # Both operands are read at half their value.
-    stop = tl.minimum(start + split_size, num_keys)
-    for block_start in tl.range(start, stop, BLOCK_N, num_stages=NUM_STAGES):
-        key = block_start + tl.arange(0, BLOCK_N)
-        key_mask = key < num_keys
-        # Whole pages are read unmasked: a stale key spoils only its own column.
-        lookup = block_start if PAGE_SIZE % BLOCK_N == 0 else tl.minimum(key, num_keys - 1)
-        page_ptrs = kv_cache.page_of(cache_ptr, cache_stride, block_table_ptr, lookup, PAGE_SIZE)
-        i = tl.arange(0, BLOCK_N) % PAGE_SIZE if BLOCK_N % PAGE_SIZE == 0 else key % PAGE_SIZE
-        k = _load_keys(page_ptrs + i * INDEX_HEAD_DIM, FP8_DOT)
-        scale_ptrs = (page_ptrs + PAGE_SIZE * INDEX_HEAD_DIM).to(tl.pointer_type(tl.float32))
-        scale = tl.load(scale_ptrs + i)
-        scores = tl.maximum(tl.dot(_dot_operand(k, FP8_DOT, FP8_CASTS), q), 0.0) * weights[None, :]
-        logits = tl.sum(tl.reshape(scores, (BLOCK_N, BLOCK_M, BLOCK_H)), 2) * scale[:, None]
-        out_mask = key_mask[:, None] & (token < num_tokens)[None, :]
-        tl.store(out_ptr + token[None, :] * out_stride + key[:, None], logits, out_mask)
+    last_request = tl.max(tl.where(visible > 0, requests, 0))
+    first_request = tl.min(tl.where(visible > 0, requests, last_request))
+    for later in range(1 if BLOCK_M == 1 else last_request - first_request + 1):
+        is_own = (requests == first_request + later) & (visible > 0)
+        table_ptr = block_table_ptr + (first_request + later).to(tl.int64) * block_table_stride
+        # A graph fixes the grid, so the size of a split is worked out here, from the real length.
+        num_keys = tl.max(tl.where(is_own, visible, 0))
+        split_size = tl.cdiv(tl.cdiv(num_keys, BLOCK_N), tl.num_programs(1)) * BLOCK_N
+        start = tl.program_id(1) * split_size
+        stop = tl.minimum(start + split_size, num_keys)
+        for block_start in tl.range(start, stop, BLOCK_N, num_stages=NUM_STAGES):
+            key = block_start + tl.arange(0, BLOCK_N)
+            key_mask = key < num_keys
+            # Whole pages are read unmasked: a stale key spoils only its own column.
+            lookup = block_start if PAGE_SIZE % BLOCK_N == 0 else tl.minimum(key, num_keys - 1)
+            page_ptrs = kv_cache.page_of(cache_ptr, cache_stride, table_ptr, lookup, PAGE_SIZE)
+            i = tl.arange(0, BLOCK_N) % PAGE_SIZE if BLOCK_N % PAGE_SIZE == 0 else key % PAGE_SIZE
+            k = _load_keys(page_ptrs + i * INDEX_HEAD_DIM, FP8_DOT)
+            scale_ptrs = (page_ptrs + PAGE_SIZE * INDEX_HEAD_DIM).to(tl.pointer_type(tl.float32))
+            scale = tl.load(scale_ptrs + i)
+            scores = (
+                tl.maximum(tl.dot(_dot_operand(k, FP8_DOT, FP8_CASTS), q), 0.0) * weights[None, :]
+            )
+            logits = tl.sum(tl.reshape(scores, (BLOCK_N, BLOCK_M, BLOCK_H)), 2) * scale[:, None]
+            out_mask = key_mask[:, None] & is_own[None, :]
+            tl.store(out_ptr + token[None, :] * out_stride + key[:, None], logits, out_mask)
 
 
 def index_logits_triton(
@@ -150,17 +162,20 @@ def index_logits_triton(
     keys: PagedCache,
     spans: torch.Tensor,
     num_keys: int,
-    one_request: bool,
+    num_prefills: int,
+    top_k: int = 0,
 ) -> torch.Tensor:
-    """float32 [tokens, padded keys]. One launch, whose keys are split to fill the GPU."""
+    """float32 [tokens, padded keys]. At most one launch, whose keys are split to fill the GPU."""
     checks.shaped("the keys", keys.data, torch.uint8, None, None, dims.INDEX_ROW_BYTES)
     checks.contiguous(codes=query.codes, weights=query.weights, spans=spans)
     num_tokens, num_heads = query.weights.shape
     out = query.weights.new_empty(num_tokens, padded_width(num_keys))
-    table = gpu.tiles.prefill_logits if one_request else gpu.tiles.decode_logits
+    if num_keys <= top_k:
+        return out
+    table = gpu.tiles.prefill_logits if num_prefills else gpu.tiles.decode_logits
     tile = tiles.pick(table, num_tokens)
     num_blocks = cdiv(num_tokens, tile.block_m)
-    num_splits = cdiv(_PROGRAMS_PER_CU * gpu.compute_units, max(num_blocks, 1))
+    num_splits = cdiv(tile.programs_per_cu * gpu.compute_units, max(num_blocks, 1))
     _logits_kernel[num_blocks, min(num_splits, cdiv(out.shape[1], tile.block_n))](
         q_ptr=query.codes,
         weights_ptr=query.weights,
@@ -173,6 +188,7 @@ def index_logits_triton(
         out_stride=out.stride(0),
         num_tokens=num_tokens,
         num_heads=num_heads,
+        top_k=top_k,
         PAGE_SIZE=keys.page_size,
         FP8_DOT=gpu.fp8_dot,
         FP8_CASTS=gpu.fp8_casts,

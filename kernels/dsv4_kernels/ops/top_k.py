@@ -150,6 +150,18 @@ def _store_candidates(row_ptr, candidates_ptr, num_keys, k, BLOCK: tl.constexpr)
     return count
 
 
+@triton.jit
+def _store_best(x, column, count, out_ptr, K: tl.constexpr):
+    """Stages 2 and 3 for `count` logits in registers."""
+    threshold, is_exact = _interpolate(x, count, K, K)
+    if is_exact:
+        taken = (x >= threshold).to(tl.int32)
+    else:
+        ranks = _ranks(x, column)
+        taken = (ranks >= _bisect(ranks, None, None, K)).to(tl.int32)
+    tl.store(out_ptr + tl.cumsum(taken, 0) - 1, column, taken == 1)
+
+
 @triton.jit(do_not_specialize_on_alignment=["out_ptr"])
 def _top_k_kernel(
     logits_ptr,
@@ -163,7 +175,8 @@ def _top_k_kernel(
 ):
     """logits [tokens, width] to out [tokens, K], by way of candidates [tokens, BLOCK].
 
-    Grid: (tokens,). The module's docstring gives the method.
+    Grid: (tokens,). The module's docstring gives the method. If every row fits a block, there are
+    no candidates, and the kernel needs far fewer registers.
     """
     token = tl.program_id(0).to(tl.int64)
     row_ptr = logits_ptr + token * logits_stride
@@ -174,25 +187,31 @@ def _top_k_kernel(
         tl.store(out_ptr + lane, tl.where(lane < num_keys, lane, -1), lane < K)
         return
 
-    if num_keys <= BLOCK:
-        x, column, count = _load(row_ptr, lane, num_keys), lane, num_keys
-    else:
-        candidates_ptr += token * BLOCK
-        count = _store_candidates(row_ptr, candidates_ptr, num_keys, K, BLOCK)
-        column = tl.load(candidates_ptr + lane, lane < count, 0)
-        x = tl.load(row_ptr + column, lane < count, -float("inf"))
-    if (count >= K) & (count <= BLOCK):
-        threshold, is_exact = _interpolate(x, count, K, K)
-        if is_exact:
-            taken = (x >= threshold).to(tl.int32)
+    if candidates_ptr is None:
+        if num_keys <= BLOCK // 2:
+            half = tl.arange(0, BLOCK // 2)
+            _store_best(_load(row_ptr, half, num_keys), half, num_keys, out_ptr, K)
         else:
-            ranks = _ranks(x, column)
-            taken = (ranks >= _bisect(ranks, None, None, K)).to(tl.int32)
-        tl.store(out_ptr + tl.cumsum(taken, 0) - 1, column, taken == 1)
+            _store_best(_load(row_ptr, lane, num_keys), lane, num_keys, out_ptr, K)
     else:
-        # The filter kept too few or too many, so every step of the bisection reads the whole row.
-        rank = _bisect(_ranks(_load(row_ptr, lane, num_keys), lane), row_ptr, num_keys, K)
-        _store_columns(row_ptr, out_ptr, num_keys, rank, K, BLOCK)
+        if num_keys <= BLOCK:
+            x, column, count = _load(row_ptr, lane, num_keys), lane, num_keys
+        else:
+            candidates_ptr += token * BLOCK
+            count = _store_candidates(row_ptr, candidates_ptr, num_keys, K, BLOCK)
+            column = tl.load(candidates_ptr + lane, lane < count, 0)
+            x = tl.load(row_ptr + column, lane < count, -float("inf"))
+        if (count >= K) & (count <= BLOCK):
+            _store_best(x, column, count, out_ptr, K)
+        else:
+            # The filter kept too few or too many, so every step of the bisection reads the row.
+            rank = _bisect(_ranks(_load(row_ptr, lane, num_keys), lane), row_ptr, num_keys, K)
+            _store_columns(row_ptr, out_ptr, num_keys, rank, K, BLOCK)
+
+
+def block_size(k: int) -> int:
+    """The logits that a program holds at once."""
+    return max(_MIN_BLOCK, 4 * dims.next_power_of_2(k))
 
 
 def top_k_triton(gpu: Gpu, logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor) -> None:
@@ -203,8 +222,9 @@ def top_k_triton(gpu: Gpu, logits: torch.Tensor, spans: torch.Tensor, out: torch
     (num_tokens, k), width = out.shape, logits.shape[1]
     if width % ROW_ALIGNMENT.value:
         raise ValueError(f"rows of logits come in multiples of {ROW_ALIGNMENT.value}, not {width}")
-    block = max(_MIN_BLOCK, 4 * dims.next_power_of_2(k))
-    candidates = out.new_empty(num_tokens if width > block else 1, block)
+    block, candidates, table = block_size(k), None, gpu.tiles.short_top_k
+    if width > block:
+        candidates, table = out.new_empty(num_tokens, block), gpu.tiles.top_k
     _top_k_kernel[(num_tokens,)](
         logits_ptr=logits,
         logits_stride=logits.stride(0),
@@ -214,5 +234,5 @@ def top_k_triton(gpu: Gpu, logits: torch.Tensor, spans: torch.Tensor, out: torch
         candidates_ptr=candidates,
         K=k,
         BLOCK=block,
-        num_warps=tiles.pick(gpu.tiles.top_k, num_tokens).num_warps,
+        num_warps=tiles.pick(table, num_tokens).num_warps,
     )

@@ -2,24 +2,31 @@
 
 from dataclasses import dataclass, replace
 
+from dsv4_kernels import dims
 from dsv4_kernels.tiles.base import ANY, Table, Tables, Tile
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionTile(Tile):
     block_h: int
-    """Heads."""
+    """Heads, of one token or of several that are joined."""
     block_n: int
     """Keys."""
+    block_d: int = dims.HEAD_DIM
+    """The channels in one dot."""
     num_stages: int
+    joined_cost: int = 2
+    """What a key costs in this tile, as a multiple of its cost in a tile of few heads."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(dims.KV_GROUP <= self.block_d <= dims.HEAD_DIM, "block_d must be 64 to 512")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeTile(AttentionTile):
     programs_per_cu: int
     """The keys are split until each compute unit has this many programs."""
-    pin_layout: bool = False
-    """See `kv_cache.load_kv_rows`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +36,8 @@ class LogitsTile(Tile):
     block_n: int
     """Keys."""
     num_stages: int
+    programs_per_cu: int = 4
+    """The keys are split until each compute unit has this many programs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +45,14 @@ class AttentionTables(Tables):
     paged_few_heads: Table[DecodeTile]
     """Under 64 heads."""
     paged_many_heads: Table[DecodeTile]
+    """A token counts once for each 64 heads."""
     gathered_attention: Table[AttentionTile]
-    """By heads."""
+    """By heads. The last tile also serves joined tokens."""
     decode_logits: Table[LogitsTile]
     prefill_logits: Table[LogitsTile]
     top_k: Table[Tile]
+    short_top_k: Table[Tile]
+    """For logits whose every row fits in registers."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,44 +60,48 @@ class AttentionTables(Tables):
             raise ValueError("decode_logits: block_m must be 1, as a tile reads one request's keys")
 
 
-# Timed with tools/tune.py on an H100 80GB, at the shapes listed there.
+# Timed on an H100 80GB, at the shapes listed in tools/tune.py.
+_HOPPER_DECODE = DecodeTile(block_h=16, block_n=32, block_d=128, programs_per_cu=2, num_stages=3)
 HOPPER = AttentionTables(
-    paged_few_heads={
-        128: DecodeTile(block_h=16, block_n=32, programs_per_cu=2, num_stages=3),
-        ANY: DecodeTile(block_h=16, block_n=64, programs_per_cu=2, num_stages=3),
-    },
+    paged_few_heads={ANY: _HOPPER_DECODE},
     paged_many_heads={
-        8: DecodeTile(block_h=16, block_n=32, programs_per_cu=2, num_stages=2),
+        8: _HOPPER_DECODE,
         ANY: DecodeTile(block_h=64, block_n=64, programs_per_cu=1, num_warps=8, num_stages=3),
     },
     gathered_attention={
-        32: AttentionTile(block_h=16, block_n=64, num_stages=2),
+        32: AttentionTile(block_h=16, block_n=64, block_d=128, num_stages=2),
         ANY: AttentionTile(block_h=64, block_n=64, num_warps=8, num_stages=2),
     },
-    decode_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=5)},
+    decode_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=5, programs_per_cu=2)},
     prefill_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=5)},
     top_k={
-        256: Tile(num_warps=8),
+        128: Tile(num_warps=8),
         ANY: Tile(num_warps=4),
     },
+    short_top_k={ANY: Tile(num_warps=4)},
 )
 
 
-_CDNA_DECODE = DecodeTile(block_h=16, block_n=32, programs_per_cu=2, pin_layout=True, num_stages=1)
+_CDNA_DECODE = DecodeTile(block_h=16, block_n=32, programs_per_cu=2, num_stages=1)
 CDNA = AttentionTables(
     paged_few_heads={ANY: _CDNA_DECODE},
-    paged_many_heads={ANY: _CDNA_DECODE},
+    paged_many_heads={
+        8: _CDNA_DECODE,
+        ANY: DecodeTile(block_h=64, block_n=32, programs_per_cu=1, num_warps=8, num_stages=1),
+    },
     gathered_attention={
-        16: AttentionTile(block_h=16, block_n=32, num_stages=1),
-        ANY: AttentionTile(block_h=32, block_n=32, num_stages=1),
+        16: AttentionTile(block_h=16, block_n=32, block_d=256, num_stages=1),
+        32: AttentionTile(block_h=32, block_n=32, block_d=256, num_stages=1),
+        ANY: AttentionTile(block_h=64, block_n=32, num_warps=8, num_stages=1, joined_cost=3),
     },
     decode_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=2)},
     prefill_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=2)},
     top_k={ANY: Tile(num_warps=8)},
+    short_top_k={ANY: Tile(num_warps=8)},
 )
 
 
-_RDNA_DECODE = DecodeTile(block_h=16, block_n=16, programs_per_cu=2, pin_layout=True, num_stages=1)
+_RDNA_DECODE = DecodeTile(block_h=16, block_n=16, block_d=64, programs_per_cu=2, num_stages=1)
 RDNA = replace(
     CDNA,
     paged_few_heads={ANY: _RDNA_DECODE},
@@ -103,4 +119,5 @@ INTERPRETER = AttentionTables(
     decode_logits={ANY: LogitsTile(block_m=1, block_n=256, num_stages=1)},
     prefill_logits={ANY: LogitsTile(block_m=16, block_n=256, num_stages=1)},
     top_k={ANY: Tile(num_warps=4)},
+    short_top_k={ANY: Tile(num_warps=4)},
 )

@@ -4,7 +4,7 @@ import types
 
 import torch
 
-from dsv4_kernels.batch import Batch, Run
+from dsv4_kernels.batch import Batch, Request, Run, prefill_run
 from dsv4_kernels.cases import Rng
 from tests.emulated import on
 from tests.models.aiter.deployment import CPU, deployment
@@ -46,7 +46,7 @@ def test_a_warm_up_step_runs_every_kernel_and_writes_nothing():
 
     (config, layer), rng = small_indexer(), Rng(CPU)
     rotary = types.SimpleNamespace(cos_sin_cache=rng.floats(4, 64))
-    for run in (Run(0, 8, 0), Run(0, 8, 2048), Run(0, 16, 2048, 0)):
+    for run in (Run(0, 8, 0), Run(0, 8, 2048), prefill_run([Request(0, 0, 16, 2048)], CPU)):
         CALLS.clear()
         # A token at position 3 would complete a key.
         x, positions = rng.normal(run.stop, 256), torch.full((run.stop,), 3)

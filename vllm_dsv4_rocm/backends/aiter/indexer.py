@@ -1,6 +1,7 @@
 """AITER's prefill logits and top-k over the FP8 index cache.
 
 Decode logits stay with Triton, as in vLLM: AITER's kernel reads shuffled pages, and V4's are not.
+So do several prefills that share a run, which only short contexts do.
 """
 
 import functools
@@ -29,10 +30,12 @@ def index_logits(
     keys: PagedCache,
     spans: torch.Tensor,
     num_keys: int,
-    one_request: bool,
+    num_prefills: int,
+    top_k: int = 0,
 ) -> torch.Tensor:
-    if not one_request:
-        return index_logits_triton(gpu, query, keys, spans, num_keys, one_request)
+    """It ignores `top_k`, since AITER's top-k does not promise to leave short rows unread."""
+    if num_prefills != 1:
+        return index_logits_triton(gpu, query, keys, spans, num_keys, num_prefills)
     rows = torch.arange(padded_width(num_keys), device=spans.device)
     codes, scales = keys.gather_bytes(keys.slots_of(spans[:, SPAN_REQUEST].amax(0, True), rows))
     dtype, scales = torch.float8_e4m3fn, scales.view(torch.float32)[:, 0]

@@ -7,12 +7,12 @@ import torch
 from vllm.utils.math_utils import round_up
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse as rocm
 
-from dsv4_kernels.batch import Batch, Run
+from dsv4_kernels.batch import PREFILL_REQUEST, Batch, Run
 from dsv4_kernels.cases import Case, attention, batch_case
 from dsv4_kernels.dims import HEAD_DIM, ROPE_DIM
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.sparse_mla import Keys, Queries, sparse_mla_triton
-from dsv4_kernels.ops.sparse_mla.gathered import gather
+from dsv4_kernels.ops.sparse_mla.gather import NO_COMPRESSION, gather, origins_reference
 from vllm_dsv4_rocm.backends.interface import Check, Functions
 from vllm_dsv4_rocm.compat import vllm_rocm
 
@@ -28,17 +28,24 @@ def _dense_indices(
     keys: Keys, batch: Batch, run: Run, chunk: slice, num_window_rows: int
 ) -> torch.Tensor:
     """The gathered rows that each token sees, with -1 for the others."""
-    _, first, end, _ = batch.spans[chunk, :, None].unbind(1)
+    assert run.prefills is not None
+    table, ratio = run.prefills.table, keys.compress_ratio or NO_COMPRESSION
+    request, first, end, _ = batch.spans[chunk, :, None].unbind(1)
+    # A run's requests are neighbours. Padding names request 0, and sees nothing.
+    prefill = (request - table[0, PREFILL_REQUEST]).clamp(min=0)
+    window_origins, compressed_origins = origins_reference(
+        table, batch.window, num_window_rows, ratio
+    )
     arange = functools.partial(torch.arange, dtype=torch.int32, device=end.device)
     window = first + arange(batch.window)
-    window = torch.where(window < end, window - (run.max_seq_len - num_window_rows), -1)
+    window = torch.where(window < end, window + window_origins[prefill], -1)
     if keys.compressed is None:
         return window
     rows = (
         arange(keys.max_compressed(run)) if keys.topk_indices is None else keys.topk_indices[chunk]
     )
-    is_visible = (rows >= 0) & (rows < end // keys.compressed.compress_ratio)
-    return torch.cat((window, torch.where(is_visible, rows + num_window_rows, -1)), 1)
+    is_visible = (rows >= 0) & (rows < end // ratio)
+    return torch.cat((window, torch.where(is_visible, rows + compressed_origins[prefill], -1)), 1)
 
 
 def _padded_width(width: int) -> int:
@@ -74,7 +81,7 @@ def _attend(
 
 def sparse_mla(gpu: Gpu, queries: Queries, keys: Keys, batch: Batch, out: torch.Tensor) -> None:
     for run in batch.runs:
-        if run.request is not None and run.stop - run.start >= _MIN_QUERIES:
+        if run.prefills is not None and run.prefills.max_query_len >= _MIN_QUERIES:
             _attend(gpu, queries, keys, batch, run, out)
         else:
             sparse_mla_triton(gpu, queries, keys, batch._replace(runs=(run,)), out)
@@ -86,7 +93,7 @@ def ops(gpu: Gpu) -> Functions:
 
 def checks(gpu: Gpu, served: Sequence[Case] = ()) -> list[Check]:
     """OPUS is one module for every shape, so `served` is not needed."""
-    requests = [(300, 1), (500, _MIN_QUERIES)]
+    requests = [(300, 1), (30, 64), (500, _MIN_QUERIES)]
     cases = [
         batch_case(attention.sparse_mla, "C4, a long prefill", requests, 8, 4, 64),
         batch_case(attention.sparse_mla, "C128, a long prefill", requests, 8, 128),

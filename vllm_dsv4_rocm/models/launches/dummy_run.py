@@ -11,8 +11,8 @@ import torch
 from vllm.config import VllmConfig
 from vllm.forward_context import create_forward_context, override_forward_context
 
-from dsv4_kernels.batch import MIN_PREFILL_TOKENS, Batch, Run
-from dsv4_kernels.dims import HC_MULT, SPAN_SIZE
+from dsv4_kernels.batch import MIN_PREFILL_TOKENS, Batch, Request, Run, prefill_run
+from dsv4_kernels.dims import HC_MULT, INDEX_RATIO, SPAN_SIZE
 from dsv4_kernels.ops.mhc import Residual
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.models.layers.caches import Paged
@@ -73,7 +73,10 @@ class DummyRun:
         longest = self.config.model_config.max_model_len
         runs = [Run(0, num_tokens, length) for length in (longest, self.spec.sliding_window, 1)]
         if MIN_PREFILL_TOKENS <= num_tokens <= longest and not self.draft_block:
-            runs.append(Run(0, num_tokens, longest, request=0))
+            # A prefill's kernel depends on whether the indexer selects all rows, most, or few.
+            most = INDEX_RATIO * (self.spec.index_topk + 1)
+            for length in sorted({num_tokens, min(max(most, num_tokens), longest), longest}):
+                runs.append(prefill_run([Request(0, 0, num_tokens, length)], self.runtime.device))
         return runs
 
     def _attention(self, layer: DecoderLayer, x: torch.Tensor, positions: torch.Tensor) -> None:

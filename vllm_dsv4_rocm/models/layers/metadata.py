@@ -1,7 +1,8 @@
 """Attention backends and metadata builders, the same on every platform.
 
 The kernels look rows up in the block tables themselves. So a step costs one small launch,
-for the window's spans, and no buffer here grows with the context limit.
+for the window's spans, and a step with prefills also copies a table of them. No buffer here
+grows with the context limit.
 """
 
 from dataclasses import dataclass
@@ -107,7 +108,8 @@ class WindowBuilder(PageBuilder, DeepseekSparseSWAMetadataBuilder):
         seq_lens = step.seq_lens_cpu_upper_bound
         runs: tuple[Run, ...] = (Run(0, num_tokens, step.max_seq_len),)
         if causal and step.max_query_len >= MIN_PREFILL_TOKENS and seq_lens is not None:
-            runs = split_runs(step.query_start_loc_cpu.tolist(), seq_lens.tolist(), num_tokens)
+            starts = step.query_start_loc_cpu.tolist()
+            runs = split_runs(starts, seq_lens.tolist(), num_tokens, self.device)
         window = self._window if causal else self._window + step.max_query_len
         if replay_start is None:
             replay_start = self._no_replay

@@ -26,7 +26,7 @@ def sparse_mla_triton(
 ) -> None:
     """BF16 q and out [tokens, heads, 512], whose rows may be strided.
 
-    Each run has launches of its own: a prefill gathers its rows first, and a decode reads pages.
+    Each run has launches of its own: prefills gather their rows first, and decodes read pages.
     """
     checks.shaped("q", queries.q, torch.bfloat16, None, len(queries.sinks), dims.HEAD_DIM)
     checks.shaped("out", out, torch.bfloat16, *queries.q.shape)
@@ -34,5 +34,5 @@ def sparse_mla_triton(
     checks.contiguous_rows(q=queries.q, out=out)
     checks.contiguous(topk_indices=keys.topk_indices, spans=batch.spans)
     for run in batch.runs:
-        attend = attend_paged if run.request is None else attend_gathered
+        attend = attend_paged if run.prefills is None else attend_gathered
         attend(gpu, queries, keys, batch, run, out)

@@ -1,72 +1,61 @@
-"""Prefill attention for one request. Many queries read each row, so it is dequantized only once."""
+"""Prefill attention over gathered BF16 rows, for all of a run's requests at once.
+
+With few heads, one token leaves the matrix unit idle and waits for its rows. So neighbouring tokens
+of a request join in one program where they read much the same rows: in the window, in layers with
+no indexer, and while the indexer selects a large part of the context.
+"""
 
 import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import dims, kv_cache, rope, tiles
-from dsv4_kernels.batch import Batch, Run
+from dsv4_kernels import dims, tiles
+from dsv4_kernels.batch import MAX_PREFILLS, Batch, Run
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.sparse_mla import softmax
-from dsv4_kernels.ops.sparse_mla.reference import Keys, Queries
-from dsv4_kernels.tl_dims import HEAD_DIM, KV_GROUP, SPAN_END, SPAN_FIRST, SPAN_SIZE
-
-_GATHER_BLOCK = 32  # Untuned.
-
-
-@triton.jit(
-    do_not_specialize=["first_row", "num_rows"], do_not_specialize_on_alignment=["block_table_ptr"]
+from dsv4_kernels.ops.sparse_mla.gather import (
+    NO_COMPRESSION,
+    PREFILL_SIZE,
+    PREFILL_START,
+    PREFILL_STOP,
+    gather,
+    origins,
 )
-def _gather_kernel(
-    cache_ptr,
-    cache_stride,
-    block_table_ptr,
-    out_ptr,
-    first_row,
-    num_rows,
-    PAGE_SIZE: tl.constexpr,
-    FNUZ: tl.constexpr,
-    FP8_CASTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """Dequantize one request's rows into BF16 out [num_rows, 512]. Grid: (blocks of rows,)."""
-    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    mask = i < num_rows
-    rows = first_row + tl.minimum(i, num_rows - 1)
-    page_ptrs = kv_cache.page_of(cache_ptr, cache_stride, block_table_ptr, rows, PAGE_SIZE)
-    kv = kv_cache.load_kv_rows(page_ptrs, rows, PAGE_SIZE, FNUZ, FP8_CASTS)
-    out_ptrs = out_ptr + i[:, None].to(tl.int64) * HEAD_DIM + tl.arange(0, KV_GROUP)[None, :]
-    for group in tl.static_range(HEAD_DIM // KV_GROUP):
-        tl.store(out_ptrs + group * KV_GROUP, kv[group], mask[:, None])
+from dsv4_kernels.ops.sparse_mla.reference import Keys, Queries
+from dsv4_kernels.ops.sparse_mla.topk_mask import topk_mask
+from dsv4_kernels.tl_dims import HEAD_DIM, SPAN_END, SPAN_FIRST, SPAN_SIZE
+
+MAX_JOINED_TOKENS = 8
+_MAX_PREFILLS = tl.constexpr(MAX_PREFILLS)
 
 
 @triton.jit
-def _attend(
-    q, acc, m_i, l_i, rows_ptr, topk_indices_ptr, count, num_visible, BLOCK_N: tl.constexpr
-):
-    """Attend to the first `count` rows, or to those that as many indices name."""
-    for block_start in range(0, count, BLOCK_N):
-        # Spare lanes repeat the last row, which is cheaper than a mask.
-        row = tl.minimum(block_start + tl.arange(0, BLOCK_N), count - 1)
-        is_valid = None
-        if topk_indices_ptr is not None:
-            row = tl.load(topk_indices_ptr + row)
-            is_valid = (row >= 0) & (row < num_visible)
-            # Unsigned, so that one minimum also clamps -1.
-            row = tl.minimum(row.to(tl.uint32), (num_visible - 1).to(tl.uint32))
-        kv = tl.load(
-            rows_ptr + row[:, None].to(tl.int64) * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
-        )
-        scores = tl.dot(q, tl.trans(kv))
-        p, alpha, m_i, l_i = softmax.update(scores, count - block_start, is_valid, m_i, l_i)
-        acc = tl.dot(p, kv, acc * alpha)
-    return acc, m_i, l_i
+def _find_tokens(prefills_ptr, num_prefills, block, BLOCK_M: tl.constexpr):
+    """A block's prefill, its first token, and where that prefill's tokens stop.
+
+    Prefill i's blocks are numbered from its start // BLOCK_M + i, so some blocks have no tokens.
+    """
+    i = tl.arange(0, _MAX_PREFILLS)
+    starts = tl.load(prefills_ptr + i * PREFILL_SIZE + PREFILL_START, i < num_prefills, 0)
+    prefill = tl.sum(((i < num_prefills) & (starts // BLOCK_M + i <= block)).to(tl.int32)) - 1
+    start = tl.load(prefills_ptr + prefill * PREFILL_SIZE + PREFILL_START)
+    stop = tl.load(prefills_ptr + prefill * PREFILL_SIZE + PREFILL_STOP)
+    return prefill, start + (block - start // BLOCK_M - prefill) * BLOCK_M, stop
+
+
+@triton.jit
+def _rows(block_start, window_size, num_compressed, topk_indices_ptr, BLOCK_N: tl.constexpr):
+    """A block's rows, counted from the window's first or from compressed row 0."""
+    in_window = block_start < window_size
+    i = block_start - tl.where(in_window, 0, window_size) + tl.arange(0, BLOCK_N)
+    if topk_indices_ptr is not None:
+        i = tl.load(topk_indices_ptr + i, ~in_window & (i < num_compressed), i)
+    return i
 
 
 @triton.jit(
-    do_not_specialize=["first_token", "first_position", "num_window_rows"],
+    do_not_specialize=["first_token", "num_prefills", "num_window_rows", "compress_ratio"],
     do_not_specialize_on_alignment=["positions_ptr"],
 )
 def _gathered_kernel(
@@ -76,130 +65,154 @@ def _gathered_kernel(
     positions_ptr,
     cos_sin_ptr,
     spans_ptr,
+    prefills_ptr,
     topk_indices_ptr,
+    topk_mask_ptr,
+    topk_mask_stride,
     rows_ptr,
     out_ptr,
     out_stride,
     first_token,
-    first_position,
+    num_prefills,
+    window,
     num_window_rows,
+    compress_ratio,
     num_heads,
     top_k,
-    COMPRESS_RATIO: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):
-    """q [tokens, heads, 512] over BF16 rows: the window's from `first_position`, then compressed.
+    """q [tokens, heads, 512] to out. Grid: (blocks of tokens * blocks of heads,).
 
-    Grid: (tokens * blocks of heads,). It is FlashAttention with heads in the place of queries,
-    since each token has keys of its own.
+    It is FlashAttention whose queries are BLOCK_H heads of BLOCK_M tokens. Their keys form one
+    line: the window's, padded to whole blocks, and then the compressed ones. Those are the rows
+    that one token's indices name, or else all visible rows, under a mask if there is one.
     """
     head_blocks = tl.cdiv(num_heads, BLOCK_H)
-    token = first_token + (tl.program_id(0) // head_blocks).to(tl.int64)
-    head = tl.program_id(0) % head_blocks * BLOCK_H + tl.arange(0, BLOCK_H)
-    head_mask = head < num_heads
-    channel = tl.arange(0, HEAD_DIM)[None, :]
-    first = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_FIRST)
-    end = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_END)
-
-    q_ptrs = q_ptr + token * q_stride + head[:, None] * HEAD_DIM + channel
-    q = tl.load(q_ptrs, head_mask[:, None], 0.0)
-    acc = tl.zeros((BLOCK_H, HEAD_DIM), tl.float32)
-    m_i = tl.full((BLOCK_H,), softmax.INITIAL_M, tl.float32)
-    l_i = tl.zeros((BLOCK_H,), tl.float32)
-    window_ptr = rows_ptr + (first - first_position).to(tl.int64) * HEAD_DIM
-    acc, m_i, l_i = _attend(
-        q,
-        acc,
-        m_i,
-        l_i,
-        window_ptr,
-        None,
-        count=end - first,
-        num_visible=end - first,
-        BLOCK_N=BLOCK_N,
+    prefill, start, stop = _find_tokens(
+        prefills_ptr, num_prefills, tl.program_id(0) // head_blocks, BLOCK_M
     )
-    if COMPRESS_RATIO is not None:
-        num_visible = end // COMPRESS_RATIO
-        count = num_visible
-        if topk_indices_ptr is not None:
-            count = tl.minimum(num_visible, top_k)
-            topk_indices_ptr += token * top_k
-        compressed_ptr = rows_ptr + num_window_rows.to(tl.int64) * HEAD_DIM
-        acc, m_i, l_i = _attend(
-            q, acc, m_i, l_i, compressed_ptr, topk_indices_ptr, count, num_visible, BLOCK_N=BLOCK_N
-        )
-    y = acc * softmax.output_scale(m_i, l_i, tl.load(sinks_ptr + head, head_mask, 0.0))[:, None]
-    y = rope.rotate_tile(y, cos_sin_ptr, tl.load(positions_ptr + token), INVERSE=True)
-    out_ptrs = out_ptr + token * out_stride + head[:, None] * HEAD_DIM + channel
-    tl.store(out_ptrs, y, head_mask[:, None])
-
-
-def _gather_into(
-    out: torch.Tensor, gpu: Gpu, cache: PagedCache, request: int, first_row: int
-) -> None:
-    """Fill BF16 out [rows, 512] with a request's rows from `first_row` on. One launch."""
-    _gather_kernel[(cdiv(len(out), _GATHER_BLOCK),)](
-        cache_ptr=cache.data,
-        cache_stride=cache.data.stride(0),
-        block_table_ptr=cache.block_table[request],
-        out_ptr=out,
-        first_row=first_row,
-        num_rows=len(out),
-        PAGE_SIZE=cache.page_size,
-        FNUZ=cache.fnuz,
-        FP8_CASTS=gpu.fp8_casts,
-        BLOCK=_GATHER_BLOCK,
+    if start >= stop:
+        return
+    lane = tl.arange(0, BLOCK_M * BLOCK_H)
+    head = tl.program_id(0) % head_blocks * BLOCK_H + lane % BLOCK_H
+    q_mask = (head < num_heads) & (start + lane // BLOCK_H < stop)
+    token_in_run = tl.minimum(start + lane // BLOCK_H, stop - 1).to(tl.int64)
+    token = first_token + token_in_run
+    # These loads need no other, so they all wait for memory together with q's.
+    span_ptrs = spans_ptr + (first_token + start if BLOCK_M == 1 else token) * SPAN_SIZE
+    firsts, ends = tl.load(span_ptrs + SPAN_FIRST), tl.load(span_ptrs + SPAN_END)
+    tokens = first_token + tl.minimum(start + tl.arange(0, BLOCK_M), stop - 1)
+    positions = tl.load(positions_ptr + tokens).to(tl.int64)
+    sinks = tl.load(sinks_ptr + head, q_mask, 0.0)
+    window_origin, compressed_origin = origins(
+        prefills_ptr, prefill, window, num_window_rows, compress_ratio
     )
+    if topk_indices_ptr is not None:
+        topk_indices_ptr += (first_token + start).to(tl.int64) * top_k
+        k = tl.arange(0, BLOCK_K)
+        topk_indices = tl.load(topk_indices_ptr + k, k < top_k, -1)
+    q_ptrs = q_ptr + token * q_stride + head * HEAD_DIM
+    q, acc, m_i, l_i = softmax.begin(q_ptrs, q_mask, BLOCK_D, BLOCK_L=BLOCK_N)
 
+    first, end, counts = firsts, ends, ends // compress_ratio
+    if BLOCK_M > 1:
+        end, least_count = tl.max(ends), tl.min(counts)
+        first = tl.min(tl.where(ends > 0, firsts, end))
+    num_visible = end // compress_ratio
+    num_compressed = num_visible
+    if topk_indices_ptr is not None:
+        num_compressed = softmax.count_valid(topk_indices, num_visible)
+    window_size = tl.cdiv(end - first, BLOCK_N) * BLOCK_N
+    num_keys = window_size + num_compressed
+    out_ptrs = out_ptr + token * out_stride + head * HEAD_DIM
+    if num_keys <= 0:
+        softmax.store_zeros(out_ptrs, q_mask)
+        return
 
-def gathered_rows(
-    num_tokens: int, seq_len: int, window: int, compress_ratio: int | None
-) -> tuple[int, int]:
-    """The window rows and compressed rows that a request's newest tokens can reach."""
-    num_compressed = 0 if compress_ratio is None else seq_len // compress_ratio
-    return min(seq_len, num_tokens + window - 1), num_compressed
+    # Indices are read a block ahead, so that the rows' loads need not wait for them.
+    rows = _rows(0, window_size, num_compressed, topk_indices_ptr, BLOCK_N)
+    column = tl.arange(0, BLOCK_N)[None, :]
+    for block_start in range(0, num_keys, BLOCK_N):
+        in_window = block_start < window_size
+        # Spare lanes repeat the last row, which is cheaper than a mask. Unsigned, so -1 does too.
+        last = tl.where(in_window, end - first, num_visible) - 1
+        offsets = tl.minimum(rows.to(tl.uint32), last.to(tl.uint32)).to(tl.int32)
+        offsets += tl.where(in_window, window_origin + first, compressed_origin)
+        kv_ptrs = rows_ptr + offsets[:, None] * HEAD_DIM + tl.arange(0, BLOCK_D)
+        kv = ()
+        for i in tl.static_range(len(q)):
+            kv += (tl.load(kv_ptrs + i * BLOCK_D),)  # type: ignore[assignment]
+        rows = _rows(block_start + BLOCK_N, window_size, num_compressed, topk_indices_ptr, BLOCK_N)
+        scores = softmax.scores_of(q, kv)
+        row = block_start - window_size
+        if topk_mask_ptr is not None:
+            mask_ptrs = topk_mask_ptr + token_in_run[:, None] * topk_mask_stride + column
+            is_listed = tl.load(mask_ptrs + tl.multiple_of(tl.maximum(row, 0), BLOCK_N)) != 0
+            scores = tl.where(is_listed | in_window, scores, -float("inf"))
+        if BLOCK_M == 1:
+            num_left = tl.where(in_window, end - first - block_start, num_compressed - row)
+            if num_left < BLOCK_N:
+                scores = tl.where(column < num_left, scores, -float("inf"))
+        elif in_window | (row + BLOCK_N > least_count):
+            low = tl.where(in_window, firsts - first - block_start, 0)[:, None]
+            high = tl.where(in_window, ends - first - block_start, counts - row)[:, None]
+            scores = tl.where((column >= low) & (column < high), scores, -float("inf"))
+        acc, m_i, l_i = softmax.update(scores, kv, acc, m_i, l_i)
 
-
-def gather(gpu: Gpu, keys: Keys, batch: Batch, run: Run) -> tuple[torch.Tensor, int]:
-    """A run's window rows and then its compressed rows, as BF16, and the number of the former."""
-    assert run.request is not None
-    num_window, num_compressed = gathered_rows(
-        run.stop - run.start, run.max_seq_len, batch.window, keys.compress_ratio
-    )
-    rows = batch.spans.new_empty(num_window + num_compressed, dims.HEAD_DIM, dtype=torch.bfloat16)
-    _gather_into(rows[:num_window], gpu, keys.window, run.request, run.max_seq_len - num_window)
-    if keys.compressed is not None:
-        _gather_into(rows[num_window:], gpu, keys.compressed.cache, run.request, 0)
-    return rows, num_window
+    scale = softmax.output_scale(m_i, tl.sum(l_i, 1), sinks)
+    softmax.store_output(out_ptrs, q_mask, acc, scale, cos_sin_ptr, positions)
 
 
 def attend_gathered(
     gpu: Gpu, queries: Queries, keys: Keys, batch: Batch, run: Run, out: torch.Tensor
 ) -> None:
-    """For one request's run: a gather from each cache, and one launch of attention."""
-    num_tokens, num_heads = run.stop - run.start, len(queries.sinks)
+    """For a run of prefills: one gather, perhaps a mask, and one launch of attention."""
+    assert run.prefills is not None
+    num_heads, ratio = queries.sinks.shape[0], keys.compress_ratio or NO_COMPRESSION
     rows, num_window_rows = gather(gpu, keys, batch, run)
-    tile, topk_indices = tiles.pick(gpu.tiles.gathered_attention, num_heads), keys.topk_indices
-    _gathered_kernel[(num_tokens * cdiv(num_heads, tile.block_h),)](
+    # Tokens join until they fill the tile of the most heads.
+    tile = gpu.tiles.gathered_attention[tiles.ANY]
+    block_m = max(1, min(tile.block_h // dims.next_power_of_2(num_heads), MAX_JOINED_TOKENS))
+    num_visible, topk_indices, mask = run.max_seq_len // ratio, None, None
+    if keys.topk_indices is not None and num_visible > keys.top_k:
+        if num_visible * tile.joined_cost <= keys.top_k * block_m:
+            width = cdiv(num_visible, tile.block_n) * tile.block_n
+            mask = topk_mask(keys.topk_indices, run, width)
+        else:
+            block_m, topk_indices = 1, keys.topk_indices
+    if block_m == 1:
+        tile = tiles.pick(gpu.tiles.gathered_attention, num_heads)
+    top_k, block_h = 0 if topk_indices is None else keys.top_k, tile.block_h // block_m
+    token_blocks = (run.stop - run.start) // block_m + run.num_prefills
+    _gathered_kernel[(token_blocks * cdiv(num_heads, block_h),)](
         q_ptr=queries.q,
         q_stride=queries.q.stride(0),
         sinks_ptr=queries.sinks,
         positions_ptr=queries.positions,
         cos_sin_ptr=queries.cos_sin_cache,
         spans_ptr=batch.spans,
+        prefills_ptr=run.prefills.table,
         topk_indices_ptr=topk_indices,
+        topk_mask_ptr=mask,
+        topk_mask_stride=0 if mask is None else mask.stride(0),
         rows_ptr=rows,
         out_ptr=out,
         out_stride=out.stride(0),
         first_token=run.start,
-        first_position=run.max_seq_len - num_window_rows,
+        num_prefills=run.num_prefills,
+        window=batch.window,
         num_window_rows=num_window_rows,
+        compress_ratio=ratio,
         num_heads=num_heads,
-        top_k=0 if topk_indices is None else topk_indices.shape[1],
-        COMPRESS_RATIO=keys.compress_ratio,
-        BLOCK_H=tile.block_h,
+        top_k=top_k,
+        BLOCK_M=block_m,
+        BLOCK_H=block_h,
         BLOCK_N=tile.block_n,
-        num_warps=tile.num_warps,
-        num_stages=tile.num_stages,
+        BLOCK_D=tile.block_d,
+        BLOCK_K=dims.next_power_of_2(top_k),
+        **softmax.launch_options(gpu, tile),
     )

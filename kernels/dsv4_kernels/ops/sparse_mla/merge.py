@@ -9,10 +9,9 @@ from dsv4_kernels.ops.sparse_mla import softmax
 from dsv4_kernels.ops.sparse_mla.reference import Queries
 from dsv4_kernels.tl_dims import HEAD_DIM
 
-MAX_SPLITS = 32
-_TILE_VALUES = 4096
-"""A program holds 8 splits of a whole head, or 32 splits of a quarter of one."""
-_FEW_SPLITS = _TILE_VALUES // dims.HEAD_DIM
+MAX_SPLITS = 64
+_TILES = {4: (512, 1), 8: (512, 4), 32: (128, 4), MAX_SPLITS: (64, 4)}
+"""From the most splits to a program's channels and warps. Timed on an H100, at 1 to 64 tokens."""
 
 
 @triton.jit(
@@ -64,8 +63,8 @@ def merge_splits(
 ) -> None:
     """From [tokens, heads, splits, 512] and each split's m_i and l_i, to `out[first_token:]`."""
     num_tokens, num_heads, num_splits, _ = partial_out.shape
-    block_s = _FEW_SPLITS if num_splits <= _FEW_SPLITS else MAX_SPLITS
-    block_d = _TILE_VALUES // block_s
+    block_s = next(size for size in _TILES if num_splits <= size)
+    block_d, num_warps = _TILES[block_s]
     _merge_kernel[num_tokens, num_heads, dims.HEAD_DIM // block_d](
         partial_out_ptr=partial_out,
         partial_stats_ptr=partial_stats,
@@ -78,4 +77,5 @@ def merge_splits(
         num_splits=num_splits,
         BLOCK_S=block_s,
         BLOCK_D=block_d,
+        num_warps=num_warps,
     )

@@ -1,63 +1,54 @@
 """Decode attention with split-KV (flash-decoding), which reads the packed pages in place.
 
-A row is handled as eight tiles of 64 channels, each with one scale, so nothing is padded.
+A token's keys form one line: the window's, padded to whole blocks, and then the compressed ones.
+Each split takes an equal stretch of that line, so a block is all in one cache or all in the other.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import dims, kv_cache, rope, tiles
+from dsv4_kernels import dims, kv_cache, tiles
 from dsv4_kernels.batch import Batch, Run
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.sparse_mla import softmax
 from dsv4_kernels.ops.sparse_mla.merge import MAX_SPLITS, merge_splits
 from dsv4_kernels.ops.sparse_mla.reference import Keys, Queries
-from dsv4_kernels.tl_dims import HEAD_DIM, KV_GROUP, SPAN_END, SPAN_FIRST, SPAN_REQUEST, SPAN_SIZE
+from dsv4_kernels.tl_dims import HEAD_DIM, SPAN_END, SPAN_FIRST, SPAN_REQUEST, SPAN_SIZE
 
-_NUM_GROUPS = tl.constexpr(dims.HEAD_DIM // dims.KV_GROUP)
+_MERGE_COST = 2
+"""A merge takes about as long as this many blocks of keys: on an H100, 64 tokens of 64 heads."""
 
 
 @triton.jit
-def _attend(
-    q,
-    acc,
-    m_i,
-    l_i,
-    cache_ptr,
-    cache_stride,
-    block_table_ptr,
-    topk_indices_ptr,
-    start,
-    stop,
-    num_visible,
-    PAGE_SIZE: tl.constexpr,
-    FNUZ: tl.constexpr,
-    FP8_CASTS: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    PIN_LAYOUT: tl.constexpr,
-):
-    """Attend to one cache's rows from `start` to `stop`, or to the rows that those indices name."""
-    for block_start in range(start, stop, BLOCK_N):
-        # Spare lanes repeat the last row, which is cheaper than a mask.
-        rows = tl.minimum(block_start + tl.arange(0, BLOCK_N), stop - 1)
-        is_valid = None
-        if topk_indices_ptr is not None:
-            rows = tl.load(topk_indices_ptr + rows)
-            is_valid = (rows >= 0) & (rows < num_visible)
-            rows = tl.where(is_valid, rows, 0)
-        page_ptrs = kv_cache.page_of(cache_ptr, cache_stride, block_table_ptr, rows, PAGE_SIZE)
-        kv = kv_cache.load_kv_rows(page_ptrs, rows, PAGE_SIZE, FNUZ, FP8_CASTS, PIN_LAYOUT)
-        scores = tl.zeros((m_i.shape[0], BLOCK_N), tl.float32)
-        for i in tl.static_range(_NUM_GROUPS):
-            scores = tl.dot(q[i], tl.trans(kv[i]), scores)
-        p, alpha, m_i, l_i = softmax.update(scores, stop - block_start, is_valid, m_i, l_i)
-        updated = ()
-        for i in tl.static_range(_NUM_GROUPS):
-            updated += (tl.dot(p, kv[i], acc[i] * alpha),)
-        acc = updated
-    return acc, m_i, l_i
+def _rows(block_start, line, topk_indices_ptr, BLOCK_N: tl.constexpr):
+    """A block's request-local rows. Spare lanes repeat the last, which is cheaper than a mask."""
+    first, end, window_size, stop = line
+    in_window = tl.minimum(block_start, stop - 1) < window_size
+    i = tl.minimum(block_start + tl.arange(0, BLOCK_N), stop - 1)
+    rows = tl.where(in_window, tl.minimum(first + i, end - 1), i - window_size)
+    if topk_indices_ptr is not None:
+        rows = tl.load(topk_indices_ptr + rows, ~in_window, rows)
+    return rows
+
+
+@triton.jit
+def _look_up(block_start, line, rows, num_visible, tables, PAGE_SIZES: tl.constexpr):
+    """Each row's block in its cache, and its place there. A stray index reads row 0."""
+    _, end, window_size, stop = line
+    in_window = tl.minimum(block_start, stop - 1) < window_size
+    rows = rows.to(tl.uint32)
+    rows = tl.where(rows < tl.where(in_window, end, num_visible).to(tl.uint32), rows, 0)
+    page = tl.where(in_window, rows // PAGE_SIZES[0], rows // PAGE_SIZES[1])
+    i = tl.where(in_window, rows % PAGE_SIZES[0], rows % PAGE_SIZES[1])
+    return tl.load(_either(in_window, tables[0], tables[1]) + page), i.to(tl.int32)
+
+
+@triton.jit
+def _either(condition, ptr, other_ptr):
+    """Select as integers: AMD's buffer instructions need a pointer's base at compile time."""
+    return tl.where(condition, ptr.to(tl.int64), other_ptr.to(tl.int64)).to(ptr.dtype)
 
 
 @triton.jit(
@@ -88,104 +79,104 @@ def _paged_kernel(
     num_heads,
     top_k,
     WINDOW_PAGE_SIZE: tl.constexpr,
-    WINDOW_FNUZ: tl.constexpr,
+    WINDOW_UNIT: tl.constexpr,
     COMPRESSED_PAGE_SIZE: tl.constexpr,
-    COMPRESSED_FNUZ: tl.constexpr,
+    COMPRESSED_UNIT: tl.constexpr,
     COMPRESS_RATIO: tl.constexpr,
     FP8_CASTS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    PIN_LAYOUT: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):
     """q [tokens, heads, 512] to out, or with splits to partial_out [tokens, heads, splits, 512].
 
-    Grid: (tokens * blocks of heads, splits). All heads share each key, so heads take the place
-    that queries have in FlashAttention. `q` and `acc` are tuples of eight [BLOCK_H, 64] tiles.
+    Grid: (tokens * blocks of heads, splits). A key is dequantized once for a block of heads.
     """
     head_blocks = tl.cdiv(num_heads, BLOCK_H)
     token_in_run = (tl.program_id(0) // head_blocks).to(tl.int64)
     token = first_token + token_in_run
     head = tl.program_id(0) % head_blocks * BLOCK_H + tl.arange(0, BLOCK_H)
     head_mask = head < num_heads
-    offs = head[:, None] * HEAD_DIM + tl.arange(0, KV_GROUP)[None, :]
     request = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_REQUEST).to(tl.int64)
     first = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_FIRST)
     end = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_END)
-    num_compressed = 0
-    if compressed_ptr is not None:
-        num_compressed = end // COMPRESS_RATIO
+    num_visible = end * 0 if COMPRESS_RATIO is None else end // COMPRESS_RATIO
+    num_compressed = num_visible
     if topk_indices_ptr is not None:
-        num_compressed = tl.minimum(num_compressed, top_k)
         topk_indices_ptr += token * top_k
+        k = tl.arange(0, BLOCK_K)
+        topk_indices = tl.load(topk_indices_ptr + k, k < top_k, -1)
+        num_compressed = softmax.count_valid(topk_indices, num_visible)
 
-    # Line up the window's keys, padded to whole blocks, and then the compressed ones.
-    # Each split takes an equal stretch of that line.
+    out_ptr += token * out_stride
+    first_partial = token_in_run * num_heads * tl.num_programs(1) + tl.program_id(1)
     window_size = tl.cdiv(end - first, BLOCK_N) * BLOCK_N
-    split_size = (
-        tl.cdiv(tl.cdiv(window_size + num_compressed, BLOCK_N), tl.num_programs(1)) * BLOCK_N
+    num_blocks = tl.cdiv(window_size + num_compressed, BLOCK_N)
+    split_size = tl.cdiv(num_blocks, tl.num_programs(1)) * BLOCK_N
+    start = tl.program_id(1) * split_size
+    stop = tl.minimum(start + split_size, window_size + num_compressed)
+    if start >= stop:
+        if partial_out_ptr is None:
+            softmax.store_zeros(out_ptr + head * HEAD_DIM, head_mask)
+        else:
+            stats_ptrs = partial_stats_ptr + 2 * first_partial + 2 * head * tl.num_programs(1)
+            tl.store(stats_ptrs, softmax.INITIAL_M, head_mask)
+            tl.store(stats_ptrs + 1, 0.0, head_mask)
+        return
+
+    # Indices are read two blocks ahead and the block table one, so that no load waits for another.
+    line = (first, end, window_size, stop)
+    tables = (
+        window_table_ptr + request * window_table_stride,
+        compressed_table_ptr + request * compressed_table_stride,
     )
-    split_start = tl.program_id(1) * split_size
-    q, acc = (), ()
-    for i in tl.static_range(_NUM_GROUPS):
-        q += (tl.load(q_ptr + token * q_stride + offs + i * KV_GROUP, head_mask[:, None], 0.0),)
-        acc += (tl.zeros((BLOCK_H, KV_GROUP), tl.float32),)
-    m_i = tl.full((BLOCK_H,), softmax.INITIAL_M, tl.float32)
-    l_i = tl.zeros((BLOCK_H,), tl.float32)
-    acc, m_i, l_i = _attend(
-        q,
-        acc,
-        m_i,
-        l_i,
-        cache_ptr=window_ptr,
-        cache_stride=window_stride,
-        block_table_ptr=window_table_ptr + request * window_table_stride,
-        topk_indices_ptr=None,
-        start=first + split_start,
-        stop=tl.minimum(first + split_start + split_size, end),
-        num_visible=end,
-        PAGE_SIZE=WINDOW_PAGE_SIZE,
-        FNUZ=WINDOW_FNUZ,
-        FP8_CASTS=FP8_CASTS,
-        BLOCK_N=BLOCK_N,
-        PIN_LAYOUT=PIN_LAYOUT,
-    )
-    if compressed_ptr is not None:
-        acc, m_i, l_i = _attend(
-            q,
-            acc,
-            m_i,
-            l_i,
-            cache_ptr=compressed_ptr,
-            cache_stride=compressed_stride,
-            block_table_ptr=compressed_table_ptr + request * compressed_table_stride,
-            topk_indices_ptr=topk_indices_ptr,
-            start=tl.maximum(split_start - window_size, 0),
-            stop=tl.minimum(split_start + split_size - window_size, num_compressed),
-            num_visible=end // COMPRESS_RATIO,
-            PAGE_SIZE=COMPRESSED_PAGE_SIZE,
-            FNUZ=COMPRESSED_FNUZ,
-            FP8_CASTS=FP8_CASTS,
-            BLOCK_N=BLOCK_N,
-            PIN_LAYOUT=PIN_LAYOUT,
-        )
+    PAGE_SIZES: tl.constexpr = (WINDOW_PAGE_SIZE, COMPRESSED_PAGE_SIZE)
+    rows = _rows(start, line, topk_indices_ptr, BLOCK_N)
+    next_rows = _rows(start + BLOCK_N, line, topk_indices_ptr, BLOCK_N)
+    blocks, places = _look_up(start, line, rows, num_visible, tables, PAGE_SIZES)
+    q_ptrs = q_ptr + token * q_stride + head * HEAD_DIM
+    BLOCK_L: tl.constexpr = BLOCK_N if BLOCK_H <= 16 else 1  # More heads have no registers left.
+    q, acc, m_i, l_i = softmax.begin(q_ptrs, head_mask, BLOCK_D, BLOCK_L)
+    if partial_out_ptr is None:
+        sinks = tl.load(sinks_ptr + head, head_mask, 0.0)
+        positions = tl.load(positions_ptr + token + tl.arange(0, 1)).to(tl.int64)
+    for block_start in range(start, stop, BLOCK_N):
+        in_window = block_start < window_size
+        stride = tl.where(in_window, window_stride, compressed_stride)
+        cache_ptr = _either(in_window, window_ptr, compressed_ptr)
+        page_ptrs, i = cache_ptr + tl.maximum(blocks, 0).to(tl.int64) * stride, places
+        next_start = block_start + BLOCK_N
+        blocks, places = _look_up(next_start, line, next_rows, num_visible, tables, PAGE_SIZES)
+        next_rows = _rows(next_start + BLOCK_N, line, topk_indices_ptr, BLOCK_N)
+        page_size = tl.where(in_window, WINDOW_PAGE_SIZE, COMPRESSED_PAGE_SIZE)
+        unit = tl.where(in_window, WINDOW_UNIT, COMPRESSED_UNIT)
+        kv = kv_cache.load_kv_rows(page_ptrs, i, page_size, unit, FP8_CASTS, BLOCK_D)
+        scores = softmax.scores_of(q, kv)
+        num_left = tl.where(in_window, end - first, stop) - block_start
+        if num_left < BLOCK_N:
+            scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < num_left, scores, -float("inf"))
+        acc, m_i, l_i = softmax.update(scores, kv, acc, m_i, l_i)
 
     if partial_out_ptr is None:
-        scale = softmax.output_scale(m_i, l_i, tl.load(sinks_ptr + head, head_mask, 0.0))[:, None]
-        for i in tl.static_range(_NUM_GROUPS):
-            y = acc[i] * scale
-            if i == _NUM_GROUPS - 1:
-                y = rope.rotate_tile(y, cos_sin_ptr, tl.load(positions_ptr + token), INVERSE=True)
-            tl.store(out_ptr + token * out_stride + offs + i * KV_GROUP, y, head_mask[:, None])
+        scale = softmax.output_scale(m_i, tl.sum(l_i, 1), sinks)
+        out_ptrs = out_ptr + head * HEAD_DIM
+        softmax.store_output(out_ptrs, head_mask, acc, scale, cos_sin_ptr, positions)
     else:
-        partial = (token_in_run * num_heads + head) * tl.num_programs(1) + tl.program_id(1)
-        tl.store(partial_stats_ptr + 2 * partial, m_i, head_mask)
-        tl.store(partial_stats_ptr + 2 * partial + 1, l_i, head_mask)
-        partial_ptrs = (
-            partial_out_ptr + partial[:, None] * HEAD_DIM + tl.arange(0, KV_GROUP)[None, :]
-        )
-        for i in tl.static_range(_NUM_GROUPS):
-            has_keys = split_start < window_size + num_compressed
-            tl.store(partial_ptrs + i * KV_GROUP, acc[i], head_mask[:, None] & has_keys)
+        partial = head * tl.num_programs(1)
+        stats_ptrs = partial_stats_ptr + 2 * first_partial + 2 * partial
+        tl.store(stats_ptrs, m_i, head_mask)
+        tl.store(stats_ptrs + 1, tl.sum(l_i, 1), head_mask)
+        partial_ptrs = partial_out_ptr + first_partial * HEAD_DIM + partial[:, None] * HEAD_DIM
+        for j in tl.static_range(len(acc)):
+            channel = tl.arange(0, BLOCK_D) + j * BLOCK_D
+            tl.store(partial_ptrs + channel, acc[j], head_mask[:, None])
+
+
+def _num_splits(key_blocks: int, to_fill_gpu: int) -> int:
+    """The fewest splits that are as short as the GPU allows, if they repay their merge."""
+    longest = cdiv(key_blocks, max(1, min(MAX_SPLITS, to_fill_gpu)))
+    return cdiv(key_blocks, longest) if key_blocks - longest > _MERGE_COST else 1
 
 
 def attend_paged(
@@ -193,17 +184,18 @@ def attend_paged(
 ) -> None:
     """One launch for a run's tokens. If they leave the GPU idle, split-KV and a merge."""
     num_tokens, num_heads = run.stop - run.start, len(queries.sinks)
-    table = gpu.tiles.paged_few_heads if num_heads < 64 else gpu.tiles.paged_many_heads
-    tile = tiles.pick(table, num_tokens)
+    if num_heads < 64:
+        tile = tiles.pick(gpu.tiles.paged_few_heads, num_tokens)
+    else:
+        tile = tiles.pick(gpu.tiles.paged_many_heads, num_tokens * (num_heads // 64))
     num_programs = num_tokens * cdiv(num_heads, tile.block_h)
     key_blocks = cdiv(batch.window + keys.max_compressed(run), tile.block_n)
-    splits_to_fill_gpu = gpu.compute_units * tile.programs_per_cu // num_programs
-    num_splits = max(1, min(MAX_SPLITS, key_blocks, splits_to_fill_gpu))
+    num_splits = _num_splits(key_blocks, gpu.compute_units * tile.programs_per_cu // num_programs)
     partial_out = partial_stats = None
     if num_splits > 1:
         partial_out = queries.sinks.new_empty(num_tokens, num_heads, num_splits, dims.HEAD_DIM)
         partial_stats = queries.sinks.new_empty(num_tokens, num_heads, num_splits, 2)
-    window, topk_indices = keys.window, keys.topk_indices
+    window = keys.window
     # Without compressed rows the kernel ignores these arguments, so the window fills them.
     compressed = window if keys.compressed is None else keys.compressed.cache
     _paged_kernel[num_programs, num_splits](
@@ -213,12 +205,12 @@ def attend_paged(
         positions_ptr=queries.positions,
         cos_sin_ptr=queries.cos_sin_cache,
         spans_ptr=batch.spans,
-        topk_indices_ptr=topk_indices,
+        topk_indices_ptr=keys.topk_indices,
         window_ptr=window.data,
         window_stride=window.data.stride(0),
         window_table_ptr=window.block_table,
         window_table_stride=window.block_table.stride(0),
-        compressed_ptr=None if keys.compressed is None else compressed.data,
+        compressed_ptr=compressed.data,
         compressed_stride=compressed.data.stride(0),
         compressed_table_ptr=compressed.block_table,
         compressed_table_stride=compressed.block_table.stride(0),
@@ -228,18 +220,18 @@ def attend_paged(
         partial_stats_ptr=partial_stats,
         first_token=run.start,
         num_heads=num_heads,
-        top_k=0 if topk_indices is None else topk_indices.shape[1],
+        top_k=keys.top_k,
         WINDOW_PAGE_SIZE=window.page_size,
-        WINDOW_FNUZ=window.fnuz,
+        WINDOW_UNIT=window.unit,
         COMPRESSED_PAGE_SIZE=compressed.page_size,
-        COMPRESSED_FNUZ=compressed.fnuz,
+        COMPRESSED_UNIT=compressed.unit,
         COMPRESS_RATIO=keys.compress_ratio,
-        FP8_CASTS=gpu.fp8_casts,
+        FP8_CASTS=gpu.fp8_casts and not (window.fnuz or compressed.fnuz),
         BLOCK_H=tile.block_h,
         BLOCK_N=tile.block_n,
-        PIN_LAYOUT=tile.pin_layout,
-        num_warps=tile.num_warps,
-        num_stages=tile.num_stages,
+        BLOCK_D=tile.block_d,
+        BLOCK_K=dims.next_power_of_2(keys.top_k),
+        **softmax.launch_options(gpu, tile),
     )
     if partial_out is not None and partial_stats is not None:
         merge_splits(partial_out, partial_stats, queries, run.start, out)

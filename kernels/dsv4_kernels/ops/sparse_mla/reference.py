@@ -26,7 +26,10 @@ class CompressedKeys(NamedTuple):
     cache: PagedCache
     compress_ratio: int
     topk_indices: torch.Tensor | None = None
-    """int32 [tokens, k]: the indexer's rows, with any -1 last. None means every visible row."""
+    """int32 [tokens, k]: the indexer's distinct rows, with any -1 last.
+
+    A token that sees at most k rows lists them all. None means every visible row.
+    """
 
 
 class Keys(NamedTuple):
@@ -41,12 +44,17 @@ class Keys(NamedTuple):
     def topk_indices(self) -> torch.Tensor | None:
         return None if self.compressed is None else self.compressed.topk_indices
 
+    @property
+    def top_k(self) -> int:
+        """The indices for each token, or 0 with no indexer."""
+        return 0 if self.topk_indices is None else self.topk_indices.shape[1]
+
     def max_compressed(self, run: Run) -> int:
         """A bound on the compressed rows that one token of `run` attends to."""
         if self.compressed is None:
             return 0
         rows = run.max_seq_len // self.compressed.compress_ratio
-        return rows if self.topk_indices is None else min(rows, self.topk_indices.shape[1])
+        return rows if self.topk_indices is None else min(rows, self.top_k)
 
 
 def _candidates(

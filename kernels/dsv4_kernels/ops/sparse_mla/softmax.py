@@ -1,6 +1,7 @@
 """The online softmax that the attention kernels share, as in FlashAttention and in base 2.
 
-m_i is each head's largest score so far, and l_i its sum of exp2(score - m_i).
+All heads share each key, so a query row is one head of one token. m_i is each row's largest score
+so far, and l_i its sum of exp2(score - m_i). q, kv and acc are tuples of tiles of BLOCK_D channels.
 """
 
 import math
@@ -9,6 +10,9 @@ import triton
 import triton.language as tl
 
 from dsv4_kernels import dims
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.tiles.attention import AttentionTile
+from dsv4_kernels.tl_dims import HEAD_DIM, ROPE_DIM
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 QK_SCALE = tl.constexpr(dims.HEAD_DIM**-0.5 * LOG2_E.value)
@@ -16,26 +20,107 @@ INITIAL_M = tl.constexpr(-1e30)
 """It is finite, so that a head with no keys never computes infinity minus infinity."""
 
 
-@triton.jit
-def update(scores, num_left, is_valid, m_i, l_i):
-    """From scores [heads, keys] to p, the factor alpha for the sums so far, m_i and l_i.
+def launch_options(gpu: Gpu, tile: AttentionTile) -> dict[str, int]:
+    """What Triton needs to know of a tile. Only AMD's backend accepts the last option."""
+    options = {"num_warps": tile.num_warps, "num_stages": tile.num_stages}
+    if gpu.is_instinct:
+        # With 32 x 32 instructions, waves repeat each other's scores and 64 heads spill.
+        options["matrix_instr_nonkdim"] = 16
+    return options
 
-    Only the first `num_left` keys count, and of those only the valid ones, if a mask is given.
+
+@triton.jit
+def begin(q_ptrs, mask, BLOCK_D: tl.constexpr, BLOCK_L: tl.constexpr):
+    """From a pointer to each query row, to q, acc, m_i and l_i [rows, BLOCK_L].
+
+    BLOCK_L is 1, or the keys in a block. That takes registers, and saves a reduction in each step.
     """
-    # The branch also hides the second dot from Triton 3.6 and 3.8, which would otherwise make
-    # every group of four warps compute all of the first. Keep it until `bench` says otherwise.
-    if num_left < scores.shape[1]:
-        scores = tl.where(tl.arange(0, scores.shape[1])[None, :] < num_left, scores, -float("inf"))
-    if is_valid is not None:
-        scores = tl.where(is_valid[None, :], scores, -float("inf"))
-    scores *= QK_SCALE
-    m_new = tl.maximum(m_i, tl.max(scores, 1))
-    alpha = tl.exp2(m_i - m_new)
-    p = tl.exp2(scores - m_new[:, None])
-    return p.to(tl.bfloat16), alpha[:, None], m_new, l_i * alpha + tl.sum(p, 1)
+    ROWS: tl.constexpr = q_ptrs.shape[0]
+    q, acc = (), ()
+    for i in tl.static_range(HEAD_DIM // BLOCK_D):
+        channel = tl.arange(0, BLOCK_D)[None, :] + i * BLOCK_D
+        q += (tl.load(q_ptrs[:, None] + channel, mask[:, None], 0.0),)  # type: ignore[assignment]
+        acc += (tl.zeros((ROWS, BLOCK_D), tl.float32),)  # type: ignore[assignment]
+    return q, acc, tl.full((ROWS,), INITIAL_M, tl.float32), tl.zeros((ROWS, BLOCK_L), tl.float32)
+
+
+@triton.jit
+def count_valid(topk_indices, num_visible):
+    """How many of a token's indices name a row. The others come last."""
+    is_read = tl.arange(0, topk_indices.shape[0]) < num_visible
+    return tl.sum((is_read & (topk_indices >= 0) & (topk_indices < num_visible)).to(tl.int32))
+
+
+@triton.jit
+def scores_of(q, kv):
+    """[query rows, keys], not yet scaled. Pairs of tiles add up apart, so that their dots overlap.
+
+    Callers mask the scores in a branch. That also hides the second dot from Triton 3.6 and 3.8,
+    which would otherwise make every group of four warps compute all of the first.
+    """
+    scores = tl.zeros((q[0].shape[0], kv[0].shape[0]), tl.float32)
+    for i in tl.static_range(0, len(q), 2):
+        pair = tl.dot(q[i], tl.trans(kv[i]))
+        if len(q) > 1:
+            pair = tl.dot(q[i + 1], tl.trans(kv[i + 1]), pair)
+        scores = pair if i == 0 else scores + pair
+    return scores
+
+
+@triton.jit
+def update(scores, kv, acc, m_i, l_i):
+    """Add one block of keys."""
+    m_new = tl.maximum(m_i, tl.max(scores, 1) * QK_SCALE)
+    alpha = tl.exp2(m_i - m_new)[:, None]
+    p = tl.exp2(scores * QK_SCALE - m_new[:, None])
+    if l_i.shape[1] == 1:
+        l_i = l_i * alpha + tl.sum(p, 1)[:, None]
+    else:
+        l_i = l_i * alpha + p
+    p = p.to(tl.bfloat16)
+    updated = ()
+    for i in tl.static_range(len(kv)):
+        updated += (tl.dot(p, kv[i], acc[i] * alpha),)
+    return updated, m_new, l_i
 
 
 @triton.jit
 def output_scale(m_i, l_i, sinks):
     """One over the denominator, which the sink joins. It is 0 for a head that saw no key."""
     return tl.where(l_i > 0, 1 / (l_i + tl.exp2(sinks * LOG2_E - m_i)), 0.0)
+
+
+@triton.jit
+def _rotate_back(y, cos_sin_ptr, positions):
+    """The inverse RoPE on the last tile of channels, whose rows are [tokens, heads].
+
+    `rope.rotate_tile` would load angles as wide as the tile, and Triton would then move the tile
+    through LDS into their layout.
+    """
+    TOKENS: tl.constexpr = positions.shape[0]
+    GROUPS: tl.constexpr = y.shape[1] // ROPE_DIM
+    cos_ptrs = cos_sin_ptr + positions[:, None, None, None] * ROPE_DIM + tl.arange(0, ROPE_DIM // 2)
+    cos, sin = tl.load(cos_ptrs), tl.load(cos_ptrs + ROPE_DIM // 2)
+    even, odd = tl.split(tl.reshape(y, (TOKENS, y.shape[0] // TOKENS, GROUPS, ROPE_DIM // 2, 2)))
+    is_rotary = tl.arange(0, GROUPS)[None, None, :, None] == GROUPS - 1
+    new_even = tl.where(is_rotary, even * cos + odd * sin, even)
+    new_odd = tl.where(is_rotary, odd * cos - even * sin, odd)
+    return tl.reshape(tl.join(new_even, new_odd), y.shape)
+
+
+@triton.jit
+def store_output(out_ptrs, mask, acc, scale, cos_sin_ptr, positions):
+    """Scale each row, and rotate it back to the position of its token."""
+    BLOCK_D: tl.constexpr = acc[0].shape[1]
+    for i in tl.static_range(len(acc)):
+        y = acc[i] * scale[:, None]
+        if i == len(acc) - 1:
+            y = _rotate_back(y, cos_sin_ptr, positions)
+        tl.store(out_ptrs[:, None] + tl.arange(0, BLOCK_D) + i * BLOCK_D, y, mask[:, None])
+
+
+@triton.jit
+def store_zeros(out_ptrs, mask):
+    """The output of query rows that see no key."""
+    for start in range(0, HEAD_DIM, ROPE_DIM):
+        tl.store(out_ptrs[:, None] + start + tl.arange(0, ROPE_DIM)[None, :], 0.0, mask[:, None])

@@ -52,7 +52,7 @@ def build(
 def padding(config: VllmConfig, cache: Any, run: Run) -> Any:
     """For a run of tokens that are written nowhere, and whose keys all lie in block 0."""
     tokens, device = run.stop - run.start, cache.kv_cache.device
-    decodes = run.request is None and tokens <= config.scheduler_config.max_num_seqs
+    decodes = run.prefills is None and tokens <= config.scheduler_config.max_num_seqs
     counts = [1] * tokens if decodes else [tokens]
     requests = [(max(run.max_seq_len - new, 0), new) for new in counts]
     # The compressor's state has more pages than this, but padding looks none of them up.
