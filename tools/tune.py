@@ -130,7 +130,7 @@ PLAN: list[tuple[str, w.Workload, list[Candidate]]] = [
         (
             "mhc",
             w.mhc(tokens),
-            grid(MhcTile, block_m=(16, 32), block_k=(32, 64), num_warps=(2, 4), num_stages=stages),
+            grid(MhcTile, block_m=(16, 64), block_k=(32, 64), num_warps=(4, 8), num_stages=stages),
         )
         for tokens, stages in ((1, (1,)), (64, (1, 2)), (4096, (2, 3)))
     ),
