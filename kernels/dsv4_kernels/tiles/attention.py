@@ -115,7 +115,10 @@ RDNA = replace(
 INTERPRETER = AttentionTables(
     paged_few_heads={ANY: DecodeTile(block_h=16, block_n=128, programs_per_cu=4, num_stages=1)},
     paged_many_heads={ANY: DecodeTile(block_h=64, block_n=128, programs_per_cu=4, num_stages=1)},
-    gathered_attention={ANY: AttentionTile(block_h=64, block_n=128, num_stages=1)},
+    gathered_attention={
+        64: AttentionTile(block_h=64, block_n=128, num_stages=1),
+        ANY: AttentionTile(block_h=256, block_n=128, num_stages=1),
+    },
     decode_logits={ANY: LogitsTile(block_m=1, block_n=256, num_stages=1)},
     prefill_logits={ANY: LogitsTile(block_m=16, block_n=256, num_stages=1)},
     top_k={ANY: Tile(num_warps=4)},

@@ -45,6 +45,13 @@ def _find_tokens(prefills_ptr, num_prefills, block, BLOCK_M: tl.constexpr):
 
 
 @triton.jit
+def _row_ptrs(token_ptr, stride, head, BLOCK_H: tl.constexpr):
+    """From a block's first token in [tokens, heads, 512], to each of its query rows."""
+    later = tl.arange(0, head.shape[0]) // BLOCK_H
+    return token_ptr + later.to(tl.int64) * stride + head * HEAD_DIM
+
+
+@triton.jit
 def _rows(block_start, window_size, num_compressed, topk_indices_ptr, BLOCK_N: tl.constexpr):
     """A block's rows, counted from the window's first or from compressed row 0."""
     in_window = block_start < window_size
@@ -100,7 +107,7 @@ def _gathered_kernel(
     lane = tl.arange(0, BLOCK_M * BLOCK_H)
     head = tl.program_id(0) % head_blocks * BLOCK_H + lane % BLOCK_H
     q_mask = (head < num_heads) & (start + lane // BLOCK_H < stop)
-    token_in_run = tl.minimum(start + lane // BLOCK_H, stop - 1).to(tl.int64)
+    token_in_run = tl.minimum(start + lane // BLOCK_H, stop - 1)
     token = first_token + token_in_run
     # These loads need no other, so they all wait for memory together with q's.
     span_ptrs = spans_ptr + (first_token + start if BLOCK_M == 1 else token) * SPAN_SIZE
@@ -115,7 +122,9 @@ def _gathered_kernel(
         topk_indices_ptr += (first_token + start).to(tl.int64) * top_k
         k = tl.arange(0, BLOCK_K)
         topk_indices = tl.load(topk_indices_ptr + k, k < top_k, -1)
-    q_ptrs = q_ptr + token * q_stride + head * HEAD_DIM
+    q_ptrs = _row_ptrs(
+        q_ptr + (first_token + start).to(tl.int64) * q_stride, q_stride, head, BLOCK_H
+    )
     q, acc, m_i, l_i = softmax.begin(q_ptrs, q_mask, BLOCK_D, BLOCK_L=BLOCK_N)
 
     first, end, counts = firsts, ends, ends // compress_ratio
@@ -128,9 +137,9 @@ def _gathered_kernel(
         num_compressed = softmax.count_valid(topk_indices, num_visible)
     window_size = tl.cdiv(end - first, BLOCK_N) * BLOCK_N
     num_keys = window_size + num_compressed
-    out_ptrs = out_ptr + token * out_stride + head * HEAD_DIM
+    out_ptr += (first_token + start).to(tl.int64) * out_stride
     if num_keys <= 0:
-        softmax.store_zeros(out_ptrs, q_mask)
+        softmax.store_zeros(_row_ptrs(out_ptr, out_stride, head, BLOCK_H), q_mask)
         return
 
     # Indices are read a block ahead, so that the rows' loads need not wait for them.
@@ -164,6 +173,7 @@ def _gathered_kernel(
         acc, m_i, l_i = softmax.update(scores, kv, acc, m_i, l_i)
 
     scale = softmax.output_scale(m_i, tl.sum(l_i, 1), sinks)
+    out_ptrs = _row_ptrs(out_ptr, out_stride, head, BLOCK_H)
     softmax.store_output(out_ptrs, q_mask, acc, scale, cos_sin_ptr, positions)
 
 
