@@ -73,11 +73,18 @@ class DummyRun:
         longest = self.config.model_config.max_model_len
         runs = [Run(0, num_tokens, length) for length in (longest, self.spec.sliding_window, 1)]
         if MIN_PREFILL_TOKENS <= num_tokens <= longest and not self.draft_block:
-            # A prefill's kernel depends on whether the indexer selects all rows, most, or few.
-            most = INDEX_RATIO * (self.spec.index_topk + 1)
-            for length in sorted({num_tokens, min(max(most, num_tokens), longest), longest}):
-                runs.append(prefill_run([Request(0, 0, num_tokens, length)], self.runtime.device))
+            runs += self._prefill_runs(num_tokens, longest)
         return runs
+
+    def _prefill_runs(self, num_tokens: int, longest: int) -> list[Run]:
+        """Their kernel depends on whether the indexer selects all rows, most of them, or few."""
+        past_top_k = min(max(INDEX_RATIO * (self.spec.index_topk + 1), num_tokens), longest)
+        lengths = sorted({num_tokens, past_top_k, longest})
+        steps = [[Request(0, 0, num_tokens, length)] for length in lengths]
+        if (half := num_tokens // 2) >= MIN_PREFILL_TOKENS:
+            # AITER's indexer leaves several prefills to Triton.
+            steps.append([Request(0, 0, half, half), Request(0, half, num_tokens, num_tokens)])
+        return [prefill_run(requests, self.runtime.device) for requests in steps]
 
     def _attention(self, layer: DecoderLayer, x: torch.Tensor, positions: torch.Tensor) -> None:
         with self.step(Run(0, len(x), 0)) as metadata:
