@@ -23,7 +23,7 @@ from tests.harness import ROOT, TIMEOUT, stop
 
 WITH_AITER = {
     "PYTHONPATH": os.pathsep.join(
-        map(str, (ROOT / "tests/stand_ins/aiter_site", ROOT, ROOT / "kernels"))
+        str(ROOT / folder) for folder in ("tests/stand_ins/aiter_site", ".", "kernels", "emulator")
     ),
     "VLLM_ROCM_USE_AITER": "1",
 }

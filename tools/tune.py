@@ -78,8 +78,8 @@ def attentions(
 ) -> list[Candidate]:
     some = functools.partial(grid, kind, block_n=(32, 64), **more)
     if heads == 16:
-        return some(block_h=16, num_warps=(4, 8), num_stages=(2, 3))
-    return some(block_h=(16, 32), num_stages=2) + some(
+        return some(block_h=16, block_d=128, num_warps=(4, 8), num_stages=(2, 3))
+    return some(block_h=(16, 32), block_d=128, num_stages=2) + some(
         block_h=64, num_warps=8, num_stages=(1, 2, 3)
     )
 
@@ -123,8 +123,12 @@ PLAN: list[tuple[str, w.Workload, list[Candidate]]] = [
         grid(LogitsTile, block_m=(2, 4), block_n=(64, 128), num_warps=(4, 8), num_stages=(3, 5)),
     ),
     *(
-        ("top_k", w.top_k(*shape), grid(tiles.Tile, num_warps=(4, 8, 16, 32)))
-        for shape in ((1, 2052), (1, 8192), (8, 32768), (1, 262144), (4096, 2048), (2048, 8192))
+        (table, w.top_k(*shape), grid(tiles.Tile, num_warps=(4, 8, 16, 32)))
+        for table, shapes in (
+            ("short_top_k", ((1, 2052), (4096, 2048))),
+            ("top_k", ((1, 8192), (8, 32768), (1, 262144), (2048, 8192))),
+        )
+        for shape in shapes
     ),
     *(
         (

@@ -15,7 +15,7 @@ from vllm_dsv4_rocm.runtime import selection, self_check
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 MI300X_BYTES = 192 << 30
-SMALL = {"max_model_len": 256, "max_num_batched_tokens": 64, "max_num_seqs": 4}
+SMALL = {"max_model_len": 512, "max_num_batched_tokens": 64, "max_num_seqs": 4}
 
 
 def launches(content, memory=MI300X_BYTES, **options):

@@ -29,7 +29,7 @@ class Damage(NamedTuple):
     order: str = "together"
 
 
-NO_BARRIERS = Damage("gfx942", "sparse_mla: C4 decode", "s_barrier", "s_nop 0")
+NO_BARRIERS = Damage("gfx942", "sparse_mla: window decode", "s_barrier", "s_nop 0")
 DAMAGES = {
     "-0 reaches fnuz, where it is NaN": Damage(
         "gfx942", "index_logits: decode", "0x7f7f7f7f", "0xffffffff"
