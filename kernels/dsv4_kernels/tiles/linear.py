@@ -89,8 +89,8 @@ HOPPER = LinearTables(
         2: _PAIR,
         8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=5),
         16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=5),
-        32: LinearTile(block_m=32, block_n=64, split_k=8, num_stages=4),
-        128: LinearTile(block_m=64, block_n=64, split_k=8, num_stages=4),
+        32: LinearTile(block_m=32, block_n=64, split_k=4, num_stages=4),
+        128: LinearTile(block_m=64, block_n=64, split_k=4, num_stages=4),
         256: _TALL,
         ANY: BLAS,
     },
@@ -132,6 +132,7 @@ HOPPER = LinearTables(
     linear_joined={
         2: _PAIR,
         8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=4),
+        16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=3),
         32: LinearTile(block_m=32, block_n=64, split_k=8, num_stages=4),
         64: replace(_SQUARE, block_m=64),
         ANY: APART,
