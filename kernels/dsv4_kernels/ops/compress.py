@@ -112,8 +112,11 @@ def _pool(
         new_ptrs = x_ptr - tl.where(is_new, age, 0).to(tl.int64) * x_stride
         ptrs = tl.where(is_new | ~is_present, new_ptrs, saved_ptrs) + column
         ape = tl.load(ape_ptr + i % RATIO * STATE_DIM + column, is_new, 0.0)
-        score = tl.where(is_present, tl.load(ptrs + STATE_DIM) + ape, -float("inf"))
-        value = tl.where(is_present, tl.load(ptrs), 0.0)
+        score, value = tl.load(ptrs + STATE_DIM), tl.load(ptrs)
+        # Without it ptxas starts these loads in more batches: 8 us against 5.5 for C4 on an H100.
+        tl.debug_barrier()
+        score = tl.where(is_present, score + ape, -float("inf"))
+        value = tl.where(is_present, value, 0.0)
         m_new = tl.maximum(m_i, tl.max(score, 0, keep_dims=True))
         alpha, p = tl.exp(m_i - m_new), tl.exp(score - m_new)
         l_i = l_i * alpha + tl.sum(p, 0, keep_dims=True)

@@ -39,8 +39,7 @@ _BLOCK = MhcTile(block_m=16, block_k=64, num_stages=1)
 HOPPER = MhcTables(
     mhc={
         4: replace(_TOKEN, max_splits=32, gate_num_warps=4),
-        32: replace(_BLOCK, programs_per_cu=None),
-        64: replace(_BLOCK, block_m=64, num_warps=8, programs_per_cu=None),
+        128: replace(_BLOCK, programs_per_cu=None),
         ANY: MhcTile(
             block_m=64,
             block_k=64,

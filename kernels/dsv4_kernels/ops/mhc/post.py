@@ -62,7 +62,6 @@ def _mix_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     ONE_BLOCK: tl.constexpr,
-    PIN: tl.constexpr,
 ):
     """states [tokens, 4, hidden size] to the new ones, and to partials [tokens, splits, 32].
 
@@ -110,9 +109,8 @@ def _mix_kernel(
             # likewise keep every wave from splitting all of `fn` for itself.
             high = quant.truncate_to_bf16(fn)
             low = quant.truncate_to_bf16(fn - high.to(tl.float32))
-            if PIN:
-                high = tl.where(logit < NUM_LOGITS, high, tl.zeros_like(high))
-                low = tl.where(logit < NUM_LOGITS, low, tl.zeros_like(low))
+            high = tl.where(logit < NUM_LOGITS, high, tl.zeros_like(high))
+            low = tl.where(logit < NUM_LOGITS, low, tl.zeros_like(low))
             x = _side_by_side(states)
             acc_high, acc_low = tl.dot(x, high, acc_high), tl.dot(x, low, acc_low)
     if fn_ptr is not None:
@@ -226,6 +224,5 @@ def post_and_project(
         BLOCK_M=tile.block_m,
         BLOCK_K=tile.block_k,
         ONE_BLOCK=has_one_block,
-        PIN=gpu.is_amd,
     )
     return out, partials
