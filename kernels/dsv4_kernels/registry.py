@@ -13,12 +13,8 @@ from dsv4_kernels.ops.batched_experts import batched_experts_reference, batched_
 from dsv4_kernels.ops.combine import combine_reference, combine_triton
 from dsv4_kernels.ops.compress import compress_reference, compress_triton
 from dsv4_kernels.ops.experts import experts_reference, experts_triton
-from dsv4_kernels.ops.experts.by_token import (
-    down_combine_reference,
-    down_combine_triton,
-    route_up_reference,
-    route_up_triton,
-)
+from dsv4_kernels.ops.experts.down_combine import down_combine_reference, down_combine_triton
+from dsv4_kernels.ops.experts.route_up import route_up_reference, route_up_triton
 from dsv4_kernels.ops.fill_spans import fill_spans_reference, fill_spans_triton
 from dsv4_kernels.ops.index_logits import index_logits_reference, index_logits_triton
 from dsv4_kernels.ops.index_query import index_query_reference, index_query_triton

@@ -2,7 +2,16 @@
 
 import torch
 
-from dsv4_kernels.cases import Case, attention, batch_case, dense, indexer, moe, tensor_case
+from dsv4_kernels.cases import (
+    Case,
+    attention,
+    batch_case,
+    by_token,
+    dense,
+    indexer,
+    moe,
+    tensor_case,
+)
 
 
 def _in_big_storage(tensor):
@@ -52,8 +61,8 @@ REAL_CASES = [
     ),
     tensor_case(dense.rms_norm, "Flash", 3, 1024, 512),
     tensor_case(moe.route, "384 experts", 9, 384),
-    tensor_case(moe.route_up, "Pro at TP8", "fp4", 1, 6, 7168, 128),
-    tensor_case(moe.down_combine, "Pro at TP8", "fp4", 1, 6, 512, 384),
+    tensor_case(by_token.route_up, "Pro at TP8", "fp4", 1, 6, 7168, 128),
+    tensor_case(by_token.down_combine, "Pro at TP8", "fp4", 1, 6, 512, 384, shared_w2=("fp8", 384)),
     tensor_case(moe.experts, "FP8 activations", "fp4", 70, 2, 4096, 128, fp8_activations=True),
     tensor_case(moe.combine, "Pro", 3, 7168),
     batch_case(attention.kv_insert, "128 heads", [(255, 1), (300, 4)], 128, past_4_gib=True),

@@ -8,7 +8,17 @@ import pytest
 
 from dsv4_kernels.gpus import AMD_GPUS
 
-MATRIX_KERNELS = {"_linear", "_grouped", "_logits", "_paged", "_gathered", "_mix"}
+MATRIX_KERNELS = {
+    "_linear",
+    "_up",
+    "_down",
+    "_route_up",
+    "_down_combine",
+    "_logits",
+    "_paged",
+    "_gathered",
+    "_mix",
+}
 # A Radeon lane has 256 registers, and a row of queries alone fills them on gfx11.
 MAY_SPILL_ON_RADEON = {"_paged_kernel", "_gathered_kernel"}
 

@@ -116,6 +116,22 @@ def test_mfma_follows_the_manuals_layout():
     np.testing.assert_array_equal(got.view("f4"), (a @ b + 1)[depths, line])
 
 
+def test_a_scaled_mfma_pairs_fp4_and_fp8_at_the_same_depths():
+    # FP4 A is 1 at depths 32 to 63, which lanes 16 to 31 hold, with a scale of 4 in byte 1.
+    ones, scales = np.where(LANE // 16 == 1, 0x22222222, 0), np.where(LANE // 16 == 1, 129 << 8, 0)
+    # FP8 B has those depths in the first four registers of lanes 32 to 63. It is 2 there, or 1.
+    twos = np.where(LANE >= 32, 0x40404040, 0x38383838)
+    body = "; ".join(
+        [
+            *(f"v_mov_b32 v{12 + i}, v1" for i in range(4)),
+            *(f"v_mov_b32 v{16 + i}, {'v2' if i < 4 else '0x38383838'}" for i in range(8)),
+            "v_mfma_scale_f32_16x16x128_f8f6f4 v[8:11], v[12:15], v[16:23], 0, v3, v4"
+            " op_sel:[1,0,0] op_sel_hi:[0,0,0] cbsz:4",
+        ]
+    )
+    assert (run(body, ones, twos, scales, 127, on="gfx950").view("f4") == 32 * 4 * 2).all()
+
+
 @pytest.mark.parametrize(("architecture", "expected"), [("gfx90a", 0), ("gfx942", 16 * 2.0**-24)])
 def test_only_gfx90a_flushes_the_matrix_units_subnormals(architecture, expected):
     tiny, one = 0x00010001, 0x3C003C00

@@ -21,6 +21,10 @@ BREACHES = {
     "block_n must be a power of two": lambda: LinearTile(block_m=16, block_n=48, num_stages=2),
     "two of wo_a's groups": lambda: LinearTile(block_m=16, block_n=256, num_stages=2),
     "at least 64": lambda: ExpertTile(block_m=16, block_n=64, block_k=32, num_stages=2),
+    "slices must divide": lambda: ExpertTile(
+        block_m=8, block_n=64, block_k=64, slices=16, num_stages=2
+    ),
+    "a tail is shorter": lambda: dataclasses.replace(CDNA.experts[ANY], tail=CDNA.experts[ANY]),
     "divide every hidden size": lambda: MhcTile(block_m=16, block_k=256, num_stages=1),
     "decode_logits: block_m must be 1": lambda: with_table(
         decode_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=2)}

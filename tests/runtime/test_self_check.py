@@ -4,7 +4,8 @@ import dataclasses
 
 import pytest
 
-from dsv4_kernels.cases import QUICK_CASES
+from dsv4_kernels.cases import QUICK_CASES, Rng, dense
+from dsv4_kernels.cases.served import Launch
 from dsv4_kernels.device import adapt
 from dsv4_kernels.gpus import AMD_GPUS
 from dsv4_kernels.registry import OPS
@@ -74,3 +75,27 @@ def test_flydsl_is_checked_whatever_the_flag_says(device, monkeypatch):
     monkeypatch.setitem(BACKENDS, "flydsl", IDLE_FLYDSL)
     with pytest.raises(SetupError, match="flydsl failed the self-check on kv_insert"):
         build(device, kv_insert="flydsl", self_check="0")
+
+
+@pytest.mark.parametrize(("wish", "backend"), [("auto", "triton"), ("1", "reference")])
+def test_auto_gives_up_fp8_activations_rather_than_the_kernels(wish, backend, device, monkeypatch):
+    op = OPS["linear"]
+    wrong = dataclasses.replace(
+        op, triton=lambda gpu, *args: op.triton(gpu, *args) * (1.03 if args[-1] is True else 1)
+    )
+    monkeypatch.setitem(OPS, "linear", wrong)
+
+    def launches(flags):
+        in_fp8 = flags.fp8_activations is not False
+        args = dense.linear(Rng(device), "fp8", 20, 128, 128).args[:-1]
+        return [Launch("linear", (*args, in_fp8), frozenset(), 20)]
+
+    given = dict.fromkeys(settings.BACKEND_CHOICES, "reference")
+    given |= {"linear": "auto", "fp8_activations": wish}
+    flags = settings.load({settings.variable(flag): value for flag, value in given.items()})
+    gpu = dataclasses.replace(adapt(AMD_GPUS["gfx90a"], device), fp8_gemm="ocp")
+    runtime = selection.build_deployed_runtime(flags, device, gpu, launches)
+    assert runtime.choices["linear"].backend == backend
+    assert runtime.fp8_activations == (wish == "1")
+    (reason,) = (reason for name, _, reason in runtime.rows() if name == "activations")
+    assert ("failed the self-check on linear" in reason) == (wish == "auto")

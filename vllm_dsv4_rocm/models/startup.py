@@ -71,12 +71,14 @@ def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
     _keep_high_throughput_out_of_graphs(config)
     ranks.require_same_flags(flags)
     started = time.monotonic()
+
+    def launches(flags: settings.Settings) -> tuple[Launch, ...]:
+        has_binaries = selection.runs_binaries(gpu)
+        return record(config, spec, flags, gpu, _memory_bytes()) if has_binaries else ()
+
     # vLLM builds models under other defaults.
     with set_default_torch_dtype(torch.float32), torch.device("cpu"):
-        launches: tuple[Launch, ...] = ()
-        if selection.runs_binaries(gpu):
-            launches = record(config, spec, flags, gpu, _memory_bytes())
-        runtime = selection.build_runtime(flags, device, gpu, launches, ranks.any_problem)
+        runtime = selection.build_deployed_runtime(flags, device, gpu, launches, ranks.any_problem)
         runtime = choose_layer_swaps(config, spec, runtime, ranks.any_problem)
     # The checks' memory would otherwise be cut up for weights.
     torch.cuda.empty_cache()

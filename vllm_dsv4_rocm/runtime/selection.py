@@ -1,7 +1,7 @@
 """Which backend serves each family of ops, and why."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -124,3 +124,25 @@ def build_runtime(
         functions |= TRITON.ops(family, gpu) | BACKENDS[choice.backend].ops(family, gpu)
     streams = Streams(device, flags.multi_stream if runs_binaries(gpu) else False)
     return Runtime(flags, device, gpu, choices, Ops(functions), streams, tuple(launches))
+
+
+def build_deployed_runtime(
+    flags: settings.Settings,
+    device: torch.device,
+    gpu: Gpu,
+    list_launches: Callable[[settings.Settings], Sequence[Launch]],
+    agree: Agree = lambda problem: problem,
+) -> Runtime:
+    """`build_runtime`, where `auto` rather gives up FP8 activations than a family's kernels."""
+    runtime = build_runtime(flags, device, gpu, list_launches(flags), agree)
+    lost = {
+        family: choice.reason
+        for family, choice in runtime.choices.items()
+        if choice.backend == REFERENCE.name and flags.backends[family] == "auto"
+    }
+    if not lost or flags.fp8_activations is not None or not runtime.fp8_activations:
+        return runtime
+    flags = replace(flags, fp8_activations=False)
+    retried = build_runtime(flags, device, gpu, list_launches(flags), agree)
+    mended = [family for family in lost if retried.choices[family].backend != REFERENCE.name]
+    return replace(retried, fp8_problem=lost[mended[0]]) if mended else runtime

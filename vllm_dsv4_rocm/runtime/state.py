@@ -38,6 +38,8 @@ class Runtime:
     """One for each Triton binary that this rank can serve. The interpreter has no binaries."""
     index_keys: Choice | None = None
     """The format of the indexer's keys, where vLLM asked for another than FP8."""
+    fp8_problem: str | None = None
+    """Why `auto` gave FP8 activations up, if it did."""
 
     @property
     def fp8_activations(self) -> bool:
@@ -56,8 +58,17 @@ class Runtime:
             *(choice.row(family) for family, choice in self.choices.items()),
             *([self.index_keys.row("index keys")] if self.index_keys else []),
             ("wo_a", bmm, f"{settings.variable('woa_bmm')}={self.flags.woa_bmm:d}"),
+            self._activation_choice().row("activations"),
             self._stream_choice().row("streams"),
         ]
+
+    def _activation_choice(self) -> Choice:
+        wanted, name = self.flags.fp8_activations, self.gpu.name
+        reason = f"{settings.variable('fp8_activations')}={bool(wanted):d}"
+        if wanted is None:
+            reason = f"{name} multiplies {'FP8' if self.fp8_activations else 'no FP8'}"
+        form = "FP8 in long steps" if self.fp8_activations else "16 bits"
+        return Choice(form, self.fp8_problem or reason)
 
     def _stream_choice(self) -> Choice:
         wanted = self.flags.multi_stream

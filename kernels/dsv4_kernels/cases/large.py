@@ -2,6 +2,7 @@
 
 from dsv4_kernels.cases import batch_case, tensor_case
 from dsv4_kernels.cases.attention import sparse_mla
+from dsv4_kernels.cases.by_token import down_combine, route_up
 from dsv4_kernels.cases.dense import linear, mhc_step
 from dsv4_kernels.cases.indexer import index_logits, top_k
 from dsv4_kernels.cases.moe import experts
@@ -29,6 +30,19 @@ LARGE_CASES = [
     *(
         tensor_case(experts, f"{format}, Pro at TP8, {m} tokens", format, m, *_PRO_EXPERTS_AT_TP8)
         for format in ("fp4", "fp8")
-        for m in (2, 50, 100, 200, 600)
+        for m in (2, 12, 50, 100, 200, 600)
     ),
+    *(
+        tensor_case(
+            experts,
+            f"{format}, FP8 activations, Pro",
+            format,
+            600,
+            *_PRO_EXPERTS_AT_TP8,
+            fp8_activations=True,
+        )
+        for format in ("fp4", "fp8")
+    ),
+    tensor_case(route_up, "Pro at TP8", "fp4", 2, *_PRO_EXPERTS_AT_TP8),
+    tensor_case(down_combine, "Pro at TP8", "fp4", 2, *_PRO_EXPERTS_AT_TP8, shared_w2=("fp8", 384)),
 ]

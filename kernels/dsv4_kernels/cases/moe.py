@@ -18,7 +18,6 @@ from dsv4_kernels.cases.dense import SWIGLU_LIMIT, weight
 from dsv4_kernels.cases.rng import Rng
 from dsv4_kernels.ops.batched_experts import ReceiveBuffer
 from dsv4_kernels.ops.experts import ExpertWeights
-from dsv4_kernels.ops.experts.by_token import Routed
 from dsv4_kernels.ops.route import Gate
 from dsv4_kernels.released import FLASH
 from dsv4_kernels.weights import WeightFormat
@@ -58,7 +57,7 @@ def expert_weights(
     return ExpertWeights(w13, w2, SWIGLU_LIMIT, first_expert)
 
 
-def _topk_ids(
+def choices(
     rng: Rng, num_tokens: int, num_local: int, first_expert: int, top_k: int
 ) -> torch.Tensor:
     """Distinct experts for each token. On a later rank, some are foreign or -1."""
@@ -87,7 +86,7 @@ def experts(
     fp8_activations: bool = False,
     past_4_gib: bool = False,
 ) -> Inputs:
-    ids = _topk_ids(rng, num_tokens, num_experts, first_expert, top_k).to(id_dtype)
+    ids = choices(rng, num_tokens, num_experts, first_expert, top_k).to(id_dtype)
     is_local = (ids >= first_expert) & (ids < first_expert + num_experts)
     x = rng.normal(num_tokens, hidden_size) * gain
     x[~is_local.any(1)] = torch.nan
@@ -96,51 +95,6 @@ def experts(
         (rng.strided(x, past_4_gib), ids, weights._replace(ep_size=ep_size), fp8_activations),
         lambda outputs: {"outputs": Observed(outputs[is_local], BF16)},
     )
-
-
-def route_up(
-    rng: Rng,
-    format: WeightFormat,
-    num_tokens: int,
-    num_experts: int,
-    hidden_size: int,
-    intermediate_size: int,
-    kind: str = "bias",
-    *,
-    first_expert: int = 0,
-) -> Inputs:
-    """`kind` is `route`'s. A later rank has `first_expert` foreign experts on each side."""
-    routing = route(rng, num_tokens, num_experts + 2 * first_expert, kind)
-    logits, gate, token_ids, is_padding, _ = routing.args
-    x = rng.strided(rng.normal(num_tokens, hidden_size) * 4)
-    weights = expert_weights(rng, format, num_experts, hidden_size, intermediate_size, first_expert)
-
-    def observe(routed: Routed) -> dict[str, Observed]:
-        ids = routed.topk_ids[:, :, None] - first_expert
-        hidden = torch.where((ids >= 0) & (ids < num_experts), routed.hidden, 0)
-        return routing.observe(routed[1:]) | {"hidden": Observed(hidden, BF16)}
-
-    return Inputs((x, logits, gate, weights, token_ids, is_padding), observe)
-
-
-def down_combine(
-    rng: Rng,
-    format: WeightFormat,
-    num_tokens: int,
-    num_experts: int,
-    hidden_size: int,
-    intermediate_size: int,
-    *,
-    first_expert: int = 0,
-    top_k: int = TOP_K,
-    shared: bool = True,
-) -> Inputs:
-    ids = _topk_ids(rng, num_tokens, num_experts, first_expert, top_k).int()
-    hidden = rng.normal(*ids.shape, intermediate_size).float()
-    hidden[(ids < first_expert) | (ids >= first_expert + num_experts)] = torch.nan
-    weights = expert_weights(rng, format, num_experts, hidden_size, intermediate_size, first_expert)
-    shared_output = rng.normal(num_tokens, hidden_size) if shared else None
-    return one_result(BF16, Routed(hidden, rng.floats(*ids.shape), ids), weights, shared_output)
 
 
 def batched_experts(
@@ -191,7 +145,7 @@ def combine(
     id_dtype: torch.dtype = torch.int32,
     shared: bool = True,
 ) -> Inputs:
-    ids = _topk_ids(rng, num_tokens, num_experts, first_expert, top_k).to(id_dtype)
+    ids = choices(rng, num_tokens, num_experts, first_expert, top_k).to(id_dtype)
     outputs = rng.normal(*ids.shape, hidden_size)
     outputs[(ids < first_expert) | (ids >= first_expert + num_experts)] = torch.nan
     shared_output = rng.normal(num_tokens, hidden_size) if shared else None
@@ -249,16 +203,6 @@ CASES = [
         )
         for format in ("fp4", "fp8")
     ),
-    tensor_case(route_up, "fp4", "fp4", 2, 9, 1024, 128, quick=True),
-    tensor_case(route_up, "fp8, hash, a later rank", "fp8", 2, 4, 256, 128, "hash", first_expert=2),
-    tensor_case(route_up, "bf16, ties, NaN and padding", "bf16", 4, 8, 384, 128, "ties"),
-    tensor_case(route_up, "empty", "fp4", 0, 8, 128, 128),
-    tensor_case(down_combine, "fp4", "fp4", 2, 9, 128, 384, quick=True),
-    tensor_case(
-        down_combine, "fp8, a later rank", "fp8", 2, 4, 128, 640, first_expert=3, shared=False
-    ),
-    tensor_case(down_combine, "bf16, three choices", "bf16", 1, 4, 256, 128, top_k=3),
-    tensor_case(down_combine, "empty", "fp4", 0, 8, 128, 128),
     tensor_case(experts, "past 4 GiB", "fp4", 4, 2, 128, 128, past_4_gib=True),
     tensor_case(experts, "empty", "fp4", 0, 4, 128, 128),
     tensor_case(
@@ -290,12 +234,12 @@ CASES = [
 ]
 
 
-def _middle_rank(weights: ExpertWeights) -> int:
+def middle_rank(weights: ExpertWeights) -> int:
     """The first expert of a rank that sees the ids of others on both sides."""
     return weights.num_local_experts * (weights.ep_size - 1) // 2
 
 
-def _served_route(
+def served_route(
     logits: torch.Tensor,
     gate: Gate,
     token_ids: torch.Tensor,
@@ -317,47 +261,8 @@ def _served_route(
     return Case("route", name if is_padding is None else f"{name}, padded", make)
 
 
-def _sizes(weights: ExpertWeights) -> tuple[int, int, int]:
+def sizes(weights: ExpertWeights) -> tuple[int, int, int]:
     return weights.num_local_experts, weights.hidden_size, weights.intermediate_size
-
-
-def _served_route_up(
-    x: torch.Tensor,
-    logits: torch.Tensor,
-    gate: Gate,
-    weights: ExpertWeights,
-    token_ids: torch.Tensor,
-    is_padding: torch.Tensor | None,
-) -> Case:
-    routing = _served_route(logits, gate, token_ids, is_padding, torch.int32)
-    format, first_expert = weights.w2.format, _middle_rank(weights)
-
-    def make(rng: Rng) -> Inputs:
-        inputs = route_up(rng, format, len(x), *_sizes(weights), first_expert=first_expert)
-        random_logits, random_gate, random_ids, padding, _ = routing.make(rng).args
-        if padding is not None:
-            padding[0] = False
-        random_x, _, _, random_weights, *_ = inputs.args
-        args = (random_x, random_logits, random_gate, random_weights, random_ids, padding)
-        return inputs._replace(args=args)
-
-    return Case("route_up", f"{format}, {routing.name}", make)
-
-
-def _served_down_combine(
-    routed: Routed, weights: ExpertWeights, shared_output: torch.Tensor | None
-) -> Case:
-    (num_tokens, top_k), format = routed.topk_ids.shape, weights.w2.format
-    return tensor_case(
-        down_combine,
-        format,
-        format,
-        num_tokens,
-        *_sizes(weights),
-        first_expert=_middle_rank(weights),
-        top_k=top_k,
-        shared=shared_output is not None,
-    )
 
 
 def _served_experts(
@@ -369,8 +274,8 @@ def _served_experts(
         f"{format}, FP8 activations" if fp8_activations else format,
         format,
         len(x),
-        *_sizes(weights),
-        first_expert=_middle_rank(weights),
+        *sizes(weights),
+        first_expert=middle_rank(weights),
         ep_size=weights.ep_size,
         top_k=topk_ids.shape[1],
         id_dtype=topk_ids.dtype,
@@ -415,7 +320,7 @@ def _served_combine(
         min(num_tokens, _MAX_COMBINED_TOKENS),
         hidden_size,
         num_experts=weights.num_local_experts,
-        first_expert=_middle_rank(weights),
+        first_expert=middle_rank(weights),
         top_k=top_k,
         id_dtype=topk_ids.dtype,
         shared=shared_output is not None,
@@ -423,9 +328,7 @@ def _served_combine(
 
 
 SERVED: Served = {
-    "route": _served_route,
-    "route_up": _served_route_up,
-    "down_combine": _served_down_combine,
+    "route": served_route,
     "experts": _served_experts,
     "batched_experts": _served_batched_experts,
     "combine": _served_combine,

@@ -20,10 +20,8 @@ from dsv4_kernels.ops.linear import Projection, joins
 from dsv4_kernels.weights import Weight, WeightFormat
 from vllm_dsv4_rocm.backends.aiter import AITER
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
-from vllm_dsv4_rocm.runtime.state import Runtime
+from vllm_dsv4_rocm.runtime.state import MAX_TOKENS_IN_BF16, Runtime
 
-_MAX_TOKENS_IN_BF16 = 1024
-"""Shorter steps are graphs, or wait for the host, which an extra launch would only slow."""
 _MIN_FP8_SHAPE = (1536, 1024)
 """On an H100, with fewer outputs or inputs, rounding to FP8 costs as much as the product saves."""
 
@@ -44,7 +42,7 @@ class FixedMethod(Fp8Config):
 
 def _is_large(m: int, n: int, k: int) -> bool:
     min_n, min_k = _MIN_FP8_SHAPE
-    return m > _MAX_TOKENS_IN_BF16 and n >= min_n and k >= min_k
+    return m > MAX_TOKENS_IN_BF16 and n >= min_n and k >= min_k
 
 
 @register_weight_loader_v2_supported_method
@@ -178,6 +176,10 @@ class Joiner:
         wanted = runtime.flags.backends["linear"]
         tries_aiter = wanted == "aiter" or (wanted == "auto" and runtime.flags.aiter)
         self._leaves_to_aiter = tries_aiter and AITER.unavailable("linear", self.gpu) is None
+
+    def plain_weight(self, layer: nn.Module) -> Weight | None:
+        """A layer's weight for one of our own kernels, unless AITER may have rearranged it."""
+        return None if self._leaves_to_aiter else _projection(layer).weight
 
     def _joins(self, x: torch.Tensor) -> bool:
         return not self._leaves_to_aiter and joins(self.gpu, len(x))

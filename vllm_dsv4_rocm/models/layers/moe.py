@@ -14,6 +14,7 @@ from vllm.models.common.ops.sequence_parallel import sp_all_gather, sp_padding_m
 from vllm.utils.math_utils import round_up
 
 from dsv4_kernels.dims import FP8_BLOCK
+from dsv4_kernels.ops.experts import ExpertWeights
 from dsv4_kernels.ops.experts.by_token import goes_by_token
 from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
 from vllm_dsv4_rocm.compat import vllm_hooks
@@ -117,31 +118,48 @@ class MoE(nn.Module):
             experts, id_dtype = method.moe_kernel.fused_experts, method.topk_indices_dtype
         experts.warm_up(*self.gate.route(self.gate(x), token_ids, id_dtype or torch.int32))
 
+    def _by_token(
+        self, x: torch.Tensor, token_ids: torch.Tensor | None, weights: ExpertWeights
+    ) -> torch.Tensor:
+        logits, shared = self._project(x)
+        routed = self.gate.route_up(x, logits(), token_ids, weights)
+        self.experts.router.record(x, routed)
+        if self.shared_experts is None or shared is None:
+            return self.ops.down_combine(routed, weights)
+        down_proj = self.shared_experts.down_proj
+        if (shared_w2 := self.joiner.plain_weight(down_proj)) is None:
+            return self.ops.down_combine(routed, weights, down_proj(shared()))
+        return self.ops.down_combine(routed, weights, shared(), shared_w2)
+
+    def _by_expert(
+        self, x: torch.Tensor, token_ids: torch.Tensor | None, weights: ExpertWeights
+    ) -> torch.Tensor:
+        (logits, shared), shared_output = self._project(x), None
+        with self.streams.fork(x.shape[0]) as fork:
+            if self.shared_experts is not None and shared is not None:
+                with fork.side(0):
+                    shared_output = self.shared_experts.down_proj(shared())
+            # Through vLLM's router, which records the choices if it was asked to.
+            router = self.experts.router
+            topk_weights, topk_ids = router.select_experts(x, logits(), input_ids=token_ids)
+            outputs = run_experts(self.runtime, x, topk_ids, weights)
+        return self.ops.combine(outputs, topk_weights, topk_ids, weights, shared_output)
+
+    def _project(self, x: torch.Tensor) -> tuple[linear.Product, linear.Product | None]:
+        """The router logits, and the shared expert's gate and up projections."""
+        if self.shared_experts is None:
+            return self.joiner.products(x, self.gate.projection)[0], None
+        logits, shared = self.joiner.products(
+            x, self.gate.projection, self.shared_experts.gate_up_proj
+        )
+        return logits, shared
+
     def forward_local(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
         """This rank's part of the sum, with no communication."""
-        experts, router, shared = (
-            self.experts.routed_experts,
-            self.experts.router,
-            self.shared_experts,
-        )
-        weights, shared_output = experts.quant_method.expert_weights(experts), None
-        members = () if shared is None else (shared.gate_up_proj,)
-        logits, *shared_hidden = self.joiner.products(x, self.gate.projection, *members)
-        by_token = goes_by_token(x.shape[0], router.top_k)
-        with self.streams.fork(x.shape[0]) as fork:
-            if shared is not None:
-                with fork.side(0):
-                    shared_output = shared.down_proj(shared_hidden[0]())
-            if by_token:
-                routed = self.gate.route_up(x, logits(), token_ids, weights)
-                router.record(x, routed)
-            else:
-                # Through vLLM's router, which records the choices if it was asked to.
-                topk_weights, topk_ids = router.select_experts(x, logits(), input_ids=token_ids)
-                outputs = run_experts(self.runtime, x, topk_ids, weights)
-        if by_token:
-            return self.ops.down_combine(routed, weights, shared_output)
-        return self.ops.combine(outputs, topk_weights, topk_ids, weights, shared_output)
+        routed = self.experts.routed_experts
+        weights = routed.quant_method.expert_weights(routed)
+        is_few = goes_by_token(x.shape[0], self.experts.router.top_k)
+        return (self._by_token if is_few else self._by_expert)(x, token_ids, weights)
 
     def _forward_modular(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
         y = self.experts(hidden_states=x, router_logits=self.gate(x), input_ids=token_ids)

@@ -1,0 +1,190 @@
+"""Route a token or two, and run their experts' gate and up projections. See `by_token`."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from dsv4_kernels import checks, dims, tiles
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops import route
+from dsv4_kernels.ops.experts import by_token, plan
+from dsv4_kernels.ops.experts.by_token import Routed
+from dsv4_kernels.ops.experts.reference import ExpertWeights
+from dsv4_kernels.ops.route import Gate
+from dsv4_kernels.swiglu import swiglu_reference, swiglu_tile
+
+
+def route_up_reference(
+    x: torch.Tensor,
+    logits: torch.Tensor,
+    gate: Gate,
+    weights: ExpertWeights,
+    token_ids: torch.Tensor | None = None,
+    is_padding: torch.Tensor | None = None,
+) -> Routed:
+    """`route`, and then each chosen expert's gate and up projections and SwiGLU."""
+    topk_weights, topk_ids = route.route_reference(logits, gate, token_ids, is_padding)
+    hidden = logits.new_empty(topk_ids.numel(), weights.intermediate_size)
+    for pair, expert in enumerate(by_token.local_ids(topk_ids, weights)[0]):
+        y = weights.w13.of_expert(expert).dequantize() @ x[pair // gate.top_k].float()
+        hidden[pair] = swiglu_reference(y, weights.swiglu_limit)
+    return Routed(hidden.unflatten(0, topk_ids.shape), topk_weights, topk_ids)
+
+
+@triton.jit(
+    do_not_specialize=["first_expert"],
+    do_not_specialize_on_alignment=["token_ids_ptr", "is_padding_ptr"],
+)
+def _route_up_kernel(
+    x_ptr,
+    x_stride,
+    logits_ptr,
+    bias_ptr,
+    tid2eid_ptr,
+    token_ids_ptr,
+    is_padding_ptr,
+    w_ptr,
+    scale_ptr,
+    max_scale_ptr,
+    hidden_ptr,
+    topk_weights_ptr,
+    topk_ids_ptr,
+    num_experts,
+    num_local_experts,
+    first_expert,
+    vocab_size,
+    scaling_factor,
+    swiglu_limit,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    METHOD: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SLICES: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+):
+    """x [tokens, K] by w [experts, 2 * N, K] to hidden [tokens, TOP_K, N].
+
+    Grid: (blocks of N + 1, TOP_K, tokens). Every program routes its token, as far as its own
+    choice. That costs less than a launch. One more program of the last choice stores the routing.
+    """
+    OUT_N: tl.constexpr = BLOCK_N // SLICES // 2
+    block, choice, token = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    logits_ptr += token * num_experts
+    ids = route.choose(
+        logits_ptr,
+        bias_ptr,
+        tid2eid_ptr,
+        token_ids_ptr,
+        token,
+        num_experts,
+        vocab_size,
+        choice + 1,
+        TOP_K,
+        BLOCK_TOP_K,
+        BLOCK_E,
+    )
+    expert = tl.sum(tl.where(tl.arange(0, BLOCK_TOP_K) == choice, ids, 0)) - first_expert
+    if block == N // OUT_N:
+        if choice == TOP_K - 1:
+            route.store_choices(
+                ids,
+                logits_ptr,
+                is_padding_ptr,
+                topk_weights_ptr,
+                topk_ids_ptr,
+                token,
+                num_experts,
+                scaling_factor,
+                TOP_K,
+                RENORMALIZE,
+            )
+    elif (expert >= 0) & (expert < num_local_experts):
+        # Gate and up rows in turn, each in SLICES slices.
+        i = tl.arange(0, BLOCK_N)[:, None]
+        row = (2 * expert.to(tl.int64) + i // SLICES % 2) * N + block * OUT_N + i // SLICES // 2
+        DEPTH: tl.constexpr = K // SLICES
+        y = by_token.multiply(
+            (w_ptr, scale_ptr, max_scale_ptr),
+            row,
+            i % SLICES * DEPTH,
+            x_ptr + token * x_stride,
+            K,
+            SLICES,
+            DEPTH,
+            METHOD,
+            BLOCK_M,
+            BLOCK_K,
+            NUM_STAGES,
+        )
+        y = swiglu_tile(by_token.sum_parts(y, True, SLICES), swiglu_limit)
+        column = block * OUT_N + tl.arange(0, OUT_N)[None, :]
+        tl.store(hidden_ptr + (token * TOP_K + choice) * N + column, y)
+
+
+def route_up_triton(
+    gpu: Gpu,
+    x: torch.Tensor,
+    logits: torch.Tensor,
+    gate: Gate,
+    weights: ExpertWeights,
+    token_ids: torch.Tensor | None = None,
+    is_padding: torch.Tensor | None = None,
+) -> Routed:
+    """BF16 x [tokens, hidden size], whose rows may be strided, and float32 logits. One launch."""
+    route.check_arguments(logits, gate, token_ids, is_padding)
+    (num_tokens, num_experts), w13 = logits.shape, weights.w13
+    n, k = weights.intermediate_size, weights.hidden_size
+    checks.shaped("x", x, torch.bfloat16, num_tokens, k)
+    checks.contiguous_rows(x=x)
+    checks.contiguous(w13=w13.values)
+    tile = tiles.pick(gpu.tiles.experts_token_up, k)
+    gemm = plan.gemm(gpu, w13.format, k, tile, tile.slices)
+    block_n = math.gcd(tile.block_n, 2 * n * gemm.slices)
+    out = Routed(
+        logits.new_empty(num_tokens, gate.top_k, n),
+        logits.new_empty(num_tokens, gate.top_k),
+        logits.new_empty(num_tokens, gate.top_k, dtype=torch.int32),
+    )
+    _route_up_kernel[2 * n * gemm.slices // block_n + 1, gate.top_k, num_tokens](
+        x_ptr=x,
+        x_stride=x.stride(0),
+        logits_ptr=logits,
+        bias_ptr=gate.bias,
+        tid2eid_ptr=gate.tid2eid,
+        token_ids_ptr=None if gate.tid2eid is None else token_ids,
+        is_padding_ptr=is_padding,
+        w_ptr=w13.values,
+        scale_ptr=w13.scales,
+        max_scale_ptr=w13.max_scales,
+        hidden_ptr=out.hidden,
+        topk_weights_ptr=out.topk_weights,
+        topk_ids_ptr=out.topk_ids,
+        num_experts=num_experts,
+        num_local_experts=weights.num_local_experts,
+        first_expert=weights.first_expert,
+        vocab_size=0 if gate.tid2eid is None else len(gate.tid2eid),
+        scaling_factor=gate.routed_scaling_factor,
+        swiglu_limit=weights.swiglu_limit,
+        N=n,
+        K=k,
+        TOP_K=gate.top_k,
+        RENORMALIZE=gate.renormalize,
+        METHOD=gemm.method,
+        BLOCK_TOP_K=dims.next_power_of_2(gate.top_k),
+        BLOCK_E=dims.next_power_of_2(num_experts),
+        BLOCK_M=tile.block_m,
+        BLOCK_N=block_n,
+        BLOCK_K=gemm.block_k,
+        SLICES=gemm.slices,
+        NUM_STAGES=tile.num_stages,
+        num_warps=tile.num_warps,
+    )
+    return out
