@@ -123,9 +123,9 @@ def test_a_scaled_mfma_pairs_fp4_and_fp8_at_the_same_depths():
     twos = np.where(LANE >= 32, 0x40404040, 0x38383838)
     body = "; ".join(
         [
-            *(f"v_mov_b32 v{12 + i}, v1" for i in range(4)),
+            *(f"v_mov_b32 v{24 + i}, v1" for i in range(4)),
             *(f"v_mov_b32 v{16 + i}, {'v2' if i < 4 else '0x38383838'}" for i in range(8)),
-            "v_mfma_scale_f32_16x16x128_f8f6f4 v[8:11], v[12:15], v[16:23], 0, v3, v4"
+            "v_mfma_scale_f32_16x16x128_f8f6f4 v[8:11], v[24:27], v[16:23], 0, v3, v4"
             " op_sel:[1,0,0] op_sel_hi:[0,0,0] cbsz:4",
         ]
     )
