@@ -91,7 +91,6 @@ HOPPER = LinearTables(
         16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=5),
         32: LinearTile(block_m=32, block_n=64, split_k=4, num_stages=4),
         128: LinearTile(block_m=64, block_n=64, split_k=4, num_stages=4),
-        256: _TALL,
         ANY: BLAS,
     },
     linear_medium={
@@ -106,7 +105,7 @@ HOPPER = LinearTables(
     },
     linear_small={
         2: _PAIR,
-        8: LinearTile(block_m=8, block_n=32, num_warps=2, num_stages=6),
+        8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=3),
         16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=3),
         64: LinearTile(block_m=32, block_n=64, num_stages=6),
         256: LinearTile(block_m=64, block_n=64, num_stages=4),
@@ -135,6 +134,8 @@ HOPPER = LinearTables(
         16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=3),
         32: LinearTile(block_m=32, block_n=64, split_k=8, num_stages=4),
         64: replace(_SQUARE, block_m=64),
+        128: APART,
+        256: _TALL,
         ANY: APART,
     },
     linear_normed={

@@ -4,6 +4,7 @@ Activations stay BF16, and FP8 weights are dequantized in registers. One launch 
 weights that share an input, since a launch costs as much as reading several megabytes.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -216,12 +217,20 @@ def _num_splits(gpu: Gpu, tile: LinearTile, m: int, k: int, num_blocks: int) -> 
 
 
 @functools.cache
-def _constants(tile: LinearTile, k: int, fp8_casts: bool) -> _Constants:
+def _fitted(tile: LinearTile, k: int) -> LinearTile:
+    """With slices that divide K. A diagonal dot keeps its columns, which matrix units need."""
+    slices = math.gcd(tile.warp_split_k, k // tile.block_k)
+    block_m = tile.block_m * tile.warp_split_k // slices if tile.diagonal else tile.block_m
+    return dataclasses.replace(tile, warp_split_k=slices, block_m=block_m)
+
+
+@functools.cache
+def _constants(tile: LinearTile, fp8_casts: bool) -> _Constants:
     return _Constants(
         BLOCK_M=tl.constexpr(tile.block_m),
         BLOCK_N=tl.constexpr(tile.block_n),
         BLOCK_K=tl.constexpr(tile.block_k),
-        SLICES=tl.constexpr(math.gcd(tile.warp_split_k, k // tile.block_k)),
+        SLICES=tl.constexpr(tile.warp_split_k),
         DIAGONAL=tl.constexpr(tile.diagonal),
         NUM_STAGES=tl.constexpr(tile.num_stages),
         SCALES_FIRST=tl.constexpr(tile.scales_first),
@@ -255,6 +264,7 @@ def multiply(
     """One launch, and with split-K a second that adds the splits."""
     weights = [projection.weight for projection in projections]
     m, k = x.shape[0], weights[0].values.shape[1]
+    tile = _fitted(tile, k)
     num_blocks = sum(cdiv(w.values.shape[0], tile.block_n) for w in weights)
     if norms is None:
         num_splits = _num_splits(gpu, tile, m, k, num_blocks)
@@ -266,7 +276,7 @@ def multiply(
         x_stride=x.stride(0),
         norms=norms,
         jobs=jobs,
-        tile=_constants(tile, k, gpu.fp8_casts),
+        tile=_constants(tile, gpu.fp8_casts),
         M=m,
         K=k,
         NUM_JOBS=len(jobs),
