@@ -110,7 +110,9 @@ def _pool(
         # Masks would split the loads on AMD GPUs, so a row's absent tokens read this one's input.
         is_present = position >= 0
         new_ptrs = x_ptr - tl.where(is_new, age, 0).to(tl.int64) * x_stride
-        ptrs = tl.where(is_new | ~is_present, new_ptrs, saved_ptrs) + column
+        # Triton 3.8 for AMD cannot select among pointers when only one storage is over 2 GiB.
+        addresses = tl.where(is_new | ~is_present, new_ptrs.to(tl.int64), saved_ptrs.to(tl.int64))
+        ptrs = tl.multiple_of(addresses.to(tl.pointer_type(tl.float32)), (16, 16)) + column
         ape = tl.load(ape_ptr + i % RATIO * STATE_DIM + column, is_new, 0.0)
         score, value = tl.load(ptrs + STATE_DIM), tl.load(ptrs)
         # Without it ptxas starts these loads in more batches: 8 us against 5.5 for C4 on an H100.
@@ -280,6 +282,8 @@ def compress_triton(
     checks.shaped("kv_score", kv_score, torch.float32, None, 2 * channels)
     checks.shaped("the state", state.data, torch.float32, None, None, 2 * channels)
     checks.contiguous_rows(kv_score=kv_score, state=state.data, cache=cache.data)
+    if any((rows.stride(0) | rows.storage_offset()) % 4 for rows in (kv_score, state.data)):
+        raise ValueError("the rows of kv_score and of the state must start on 16 bytes")
     index_keys = cache.format is CacheFormat.INDEX_KEYS
     num_tokens = min(len(kv_score), len(spans), len(state.slot_mapping))
     sources = {
