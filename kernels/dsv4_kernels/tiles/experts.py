@@ -107,9 +107,7 @@ CDNA = ExpertTables(
         16: ExpertTile(block_m=16, block_n=64, block_k=128, num_stages=2),
         ANY: ExpertTile(block_m=64, block_n=128, block_k=128, num_stages=2),
     },
-    experts_fp8_rows={
-        ANY: ExpertTile(block_m=128, block_n=128, block_k=128, num_warps=8, num_stages=2)
-    },
+    experts_fp8_rows={ANY: _CDNA_FP4[ANY]},
     experts_token_up={ANY: ExpertTile(block_m=16, block_n=64, block_k=128, slices=8, num_stages=2)},
     experts_token_down={ANY: ExpertTile(block_m=16, block_n=64, block_k=128, num_stages=2)},
 )
