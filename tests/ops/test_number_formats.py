@@ -78,7 +78,7 @@ def test_fp4_scales_of_0_and_254(device):
     """A group of zeros may carry any scale, and must not drown its row's other groups."""
 
     def make(rng: Rng):
-        x, ids, weights = (call := moe.experts(rng, "fp4", 3, 2, 256, 128)).args
+        x, ids, weights, _ = (call := moe.experts(rng, "fp4", 3, 2, 256, 128)).args
         for weight in (weights.w13, weights.w2):
             _, values, scales, max_scales = weight
             values[..., :16], scales[..., 0], scales[..., 1] = 0x88, 254, 0
