@@ -14,6 +14,8 @@ from dsv4_kernels.ops.experts.reference import ExpertWeights
 from dsv4_kernels.tl_dims import FP8_BLOCK
 from dsv4_kernels.weights import Weight
 
+_MAX_SHARED_BLOCKS = 8  # Untuned.
+
 
 def down_combine_reference(
     routed: Routed,
@@ -38,16 +40,28 @@ def down_combine_reference(
 
 
 @triton.jit
-def _project_shared(x_ptr, w_ptr, scale_ptr, row, K: tl.constexpr, FP8_CASTS: tl.constexpr):
-    """A few rows [rows, 1] of an FP8 or BF16 matrix by one x. They are too few for a dot."""
-    channel = tl.arange(0, FP8_BLOCK)[None, :]
-    acc = tl.zeros((row.shape[0], FP8_BLOCK), tl.float32)
-    for block in tl.range(K // FP8_BLOCK, loop_unroll_factor=min(K // FP8_BLOCK, 8)):
-        w = tl.load(w_ptr + row * K + block * FP8_BLOCK + channel)
+def _project_shared(
+    x_ptr, w_ptr, scale_ptr, row, K: tl.constexpr, BLOCKS: tl.constexpr, FP8_CASTS: tl.constexpr
+):
+    """A few rows [rows, 1] of an FP8 or BF16 matrix by one x. They are too few for a dot.
+
+    A step makes all of its loads first, since none can pass the barrier of a reduction.
+    """
+    ROWS: tl.constexpr = row.shape[0]
+    acc = tl.zeros((ROWS, BLOCKS), tl.float32)
+    for first in range(0, K // FP8_BLOCK, BLOCKS):
+        block = first + tl.arange(0, BLOCKS)[None, :]
+        channel = first * FP8_BLOCK + tl.arange(0, BLOCKS * FP8_BLOCK)[None, :]
+        scale = 1.0
         if scale_ptr is not None:
-            scale = tl.load(scale_ptr + row // FP8_BLOCK * (K // FP8_BLOCK) + block)
-            w = quant.fp8_to_fp32(w, FP8_CASTS) * scale
-        acc += w.to(tl.float32) * tl.load(x_ptr + block * FP8_BLOCK + channel).to(tl.float32)
+            scale_ptrs = scale_ptr + row // FP8_BLOCK * (K // FP8_BLOCK) + block
+            scale = tl.load(scale_ptrs, block < K // FP8_BLOCK, 0.0)
+        w = tl.load(w_ptr + row * K + channel, channel < K, 0)
+        x = tl.load(x_ptr + tl.broadcast_to(channel, w.shape), channel < K, 0.0)
+        if scale_ptr is not None:
+            w = quant.fp8_to_fp32(w, FP8_CASTS)
+        products = w.to(tl.float32) * x.to(tl.float32)
+        acc += tl.sum(tl.reshape(products, (ROWS, BLOCKS, FP8_BLOCK)), 2) * scale
     return tl.sum(acc, 1)
 
 
@@ -68,6 +82,7 @@ def _down_combine_kernel(
     N: tl.constexpr,
     K: tl.constexpr,
     SHARED_K: tl.constexpr,
+    SHARED_BLOCKS: tl.constexpr,
     TOP_K: tl.constexpr,
     METHOD: tl.constexpr,
     FP8_CASTS: tl.constexpr,
@@ -93,7 +108,13 @@ def _down_combine_kernel(
     if shared_w_ptr is not None:
         x_ptr = shared_ptr + token * SHARED_K
         total += _project_shared(
-            x_ptr, shared_w_ptr, shared_scale_ptr, tl.trans(column), SHARED_K, FP8_CASTS
+            x_ptr,
+            shared_w_ptr,
+            shared_scale_ptr,
+            tl.trans(column),
+            SHARED_K,
+            SHARED_BLOCKS,
+            FP8_CASTS,
         )[None, :]
     elif shared_ptr is not None:
         total += tl.load(shared_ptr + token * N + column).to(tl.float32)
@@ -154,6 +175,7 @@ def down_combine_triton(
         N=n,
         K=k,
         SHARED_K=shared_k,
+        SHARED_BLOCKS=min(_MAX_SHARED_BLOCKS, dims.next_power_of_2(shared_k // dims.FP8_BLOCK)),
         TOP_K=top_k,
         METHOD=gemm.method,
         FP8_CASTS=gpu.fp8_casts,
