@@ -50,11 +50,11 @@ def alone(llm):
 def round_rows_as_fp8_dispatch_does():
     op = OPS["experts"]
 
-    def rounded(x, ids, weights):
+    def rounded(x, *rest):
         groups = x.float().unflatten(1, (-1, 128))
         steps = groups.abs().amax(2, keepdim=True).clamp(min=1e-4) / 224
         rows = (groups / steps).to(torch.float8_e4m3fnuz).float() * steps
-        return op.reference(rows.flatten(1).bfloat16(), ids, weights)
+        return op.reference(rows.flatten(1).bfloat16(), *rest)
 
     OPS["experts"] = dataclasses.replace(op, reference=rounded)
 
