@@ -123,12 +123,8 @@ PLAN: list[tuple[str, w.Workload, list[Candidate]]] = [
         grid(LogitsTile, block_m=(2, 4), block_n=(64, 128), num_warps=(4, 8), num_stages=(3, 5)),
     ),
     *(
-        (table, w.top_k(*shape), grid(tiles.Tile, num_warps=(4, 8, 16, 32)))
-        for table, shapes in (
-            ("short_top_k", ((1, 2052), (4096, 2048))),
-            ("top_k", ((1, 8192), (8, 32768), (1, 262144), (2048, 8192))),
-        )
-        for shape in shapes
+        ("top_k", w.top_k(*shape), grid(tiles.Tile, num_warps=(4, 8, 16, 32)))
+        for shape in ((1, 2052), (1, 8192), (8, 32768), (1, 262144), (4096, 2048), (2048, 8192))
     ),
     *(
         (
@@ -153,9 +149,14 @@ _LABELS = {
 """The fields that name a tile in the output. These names are the keys of the JSON."""
 
 
+_SHORT_TABLES = {"top_k": "short_top_k", "linear_medium": "linear_small"}
+"""The shortest workloads under these names are served from tables of their own."""
+
+
 def using(kernel: str, tile: Candidate) -> Gpu:
     gpu = detect(GPU)
-    tables = dataclasses.replace(gpu.tiles, **{kernel: {tiles.ANY: tile}})
+    names = (kernel, _SHORT_TABLES.get(kernel, kernel))
+    tables = dataclasses.replace(gpu.tiles, **{name: {tiles.ANY: tile} for name in names})
     return dataclasses.replace(gpu, tiles=tables)
 
 
