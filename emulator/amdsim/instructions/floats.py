@@ -134,3 +134,6 @@ define("v_rcp_f64", "f64 = f64", np.reciprocal)
 define("v_cvt_pk_bf16_f32", "u32 = f32 f32", pack_bf16)
 define("v_cvt_pk_f16_f32", "u32 = f32 f32", pack_f16)
 define("v_pack_b32_f16", "u32 = f16 f16", pack_f16)
+# gfx90a's older multiply-add rounds twice. LLVM uses it to divide 64-bit integers.
+define("v_mad_f32 v_madmk_f32 v_madak_f32", "f32 = f32 f32 f32", lambda a, b, c: a * b + c)
+define("v_mac_f32", "f32 = f32 f32 old:f32", lambda a, b, c: a * b + c)
