@@ -8,7 +8,7 @@ ARCH ?= gfx942
 # Every engine start imports vLLM, which takes twice as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo emulate test test-amd lint check-install check-image-versions
+.PHONY: setup demo emulate test test-slow test-amd lint check-install check-image-versions
 
 setup: .venv/installed
 
@@ -20,6 +20,10 @@ emulate: setup
 
 test: setup
 	$(BIN)/pytest -n $(JOBS) --ignore tests/amd $(ARGS)
+
+# What takes too long for CI.
+test-slow: setup
+	$(BIN)/pytest -n $(JOBS) -m slow $(ARGS)
 
 # Kernels and engines as AMD assembly, in the emulator.
 test-amd: setup

@@ -33,6 +33,7 @@ def adapt(gpu: Gpu, device: torch.device) -> Gpu:
     return replace(
         gpu,
         wave_size=actual.wave_size,
+        amd_compiler=actual.amd_compiler,
         fp8_gemm=gpu.fp8_gemm and actual.fp8_gemm,
         fp8_dot=gpu.fp8_dot if gpu.fp8_dot == actual.fp8_dot else None,
         fp8_casts=gpu.fp8_casts and actual.fp8_casts,

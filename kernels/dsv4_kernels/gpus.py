@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from dsv4_kernels import tiles
-from dsv4_kernels.tiles import Tiles
+from dsv4_kernels.tiles import Tile, Tiles
 
 Fp8Format = Literal["ocp", "fnuz"]
 
@@ -35,6 +35,8 @@ class Gpu:
     """The families of ops for which vLLM uses AITER here."""
     has_deepep: bool = False
     has_flydsl: bool = False
+    amd_compiler: bool = True
+    """Whether Triton's AMD compiler builds the kernels. An NVIDIA GPU can run AMD's code paths."""
     interpreted: bool = False
     """There is no GPU, and kernels can run only in Triton's interpreter."""
 
@@ -51,6 +53,15 @@ class Gpu:
     def is_instinct(self) -> bool:
         """CDNA, which also has twice the registers of a Radeon."""
         return self.wave_size == 64
+
+    def launch_options(self, tile: Tile) -> dict[str, int]:
+        """What Triton needs to know of a tile. NVIDIA's compiler refuses AMD's options."""
+        options = {"num_warps": tile.num_warps}
+        if self.amd_compiler:
+            options["waves_per_eu"] = tile.waves_per_eu
+            if self.is_instinct:
+                options |= {"matrix_instr_nonkdim": tile.matrix_instr_nonkdim, "kpack": tile.kpack}
+        return options
 
 
 _ROWS = (
@@ -95,12 +106,20 @@ HOPPER = Gpu(
     lds_bytes=227 * 1024,
     fp8_gemm="ocp",
     fp8_casts=True,
+    amd_compiler=False,
 )
-INTERPRETER = Gpu(name="interpreter", compute_units=4, tiles=tiles.INTERPRETER, interpreted=True)
+INTERPRETER = Gpu(
+    name="interpreter",
+    compute_units=4,
+    tiles=tiles.INTERPRETER,
+    amd_compiler=False,
+    interpreted=True,
+)
 
 
 def find(name: str) -> Gpu:
     """An unlisted GPU gets the code paths that need no special hardware."""
     if known := (AMD_GPUS | {HOPPER.name: HOPPER}).get(name):
         return known
-    return replace(AMD_GPUS["gfx90a" if name.startswith("gfx9") else "gfx1100"], name=name)
+    like = AMD_GPUS["gfx90a" if name.startswith("gfx9") else "gfx1100"]
+    return replace(like, name=name, amd_compiler=name.startswith("gfx"))

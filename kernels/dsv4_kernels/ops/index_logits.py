@@ -196,7 +196,7 @@ def index_logits_triton(
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
         NUM_STAGES=tile.num_stages,
-        num_warps=tile.num_warps,
         num_stages=tile.num_stages,
+        **gpu.launch_options(tile),
     )
     return out

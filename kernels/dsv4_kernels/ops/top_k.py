@@ -234,5 +234,5 @@ def top_k_triton(gpu: Gpu, logits: torch.Tensor, spans: torch.Tensor, out: torch
         candidates_ptr=candidates,
         K=k,
         BLOCK=block,
-        num_warps=tiles.pick(table, num_tokens).num_warps,
+        **gpu.launch_options(tiles.pick(table, num_tokens)),
     )

@@ -17,9 +17,20 @@ def _is_power_of_2(value: int) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Tile:
+    """The last three fields are options of Triton's AMD compiler. Other GPUs ignore them."""
+
     num_warps: int = 4
+    matrix_instr_nonkdim: int = 16
+    """The side of an MFMA instruction. With 0, Triton chooses; AMD's guide prefers 16."""
+    waves_per_eu: int = 0
+    """Unless it is 0, registers are rationed so that a SIMD holds this many waves."""
+    kpack: int = 1
+    """2 doubles the width of a dot's LDS reads, on gfx90a and gfx942."""
 
     def __post_init__(self) -> None:
+        self._require(self.matrix_instr_nonkdim in (0, 16, 32), "an MFMA has a side of 16 or 32")
+        self._require(0 <= self.waves_per_eu <= 16, "waves_per_eu must be 0 to 16")
+        self._require(self.kpack in (1, 2), "kpack must be 1 or 2")
         for name, value in vars(self).items():
             if name.startswith("block_") or name.endswith(("split_k", "num_warps")):
                 self._require(_is_power_of_2(value), f"{name} must be a power of two")

@@ -184,6 +184,6 @@ def down_combine_triton(
         BLOCK_N=block_n,
         BLOCK_K=gemm.block_k,
         NUM_STAGES=tile.num_stages,
-        num_warps=tile.num_warps,
+        **gpu.launch_options(tile),
     )
     return out

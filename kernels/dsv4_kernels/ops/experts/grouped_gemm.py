@@ -199,8 +199,8 @@ def _up(plan: Plan, rows: SortedRows, weights: ExpertWeights, num_programs: int)
             BLOCK_K=plan.up.block_k,
             SLICES=slices,
             NUM_STAGES=tile.num_stages,
-            num_warps=tile.num_warps,
             num_stages=tile.num_stages,
+            **plan.gpu.launch_options(tile),
         )
         min_rows = tile.block_m // slices + 1
     return hidden
@@ -234,6 +234,6 @@ def run_sorted(
         PARTS=parts,
         STEPS=steps,
         NUM_STAGES=tile.num_stages,
-        num_warps=tile.num_warps,
         num_stages=tile.num_stages,
+        **plan.gpu.launch_options(tile),
     )

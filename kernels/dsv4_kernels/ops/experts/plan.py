@@ -35,6 +35,7 @@ class Gemm(NamedTuple):
 
 
 class Plan(NamedTuple):
+    gpu: Gpu
     up: Gemm
     down: Gemm
     fp8_activations: bool
@@ -100,12 +101,13 @@ def make_plan(
         up = up._replace(
             method="plain" if converts else up.method, staging=Staging(_FP8_TYPES[gpu.fp8_gemm], 1)
         )
-        return Plan(up, down, True, converts)
+        return Plan(gpu, up, down, True, converts)
     # A GPU that cannot multiply FP8 gets the rounded values as FP16.
     tile = tiles.pick(up_table, expected_m)
     weight_rows = min(num_pairs, weights.num_local_experts) * 2 * size
     is_thin = weight_rows < _FEW_ROWS_PER_CU * gpu.compute_units
     return Plan(
+        gpu,
         gemm(gpu, format, hidden_size, tile, tile.slices if is_thin else 1),
         down,
         fp8_activations,

@@ -185,6 +185,6 @@ def route_up_triton(
         BLOCK_K=gemm.block_k,
         SLICES=gemm.slices,
         NUM_STAGES=tile.num_stages,
-        num_warps=tile.num_warps,
+        **gpu.launch_options(tile),
     )
     return out

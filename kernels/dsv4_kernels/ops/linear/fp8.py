@@ -152,7 +152,7 @@ def multiply(gpu: Gpu, x: torch.Tensor, weight: Weight, swiglu_limit: float | No
         K=k,
         BLOCK_M=tile.block_m,
         GROUP_M=_GROUP_M,
-        num_warps=tile.num_warps,
         num_stages=tile.num_stages,
+        **gpu.launch_options(tile),
     )
     return out if swiglu_limit is None else swiglu(out, swiglu_limit)

@@ -280,8 +280,8 @@ def multiply(
         M=m,
         K=k,
         NUM_JOBS=len(jobs),
-        num_warps=tile.num_warps,
         num_stages=tile.num_stages,
+        **gpu.launch_options(tile),
     )
     if num_splits > 1:
         _sum_kernel[m, sum(cdiv(job.N, _SUM_BLOCK) for job in jobs)](

@@ -195,8 +195,8 @@ def post_and_project(
         "out_ptr": out,
         "fn_ptr": fn,
         "HIDDEN_SIZE": hidden_size,
-        "num_warps": tile.num_warps,
         "num_stages": tile.num_stages,
+        **gpu.launch_options(tile),
     }
 
     def new_partials(num_splits: int) -> torch.Tensor:

@@ -224,5 +224,6 @@ def attend_gathered(
         BLOCK_N=tile.block_n,
         BLOCK_D=tile.block_d,
         BLOCK_K=dims.next_power_of_2(top_k),
-        **softmax.launch_options(gpu, tile),
+        num_stages=tile.num_stages,
+        **gpu.launch_options(tile),
     )

@@ -231,7 +231,8 @@ def attend_paged(
         BLOCK_N=tile.block_n,
         BLOCK_D=tile.block_d,
         BLOCK_K=dims.next_power_of_2(keys.top_k),
-        **softmax.launch_options(gpu, tile),
+        num_stages=tile.num_stages,
+        **gpu.launch_options(tile),
     )
     if partial_out is not None and partial_stats is not None:
         merge_splits(partial_out, partial_stats, queries, run.start, out)

@@ -10,23 +10,12 @@ import triton
 import triton.language as tl
 
 from dsv4_kernels import dims
-from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.tiles.attention import AttentionTile
 from dsv4_kernels.tl_dims import HEAD_DIM, ROPE_DIM
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 QK_SCALE = tl.constexpr(dims.HEAD_DIM**-0.5 * LOG2_E.value)
 INITIAL_M = tl.constexpr(-1e30)
 """It is finite, so that a head with no keys never computes infinity minus infinity."""
-
-
-def launch_options(gpu: Gpu, tile: AttentionTile) -> dict[str, int]:
-    """What Triton needs to know of a tile. Only AMD's backend accepts the last option."""
-    options = {"num_warps": tile.num_warps, "num_stages": tile.num_stages}
-    if gpu.is_instinct:
-        # With 32 x 32 instructions, waves repeat each other's scores and 64 heads spill.
-        options["matrix_instr_nonkdim"] = 16
-    return options
 
 
 @triton.jit
