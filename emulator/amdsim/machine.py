@@ -60,7 +60,7 @@ def _run_to_barrier(w: Waves, program: Program) -> int:
         running, block = ready & (w.block == at), program.blocks[at]
         w.select(running)
         _run_block(w, block)
-        executed += block.length * int(np.count_nonzero(running))
+        executed += len(block.lines) * int(np.count_nonzero(running))
         w.block[running] = program.labels[block.label] if block.ending == "s_branch" else at + 1
         if block.ending.startswith("s_cbranch"):
             w.block[running & _taken(w, block.ending)] = program.labels[block.label]
@@ -125,8 +125,12 @@ def run(
     arguments: Sequence[bytes],
     spans: Sequence[Span],
     order: Order,
+    only: range | None = None,
 ) -> int:
-    """Run a kernel that may touch `spans`, and return how many wave instructions that took."""
+    """Run a kernel that may touch `spans`, and return how many wave instructions that took.
+
+    `only` picks some workgroups, which count along x first.
+    """
     segment = program.kernarg(arguments, _hidden_arguments(dispatch, program.gpu.lanes))
     kernarg = np.frombuffer(segment + bytes(_KERNARG_PADDING), np.uint8)
     address = kernarg.ctypes.data
@@ -137,9 +141,10 @@ def run(
         "forward": members[:, None],
         "backward": members[::-1, None],
     }[order]
-    total, batch, executed = math.prod(dispatch.grid), _MOST_WAVES // teams.shape[1], 0
-    for first in range(0, total, batch):
-        groups = np.arange(first, min(first + batch, total))
+    chosen = range(math.prod(dispatch.grid)) if only is None else only
+    batch, executed = _MOST_WAVES // teams.shape[1], 0
+    for first in range(0, len(chosen), batch):
+        groups = np.array(chosen[first : first + batch])
         started = _start(program, dispatch, groups, teams, memory, address)
         while not all(w.ended.all() for w in started):
             executed += sum(_run_to_barrier(w, program) for w in started)

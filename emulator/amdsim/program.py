@@ -23,8 +23,8 @@ class Block(NamedTuple):
 
     steps: list[tuple[Step, str]]
     """Each with its text."""
-    length: int
-    """In instructions, with those that take no step."""
+    lines: list[str]
+    """Every instruction, with those that take no step."""
     ending: str = ""
     """The instruction that ends it. Without one, it runs on into the next block."""
     label: str = ""
@@ -70,18 +70,18 @@ def _blocks(code: str, gpu: gpus.Gpu) -> tuple[list[Block], dict[str, int]]:
     blocks: list[Block] = []
     labels: dict[str, int] = {}
     steps: list[tuple[Step, str]] = []
-    length = 0
+    lines: list[str] = []
     for label, text in _CODE.findall(code):
         text = text.rstrip()
         name, _, operand = text.partition(" ")
         if label:
-            blocks.append(Block(steps, length))
-            labels[label], steps, length = len(blocks), [], 0
+            blocks.append(Block(steps, lines))
+            labels[label], steps, lines = len(blocks), [], []
         elif _ENDING.fullmatch(name):
-            blocks.append(Block(steps, length + 1, name, operand))
-            steps, length = [], 0
+            blocks.append(Block(steps, [*lines, text], name, operand))
+            steps, lines = [], []
         else:
-            length += 1
+            lines.append(text)
             if step := decode(text, gpu):
                 steps.append((step, text))
     return blocks, labels
