@@ -44,6 +44,10 @@ def hot_passes(events: Sequence[Event]) -> Passes:
     return Passes(events[runs[0] : last], sum(events[i].waves for i in runs), True)
 
 
+def products(events: Sequence[Event]) -> int:
+    return sum(event.waves for event in events if is_matrix(event))
+
+
 def _reads(events: Sequence[Event], span: Span) -> Iterator[tuple[Access, Array]]:
     for access in (access for event in events for access in event.accesses):
         if not access.is_lds and not access.is_store:

@@ -59,7 +59,7 @@ class _Collector(EmulatedDriver):
             self.hot.append(launch)
 
 
-def _cycles(architecture: str, events: Sequence[Event], num_bytes: int) -> dict[str, float]:
+def _cycles(architecture: str, events: Sequence[Event], num_bytes: float) -> dict[str, float]:
     costs = {"vector": model.vector_cycles, "matrix": model.matrix_cycles, "lds": model.lds_cycles}
     return {"memory": model.memory_cycles(architecture, num_bytes)} | {
         unit: sum(cost(architecture, event) for event in events) for unit, cost in costs.items()
@@ -81,7 +81,11 @@ def _loop(gpu: Gpu, workload: Workload, launch: Launch, streamed: Sequence[Span]
     events = trace(launch, sample)
     passes = loops.hot_passes(events)
     num_passes = passes.waves / launch.waves
-    num_bytes, all_bytes = (loops.distinct_bytes(e, streamed) for e in (passes.events, events))
+    all_bytes = loops.distinct_bytes(events, streamed)
+    # A pass loads for later ones, and the last loads nothing new. So bytes follow the products.
+    share = loops.products(passes.events) / loops.products(events)
+    in_loop = [span for span in streamed if loops.distinct_bytes(passes.events, [span])]
+    num_bytes = share * loops.distinct_bytes(events, in_loop)
     cycles = _cycles(gpu.name, passes.events, num_bytes)
     spills = re.search(r"\.vgpr_spill_count:\s+(\d+)", launch.assembly)
     assert spills

@@ -252,8 +252,8 @@ def workloads() -> Iterator[Workload]:
         tokens = rows * FLASH.n_routed_experts // FLASH.num_experts_per_tok
         name = f"FP4 experts, {rows} tokens an expert: {FLASH_EP8.name}"
         yield _workload(name, _experts, FLASH_EP8, tokens)
-    for rank, batches in ((PRO_TP8, (8, 64)), (FLASH_EP8, (8, 64)), (PRO_EP8, (8, 64))):
-        for tokens in batches:
-            name = f"Sparse decode, {rank.num_heads} heads: {rank.name}, batch {tokens}"
-            yield _workload(name, _attention, rank, tokens)
+    # In a smaller batch, the keys are split until a program makes only a pass or two.
+    for rank in (PRO_TP8, FLASH_EP8, PRO_EP8):
+        name = f"Sparse decode, {rank.num_heads} heads: {rank.name}, batch 64"
+        yield _workload(name, _attention, rank, 64)
     yield _workload("Index logits: 128K tokens, batch 8", _index_logits, 8)

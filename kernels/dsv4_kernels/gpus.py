@@ -29,6 +29,8 @@ class Gpu:
     fp8_casts: bool = False
     """Whether one instruction converts OCP FP8. Elsewhere integer arithmetic is cheaper."""
     fp4_dot: bool = False
+    flushes_fp16: bool = False
+    """Whether the matrix unit reads FP16's subnormals as zero."""
     fnuz_window: bool = False
     """Whether vLLM stores the window cache as fnuz here."""
     aiter_families: tuple[str, ...] = ()
@@ -54,6 +56,11 @@ class Gpu:
         """CDNA, which also has twice the registers of a Radeon."""
         return self.wave_size == 64
 
+    @property
+    def fnuz_casts(self) -> bool:
+        """Whether one instruction converts fnuz FP8."""
+        return self.fp8_dot == "fnuz"
+
     def launch_options(self, tile: Tile) -> dict[str, int]:
         """What Triton needs to know of a tile. NVIDIA's compiler refuses AMD's options."""
         options = {"num_warps": tile.num_warps}
@@ -65,11 +72,11 @@ class Gpu:
 
 
 _ROWS = (
-    Gpu(name="gfx90a", compute_units=104, tiles=tiles.CDNA, wave_size=64),
+    Gpu(name="gfx90a", compute_units=104, tiles=tiles.GFX90A, wave_size=64, flushes_fp16=True),
     Gpu(
         name="gfx942",
         compute_units=304,
-        tiles=tiles.CDNA,
+        tiles=tiles.GFX942,
         wave_size=64,
         fp8_gemm="fnuz",
         fp8_dot="fnuz",
@@ -81,7 +88,7 @@ _ROWS = (
     Gpu(
         name="gfx950",
         compute_units=256,
-        tiles=tiles.CDNA,
+        tiles=tiles.GFX950,
         wave_size=64,
         lds_bytes=160 * 1024,
         fp8_gemm="ocp",
@@ -92,9 +99,9 @@ _ROWS = (
         has_deepep=True,
         has_flydsl=True,
     ),
-    Gpu(name="gfx1100", compute_units=48, tiles=tiles.RDNA),
-    Gpu(name="gfx1151", compute_units=20, tiles=tiles.RDNA),
-    Gpu(name="gfx1201", compute_units=32, tiles=tiles.RDNA, fp8_gemm="ocp", fp8_dot="ocp"),
+    Gpu(name="gfx1100", compute_units=48, tiles=tiles.GFX11),
+    Gpu(name="gfx1151", compute_units=20, tiles=tiles.GFX11),
+    Gpu(name="gfx1201", compute_units=32, tiles=tiles.GFX12, fp8_gemm="ocp", fp8_dot="ocp"),
 )
 AMD_GPUS = {gpu.name: gpu for gpu in _ROWS}
 

@@ -192,10 +192,9 @@ def _pinned(tile):
 
 
 @triton.jit
-def load_kv_rows(page_ptrs, i, page_size, unit, FP8_CASTS: tl.constexpr, BLOCK_D: tl.constexpr):
-    """`read_rows` for row `i` of each page, as a tuple of BF16 [n, BLOCK_D] tiles.
+def fetch_kv_rows(page_ptrs, i, page_size, AS_WORDS: tl.constexpr):
+    """Row `i` of each page as it is stored: its scales, each group's FP8, and its BF16.
 
-    `unit` is what an OCP byte is worth: 0.5 in a fnuz cache, which `FP8_CASTS` cannot read.
     Masks are costly here, so callers point their spare lanes at some row that is written.
     """
     row_ptrs = tl.multiple_of(page_ptrs + i * KV_DATA_BYTES, 16)
@@ -203,14 +202,39 @@ def load_kv_rows(page_ptrs, i, page_size, unit, FP8_CASTS: tl.constexpr, BLOCK_D
     # One load brings a row's eight scales.
     exponents = tl.load(scale_ptrs.to(tl.pointer_type(tl.int64)))
     channel = tl.arange(0, KV_GROUP)[None, :]
-    tiles = ()
+    groups = ()
     for group in tl.static_range(NOPE_DIM // KV_GROUP):
-        codes = tl.load(row_ptrs[:, None] + group * KV_GROUP + channel)
-        scale = quant.ue8m0_to_fp32((exponents >> (8 * group)) & 0xFF) * unit
-        values = quant.fp8_to_fp32(codes, FP8_CASTS) * scale[:, None]
-        tiles += (quant.truncate_to_bf16(values),)  # Exact: FP8 times a power of two.
+        group_ptrs = row_ptrs[:, None] + group * KV_GROUP
+        if AS_WORDS:
+            groups += (quant.load_words(group_ptrs, KV_GROUP),)
+        else:
+            groups += (tl.load(group_ptrs + channel),)
     rope_ptrs = tl.multiple_of((row_ptrs + NOPE_DIM).to(tl.pointer_type(tl.bfloat16)), 16)
-    tiles += (tl.load(rope_ptrs[:, None] + channel),)
+    return exponents, groups, tl.load(rope_ptrs[:, None] + channel)
+
+
+@triton.jit
+def dequantize_kv_rows(
+    fetched, unit, FP8_CASTS: tl.constexpr, FNUZ_CASTS: tl.constexpr, BLOCK_D: tl.constexpr
+):
+    """`read_rows` from `fetch_kv_rows`, as a tuple of BF16 [n, BLOCK_D] tiles.
+
+    `unit` is what an OCP byte is worth: 0.5 in a fnuz cache, which `FP8_CASTS` cannot read.
+    `FNUZ_CASTS` reads either kind, from words.
+    """
+    exponents, groups, rope = fetched
+    tiles = ()
+    for group in tl.static_range(len(groups)):
+        scale = quant.ue8m0_to_fp32((exponents >> (8 * group)) & 0xFF)
+        codes = groups[group]
+        if FNUZ_CASTS:
+            values = quant.words_as_fnuz(codes).to(tl.float32) * (scale * (2 * unit))[:, None]
+        else:
+            if codes.dtype == tl.int32:
+                codes = quant.words_as_bytes(codes)
+            values = quant.fp8_to_fp32(codes, FP8_CASTS) * (scale * unit)[:, None]
+        tiles += (quant.truncate_to_bf16(values),)  # Exact: FP8 times a power of two.
+    tiles += (rope,)
     for doubling in tl.static_range(3):
         if KV_GROUP * 2**doubling < BLOCK_D:
             tiles = _joined(tiles)
@@ -218,3 +242,9 @@ def load_kv_rows(page_ptrs, i, page_size, unit, FP8_CASTS: tl.constexpr, BLOCK_D
     for j in tl.static_range(len(tiles)):
         pinned += (_pinned(tiles[j]),)
     return pinned
+
+
+@triton.jit
+def load_kv_rows(page_ptrs, i, page_size, unit, FP8_CASTS: tl.constexpr, BLOCK_D: tl.constexpr):
+    fetched = fetch_kv_rows(page_ptrs, i, page_size, False)
+    return dequantize_kv_rows(fetched, unit, FP8_CASTS, False, BLOCK_D)

@@ -118,3 +118,30 @@ def quantize_fp8_tile(x, FNUZ: tl.constexpr, FP8_CASTS: tl.constexpr):
 @triton.jit
 def without_negative_zero(codes):
     return tl.where(codes == 0x80, 0, codes).to(tl.uint8)
+
+
+@triton.jit
+def load_words(row_ptrs, WIDTH: tl.constexpr, CACHE: tl.constexpr = ""):
+    """WIDTH bytes from each aligned row [..., 1], four to an int32."""
+    ALIGNMENT: tl.constexpr = (16, 16) if len(row_ptrs.shape) == 2 else (16, 16, 16)
+    word_ptrs = tl.multiple_of(row_ptrs.to(tl.pointer_type(tl.int32)), ALIGNMENT)
+    return tl.load(word_ptrs + tl.arange(0, WIDTH // 4), cache_modifier=CACHE)
+
+
+@triton.jit
+def words_as_bytes(words):
+    """The bytes of `load_words`. Triton converts them as they were loaded, and not for a dot."""
+    codes = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)).to(tl.uint8)
+    return tl.reshape(codes, words.shape[:-1] + (4 * words.shape[-1],))  # noqa: RUF005
+
+
+@triton.jit
+def words_as_fnuz(words):
+    """The OCP bytes of `load_words` as fnuz, in which they have half their value."""
+    # 0x80 must become 0. This mask does it for four bytes at a time, by clearing a zero's sign.
+    #   byte     s mmmmmmm
+    #   & 0x7F   0 mmmmmmm
+    #   + 0x7F   c .......    c is 1 unless every m is 0
+    #   | 0x7F   c 1111111
+    words &= ((words & 0x7F7F7F7F) + 0x7F7F7F7F) | 0x7F7F7F7F
+    return words_as_bytes(words).to(tl.float8e4b8, bitcast=True)

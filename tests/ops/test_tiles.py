@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from dsv4_kernels import gpus
-from dsv4_kernels.tiles import ANY, CDNA, Tile
+from dsv4_kernels.tiles import ANY, GFX942, Tile
 from dsv4_kernels.tiles.attention import DecodeTile, LogitsTile
 from dsv4_kernels.tiles.experts import ExpertTile
 from dsv4_kernels.tiles.linear import LinearTile
@@ -13,7 +13,7 @@ from dsv4_kernels.tiles.mhc import MhcTile
 
 
 def with_table(**tables):
-    return dataclasses.replace(gpus.AMD_GPUS["gfx942"], tiles=dataclasses.replace(CDNA, **tables))
+    return dataclasses.replace(gpus.AMD_GPUS["gfx942"], tiles=dataclasses.replace(GFX942, **tables))
 
 
 GREEDY = DecodeTile(block_h=64, block_n=32, programs_per_cu=2, num_stages=1)
@@ -24,7 +24,7 @@ BREACHES = {
     "slices must divide": lambda: ExpertTile(
         block_m=8, block_n=64, block_k=64, slices=16, num_stages=2
     ),
-    "a tail is shorter": lambda: dataclasses.replace(CDNA.experts[ANY], tail=CDNA.experts[ANY]),
+    "a tail is shorter": lambda: dataclasses.replace(GFX942.experts[ANY], tail=GFX942.experts[ANY]),
     "divide every hidden size": lambda: MhcTile(block_m=16, block_k=256, num_stages=1),
     "decode_logits: block_m must be 1": lambda: with_table(
         decode_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=2)}

@@ -22,6 +22,7 @@ _FAMILIES: tuple[tuple[str, Callable[[Line], Step]], ...] = (
     (r"v_pk_", packed.decode),
     (r"v_fma_mix", packed.decode_mixed),
     (r"v_cvt_(scalef32_)?pk_fp8_f32", casts.decode_to_fp8),
+    (r"v_cvt_pk_f32_fp8$", casts.decode_from_fp8),
     (r"v_cvt_scalef32", casts.decode_widening),
     (r"v_\w*lane|v_mbcnt|ds_b?permute|ds_swizzle", lanes.decode),
     (r"(buffer|global)_atomic", atomics.decode_global),

@@ -4,7 +4,7 @@ import numpy as np
 
 from amdsim import formats
 from amdsim.memory import Array
-from amdsim.operands import HALVES, Reader, destination, register, source
+from amdsim.operands import HALVES, Reader, destination, field, register, source
 from amdsim.syntax import Line
 from amdsim.waves import Step, Waves
 
@@ -34,6 +34,20 @@ def decode_to_fp8(line: Line) -> Step:
         scale = read_scale(w)
         low, high = (fp8.encode(read(w) / scale, scaled) for read in (read_first, read_second))
         write(w, low | high << 8)
+
+    return step
+
+
+def decode_from_fp8(line: Line) -> Step:
+    """The two bytes of one half of a register, in the GPU's own FP8."""
+    out, packed = line.exactly(2)
+    read = source(packed, "u32", field(line.word("src0_sel", "DWORD")))
+    index, values = register(out).first, formats.native_fp8(line.gpu).values
+
+    def step(w: Waves) -> None:
+        codes = read(w)
+        for i, x in enumerate([values[codes & 255], values[codes >> 8 & 255]]):
+            w.put_vector(index + i, x, "vf")
 
     return step
 

@@ -62,22 +62,18 @@ def _dot_operand(codes, FP8_DOT: tl.constexpr, FP8_CASTS: tl.constexpr):
 
 
 @triton.jit
-def _load_keys(row_ptrs, FP8_DOT: tl.constexpr):
-    """uint8 [keys, 128]. For fnuz hardware, where 0x80 is NaN, that byte becomes 0."""
+def _load_keys(row_ptrs, FP8_DOT: tl.constexpr, FP8_CASTS: tl.constexpr):
+    """[keys, 128], as `_dot_operand` gives them."""
     if FP8_DOT == "fnuz":
-        word_ptrs = tl.multiple_of(row_ptrs.to(tl.pointer_type(tl.int32)), 16)
-        words = tl.load(word_ptrs[:, None] + tl.arange(0, INDEX_HEAD_DIM // 4))
-        # Build a mask for four bytes at a time. It clears the sign of a byte that is zero.
-        #   byte     s mmmmmmm
-        #   & 0x7F   0 mmmmmmm
-        #   + 0x7F   c .......    c is 1 unless every m is 0
-        #   | 0x7F   c 1111111
-        words &= ((words & 0x7F7F7F7F) + 0x7F7F7F7F) | 0x7F7F7F7F
-        bytes_ = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24))
-        codes = tl.reshape(bytes_.to(tl.uint8), (words.shape[0], INDEX_HEAD_DIM))
-    else:
+        keys = quant.words_as_fnuz(quant.load_words(row_ptrs[:, None], INDEX_HEAD_DIM))
+    elif FP8_CASTS or FP8_DOT == "ocp":
         codes = tl.load(row_ptrs[:, None] + tl.arange(0, INDEX_HEAD_DIM))
-    return codes
+        keys = _dot_operand(codes, FP8_DOT, FP8_CASTS)
+    else:
+        # Through words, so that the keys are widened once, and not again by every wave.
+        codes = quant.words_as_bytes(quant.load_words(row_ptrs[:, None], INDEX_HEAD_DIM))
+        keys = _dot_operand(codes, FP8_DOT, FP8_CASTS)
+    return keys
 
 
 @triton.jit(
@@ -145,12 +141,10 @@ def _logits_kernel(
             lookup = block_start if PAGE_SIZE % BLOCK_N == 0 else tl.minimum(key, num_keys - 1)
             page_ptrs = kv_cache.page_of(cache_ptr, cache_stride, table_ptr, lookup, PAGE_SIZE)
             i = tl.arange(0, BLOCK_N) % PAGE_SIZE if BLOCK_N % PAGE_SIZE == 0 else key % PAGE_SIZE
-            k = _load_keys(page_ptrs + i * INDEX_HEAD_DIM, FP8_DOT)
+            k = _load_keys(page_ptrs + i * INDEX_HEAD_DIM, FP8_DOT, FP8_CASTS)
             scale_ptrs = (page_ptrs + PAGE_SIZE * INDEX_HEAD_DIM).to(tl.pointer_type(tl.float32))
             scale = tl.load(scale_ptrs + i)
-            scores = (
-                tl.maximum(tl.dot(_dot_operand(k, FP8_DOT, FP8_CASTS), q), 0.0) * weights[None, :]
-            )
+            scores = tl.maximum(tl.dot(k, q), 0.0) * weights[None, :]
             logits = tl.sum(tl.reshape(scores, (BLOCK_N, BLOCK_M, BLOCK_H)), 2) * scale[:, None]
             out_mask = key_mask[:, None] & is_own[None, :]
             tl.store(out_ptr + token[None, :] * out_stride + key[:, None], logits, out_mask)

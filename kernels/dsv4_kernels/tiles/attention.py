@@ -15,6 +15,8 @@ class AttentionTile(Tile):
     block_d: int = dims.HEAD_DIM
     """The channels in one dot."""
     num_stages: int
+    holds_q: bool = True
+    """If not, each step reads the queries again. Sixteen of them fill a lane's registers on gfx11."""
     joined_cost: int = 2
     """What a key costs in this tile, as a multiple of its cost in a tile of few heads."""
 
@@ -25,6 +27,8 @@ class AttentionTile(Tile):
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeTile(AttentionTile):
+    prefetch: bool = False
+    """Whether the next block's keys wait in registers. AMD's compiler does not fetch them ahead."""
     programs_per_cu: int
     """The keys are split until each compute unit has this many programs."""
 
@@ -124,3 +128,5 @@ INTERPRETER = AttentionTables(
     top_k={ANY: Tile(num_warps=4)},
     short_top_k={ANY: Tile(num_warps=4)},
 )
+GFX90A = GFX942 = GFX950 = CDNA
+GFX11 = GFX12 = RDNA

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TypeVar
 
 from dsv4_kernels import dims
@@ -40,6 +40,16 @@ class Tile:
             raise ValueError(f"{self}: {rule}")
 
 
+@dataclass(frozen=True, kw_only=True)
+class StreamingTile(Tile):
+    non_temporal: bool = False
+    """Whether weights pass through the caches without staying. It suits what is read only once."""
+
+    @property
+    def cache_modifier(self) -> str:
+        return ".cg" if self.non_temporal else ""
+
+
 T = TypeVar("T")
 Table = Mapping[int, T]
 """From the largest batch that a tile serves to that tile, in rising order."""
@@ -63,3 +73,15 @@ class Tables:
             # The warm-up and the self-check meet each tile at a power of two, or just above one.
             if last != ANY or bounds != sorted(bounds) or not all(map(_is_power_of_2, bounds)):
                 raise ValueError(f"{field.name}: bounds must be rising powers of two, and then ANY")
+
+
+SomeTables = TypeVar("SomeTables", bound=Tables)
+
+
+def with_options(tables: SomeTables, **options: int) -> SomeTables:
+    """The same tables, with these fields changed in every tile."""
+    changed = {
+        name: {bound: tile and replace(tile, **options) for bound, tile in table.items()}
+        for name, table in vars(tables).items()
+    }
+    return replace(tables, **changed)

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from dsv4_kernels.tiles.base import ANY, Table, Tables, Tile
+from dsv4_kernels.tiles.base import ANY, StreamingTile, Table, Tables, with_options
 
 NARROW_K = 512
 """Up to this width, a program of the down projection can hold its input rows whole."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExpertTile(Tile):
+class ExpertTile(StreamingTile):
     block_m: int
     block_n: int
     block_k: int
@@ -54,9 +54,13 @@ class ExpertTables(Tables):
         super().__post_init__()
         tables = (self.experts_token_up, self.experts_token_down)
         if any(
-            tile.joins_planes or tile.block_m < 8 for table in tables for tile in table.values()
+            tile.joins_planes or not tile.slices <= 8 <= tile.block_m
+            for table in tables
+            for tile in table.values()
         ):
-            raise ValueError("experts_token: tiles need separate planes and 8 columns")
+            raise ValueError(
+                "experts_token: tiles need separate planes, 8 columns, and at most 8 slices"
+            )
 
 
 # Timed on an H100 80GB, with 384 experts of 7,168 x 384 and 32 of 4,096 x 2,048. Triton 3.6
@@ -93,37 +97,47 @@ HOPPER = ExpertTables(
     },
 )
 
-_CDNA_FP4 = {
-    16: ExpertTile(block_m=16, block_n=64, block_k=256, num_stages=2),
-    ANY: ExpertTile(block_m=64, block_n=128, block_k=128, num_stages=2),
-}
-CDNA = ExpertTables(
-    experts_fp4={1: replace(_CDNA_FP4[16], slices=4), **_CDNA_FP4},
-    experts_fp4_narrow={
-        16: ExpertTile(block_m=16, block_n=64, block_k=128, steps=4, num_stages=2),
-        ANY: _CDNA_FP4[ANY],
-    },
-    experts={
-        16: ExpertTile(block_m=16, block_n=64, block_k=128, num_stages=2),
-        ANY: ExpertTile(block_m=64, block_n=128, block_k=128, num_stages=2),
-    },
-    experts_fp8_rows={ANY: _CDNA_FP4[ANY]},
-    experts_token_up={ANY: ExpertTile(block_m=16, block_n=64, block_k=128, slices=8, num_stages=2)},
-    experts_token_down={ANY: ExpertTile(block_m=16, block_n=64, block_k=128, num_stages=2)},
+# Waves side by side along M would each unpack the same weights. Triton stacks four along N only
+# if a tile is four times as long as it is high.
+_AMD_DECODE = ExpertTile(block_m=16, block_n=64, block_k=256, non_temporal=True, num_stages=2)
+# A step reads half of each cache line of FP4, which must stay for the next one.
+_AMD_SHALLOW = ExpertTile(block_m=16, block_n=64, block_k=128, num_stages=2)
+_AMD_SQUARE = replace(_AMD_SHALLOW, block_m=64, block_n=128)
+_AMD_LONG = replace(_AMD_SQUARE, block_n=256)
+_INSTINCT = ExpertTables(
+    experts_fp4={1: replace(_AMD_DECODE, slices=4), 16: _AMD_DECODE, ANY: _AMD_LONG},
+    experts_fp4_narrow={16: replace(_AMD_SHALLOW, block_n=128), ANY: _AMD_LONG},
+    experts={16: replace(_AMD_DECODE, block_k=128), ANY: _AMD_SQUARE},
+    experts_fp8_rows={ANY: _AMD_SQUARE},
+    experts_token_up={ANY: replace(_AMD_SHALLOW, slices=8)},
+    experts_token_down={ANY: replace(_AMD_SHALLOW, block_k=256, num_warps=2)},
+)
+GFX942 = with_options(_INSTINCT, kpack=2)
+GFX90A = with_options(
+    replace(
+        _INSTINCT,
+        experts_token_up={ANY: replace(_AMD_SHALLOW, block_n=128, slices=8)},
+        experts_token_down={ANY: replace(_AMD_SHALLOW, block_n=128, block_k=256)},
+    ),
+    kpack=2,
+)
+GFX950 = replace(
+    _INSTINCT,
+    experts_fp4={**_INSTINCT.experts_fp4, ANY: _AMD_SQUARE},
+    experts_fp4_narrow={16: replace(_AMD_SHALLOW, steps=4), ANY: _AMD_SQUARE},
+    experts_token_up={ANY: replace(_AMD_DECODE, slices=4)},
+    experts_token_down={ANY: replace(_AMD_SHALLOW, block_n=128, block_k=256)},
 )
 
-_RDNA_FP4 = {
-    16: ExpertTile(block_m=16, block_n=64, block_k=128, num_stages=2),
-    ANY: ExpertTile(block_m=64, block_n=128, block_k=64, num_warps=8, num_stages=2),
-}
-_RDNA_TOKEN = ExpertTile(block_m=16, block_n=64, block_k=64, num_stages=2)
-RDNA = ExpertTables(
-    experts_fp4=_RDNA_FP4,
-    experts_fp4_narrow=_RDNA_FP4,
-    experts={16: _RDNA_TOKEN, ANY: _RDNA_FP4[ANY]},
-    experts_fp8_rows={ANY: _RDNA_FP4[ANY]},
-    experts_token_up={ANY: replace(_RDNA_TOKEN, slices=4)},
-    experts_token_down={ANY: _RDNA_TOKEN},
+_RADEON_FP4 = {16: _AMD_SHALLOW, ANY: replace(_AMD_SQUARE, block_k=64, num_warps=8)}
+_RADEON_TOKEN = replace(_AMD_SHALLOW, block_k=64)
+GFX11 = GFX12 = ExpertTables(
+    experts_fp4=_RADEON_FP4,
+    experts_fp4_narrow=_RADEON_FP4,
+    experts={16: _RADEON_TOKEN, ANY: _RADEON_FP4[ANY]},
+    experts_fp8_rows={ANY: _RADEON_FP4[ANY]},
+    experts_token_up={ANY: replace(_RADEON_TOKEN, slices=4)},
+    experts_token_down={ANY: _RADEON_TOKEN},
 )
 
 # Between them, these take every path of the kernels.

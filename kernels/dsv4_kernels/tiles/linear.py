@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from dsv4_kernels import dims
-from dsv4_kernels.tiles.base import ANY, Table, Tables, Tile
+from dsv4_kernels.tiles.base import ANY, StreamingTile, Table, Tables, Tile, with_options
 
 
 @dataclass(frozen=True, kw_only=True)
-class LinearTile(Tile):
+class LinearTile(StreamingTile):
     block_m: int
     block_n: int
     block_k: int = dims.FP8_BLOCK
@@ -18,8 +18,15 @@ class LinearTile(Tile):
     """Whether those slices are the diagonal blocks of a 2-D dot, or the batch of a 3-D one."""
     split_k: int = 1
     """The most programs that share K. A second launch adds their results."""
-    programs_per_cu: int = 2
-    """K is split only as far as this allows."""
+    programs_per_cu: int | None = 2
+    """K is split only as far as this allows. With None, until each compute unit has a program."""
+    min_k_to_split: int = 4096
+    """On an H100, with a smaller K the launch that adds the splits costs more than they save."""
+    fnuz_casts: bool = False
+    """Whether gfx942 widens FP8 with its own instruction, once for all waves.
+
+    That takes half the arithmetic, but the weights then pass through LDS as BF16.
+    """
     scales_first: bool = False
     """Whether FP8 weights are scaled before the dot, and rounded to BF16 as they are for BLAS.
 
@@ -146,35 +153,71 @@ HOPPER = LinearTables(
 )
 
 
-def _amd_tables(diagonal: bool) -> LinearTables:
-    thin = LinearTile(block_m=16, block_n=16, warp_split_k=4, diagonal=diagonal, num_stages=2)
-    bf16 = {16: thin, ANY: BLAS}
-    fp8 = {16: thin, 256: LinearTile(block_m=64, block_n=64, split_k=4, num_stages=2), ANY: BLAS}
+def _thin(
+    block_m: int, block_n: int, slices: int, num_warps: int = 1, num_stages: int = 2
+) -> LinearTile:
+    """Few rows, so that a small matrix still gives every compute unit a program."""
+    return LinearTile(
+        block_m=block_m,
+        block_n=block_n,
+        warp_split_k=slices,
+        # Before gfx950, Triton leaves a 3-D dot's operands unswizzled, and LDS banks conflict.
+        diagonal=slices > 1,
+        split_k=8,
+        programs_per_cu=None,
+        min_k_to_split=1024,
+        non_temporal=True,
+        num_warps=num_warps,
+        num_stages=num_stages,
+    )
+
+
+def _amd_tables(thin: Table[LinearTile], narrow: LinearTile, square: LinearTile) -> LinearTables:
+    """`thin` serves up to 16 tokens. `narrow` and `square` serve more, by the weight's rows."""
+    broad = LinearTile(block_m=16, block_n=64, non_temporal=True, num_stages=2)
+    normed = replace(broad, block_m=8, block_n=32, warp_split_k=2, diagonal=True, fnuz_casts=True)
+    bf16 = {**thin, ANY: BLAS}
     return LinearTables(
         linear_bf16_thin=bf16,
         linear_bf16=bf16,
-        linear_narrow=fp8,
-        linear_medium=fp8,
-        linear_small=fp8,
-        linear_wide=fp8,
-        linear_widest={
-            16: LinearTile(block_m=16, block_n=64, num_stages=2),
-            256: LinearTile(block_m=64, block_n=64, num_stages=2),
-            ANY: BLAS,
-        },
-        linear_joined={16: thin, ANY: APART},
-        linear_normed={
-            8: LinearTile(block_m=8, block_n=32, warp_split_k=2, diagonal=True, num_stages=2),
-            ANY: APART,
-        },
+        linear_narrow={**thin, 256: narrow, ANY: BLAS},
+        linear_medium={**thin, 256: square, ANY: BLAS},
+        linear_small={**thin, 256: narrow, ANY: BLAS},
+        linear_wide={16: thin[16], 256: square, ANY: BLAS},
+        linear_widest={16: broad, 256: square, ANY: BLAS},
+        linear_joined={**thin, ANY: APART},
+        linear_normed={8: normed, ANY: APART},
         linear_fp8={ANY: Fp8LinearTile(block_m=128, num_warps=8, num_stages=2)},
     )
 
 
-# On gfx90a and gfx942, Triton leaves a 3-D dot's operands unswizzled, so LDS banks conflict.
-CDNA = _amd_tables(diagonal=True)
-# A Radeon's matrix unit is too slow for the blocks off the diagonal.
-RDNA = _amd_tables(diagonal=False)
+_AMD_SQUARE = LinearTile(
+    block_m=64,
+    block_n=64,
+    split_k=16,
+    programs_per_cu=None,
+    min_k_to_split=1024,
+    fnuz_casts=True,
+    num_stages=2,
+)
+_BEFORE_GFX950 = _amd_tables(
+    thin={2: _thin(2, 2, 8), 8: _thin(8, 4, 4), 16: _thin(16, 16, 1)},
+    narrow=replace(_AMD_SQUARE, block_n=32, num_warps=2),
+    square=_AMD_SQUARE,
+)
+GFX90A = GFX942 = with_options(_BEFORE_GFX950, kpack=2)
+# It copies weights straight into LDS, but only four bytes a lane unless a tile has 64 rows.
+GFX950 = _amd_tables(
+    thin={2: _thin(2, 8, 8, 4), 8: _thin(8, 8, 8, 4), 16: _thin(16, 64, 1, 4)},
+    narrow=replace(_AMD_SQUARE, block_m=32),
+    square=_AMD_SQUARE,
+)
+# With two stages, a Radeon's loads come too late in a step to overlap with it.
+GFX11 = GFX12 = _amd_tables(
+    thin={8: _thin(8, 8, 2, num_stages=3), 16: _thin(16, 16, 1, num_stages=3)},
+    narrow=_AMD_SQUARE,
+    square=_AMD_SQUARE,
+)
 
 
 _INTERPRETED_LINEAR = {

@@ -72,3 +72,5 @@ RDNA = MhcTables(
 INTERPRETER = MhcTables(
     mhc={ANY: MhcTile(block_m=128, block_k=128, num_stages=1, max_splits=8, block_sinkhorn=128)},
 )
+GFX90A = GFX942 = GFX950 = CDNA
+GFX11 = GFX12 = RDNA

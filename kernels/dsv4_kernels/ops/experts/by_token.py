@@ -19,6 +19,7 @@ _MAX_TOKENS = 2
 """On an H100, at Pro's TP8, sorting first takes as long for two tokens, and less for four."""
 MAX_TOP_K = 8
 """The columns of the narrowest tile."""
+_COLUMNS = tl.constexpr(MAX_TOP_K)
 
 
 class Routed(NamedTuple):
@@ -40,12 +41,15 @@ def local_ids(topk_ids: torch.Tensor, weights: ExpertWeights) -> tuple[torch.Ten
 
 
 @triton.jit
-def _stage(x, METHOD: tl.constexpr):
-    """float32 [columns, BLOCK_K] in the form of `product.load_rows`."""
+def _stage(x, how, BLOCK_M: tl.constexpr):
+    """float32 [columns, BLOCK_K] in the form of `product.load_rows`. Spare columns are copies."""
     # Without this select, Triton converts in the dot's layout, where every warp repeats the work.
     x = tl.where(tl.program_id(0) >= 0, x, tl.zeros_like(x))
-    x = staging.saturate(x, tl.bfloat16 if METHOD == "plain" else tl.float16)
-    if METHOD == "fp4_words" or METHOD == "fp4_halves":
+    x = staging.saturate(x, how.ROW_TYPE)
+    if x.shape[0] < BLOCK_M:
+        copies = tl.broadcast_to(x[None], (BLOCK_M // x.shape[0], x.shape[0], x.shape[1]))
+        x = tl.reshape(copies, (BLOCK_M, x.shape[1]))
+    if how.METHOD == "fp4_words" or how.METHOD == "fp4_halves":
         even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 4, 2, 2)))
         first, third = tl.split(even)
         second, fourth = tl.split(odd)
@@ -64,21 +68,24 @@ def multiply(
     K: tl.constexpr,
     COUNT: tl.constexpr,
     DEPTH: tl.constexpr,
-    METHOD: tl.constexpr,
+    how,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ):
     """DEPTH channels of weight rows [BLOCK_N, 1], from `first_k` on, by x [COUNT, DEPTH]."""
-    column = tl.arange(0, BLOCK_M)[:, None]
+    column = tl.arange(0, _COLUMNS)[:, None]
     x_ptrs = x_ptr + column * DEPTH + tl.arange(0, BLOCK_K)[None, :]
     max_scale = product.load_max_scale(weight, row)
     acc = tl.zeros((row.shape[0], BLOCK_M), tl.float32)
     UNROLL: tl.constexpr = DEPTH // BLOCK_K if NUM_STAGES == 1 else 1
+    following = product.load_ahead(weight, row, first_k, K, how.METHOD, BLOCK_K)
     for k in tl.range(0, DEPTH, BLOCK_K, num_stages=NUM_STAGES, loop_unroll_factor=UNROLL):
-        x = _stage(tl.load(x_ptrs + k, column < COUNT, 0.0).to(tl.float32), METHOD)
-        acc = product.accumulate(acc, weight, row, first_k + k, max_scale, x, K, METHOD)
-    return product.rescale(acc, weight, max_scale, METHOD)
+        next_k, ahead = first_k + tl.minimum(k + BLOCK_K, DEPTH - BLOCK_K), following
+        following = product.load_ahead(weight, row, next_k, K, how.METHOD, BLOCK_K)
+        x = _stage(tl.load(x_ptrs + k, column < COUNT, 0.0).to(tl.float32), how, BLOCK_M)
+        acc = product.accumulate(acc, weight, row, first_k + k, max_scale, ahead, x, K, how)
+    return product.rescale(acc, weight, max_scale, how.METHOD)
 
 
 @triton.jit

@@ -28,17 +28,20 @@ def _multiply(
     x_mask,
     K: tl.constexpr,
     DEPTH: tl.constexpr,
-    METHOD: tl.constexpr,
+    how,
     BLOCK_K: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ):
     """DEPTH channels of weight rows [BLOCK_N, 1], from `first_k` on, by staged rows [1, M]."""
     max_scale = product.load_max_scale(weight, row)
     acc = tl.zeros((row.shape[0], x_ptrs.shape[1]), tl.float32)
+    following = product.load_ahead(weight, row, first_k, K, how.METHOD, BLOCK_K)
     for k in tl.range(0, DEPTH, BLOCK_K, num_stages=NUM_STAGES):
-        x = product.load_rows(x_ptrs, k, x_mask, METHOD, BLOCK_K)
-        acc = product.accumulate(acc, weight, row, first_k + k, max_scale, x, K, METHOD)
-    return product.rescale(acc, weight, max_scale, METHOD)
+        next_k, ahead = first_k + tl.minimum(k + BLOCK_K, DEPTH - BLOCK_K), following
+        following = product.load_ahead(weight, row, next_k, K, how.METHOD, BLOCK_K)
+        x = product.load_rows(x_ptrs, k, x_mask, how.METHOD, BLOCK_K)
+        acc = product.accumulate(acc, weight, row, first_k + k, max_scale, ahead, x, K, how)
+    return product.rescale(acc, weight, max_scale, how.METHOD)
 
 
 @triton.jit
@@ -49,7 +52,7 @@ def _sweep(
     x_mask,
     out_ptrs,
     K: tl.constexpr,
-    METHOD: tl.constexpr,
+    how,
     BLOCK_K: tl.constexpr,
     STEPS: tl.constexpr,
     NUM_STAGES: tl.constexpr,
@@ -58,13 +61,15 @@ def _sweep(
     BLOCK_N: tl.constexpr = row.shape[0]
     x = ()
     for i in tl.static_range(K // BLOCK_K):
-        x += (product.load_rows(x_ptrs, i * BLOCK_K, x_mask, METHOD, BLOCK_K),)
+        x += (product.load_rows(x_ptrs, i * BLOCK_K, x_mask, how.METHOD, BLOCK_K),)
     for n in tl.range(0, STEPS * BLOCK_N, BLOCK_N, num_stages=NUM_STAGES):
         max_scale = product.load_max_scale(weight, row + n, IN_LOOP=True)
         acc = tl.zeros((BLOCK_N, x_ptrs.shape[1]), tl.float32)
         for i in tl.static_range(K // BLOCK_K):
-            acc = product.accumulate(acc, weight, row + n, i * BLOCK_K, max_scale, x[i], K, METHOD)
-        y = product.rescale(acc, weight, max_scale, METHOD)
+            k = i * BLOCK_K
+            ahead = product.load_ahead(weight, row + n, k, K, how.METHOD, BLOCK_K)
+            acc = product.accumulate(acc, weight, row + n, k, max_scale, ahead, x[i], K, how)
+        y = product.rescale(acc, weight, max_scale, how.METHOD)
         tl.store(out_ptrs + n, y.to(tl.bfloat16), x_mask)
 
 
@@ -83,7 +88,7 @@ def _up_kernel(
     N: tl.constexpr,
     K: tl.constexpr,
     TOP_K: tl.constexpr,
-    METHOD: tl.constexpr,
+    how,
     OUT_PLANE_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -115,9 +120,7 @@ def _up_kernel(
                 source = tl.load(places_ptr + source) // TOP_K
             x_ptrs = x_ptr + source.to(tl.int64) * K + j % SLICES * DEPTH
             first_k = i % SLICES * DEPTH
-            y = _multiply(
-                weight, row, first_k, x_ptrs, x_mask, K, DEPTH, METHOD, BLOCK_K, NUM_STAGES
-            )
+            y = _multiply(weight, row, first_k, x_ptrs, x_mask, K, DEPTH, how, BLOCK_K, NUM_STAGES)
             if x_scale_ptr is not None:
                 y *= tl.load(x_scale_ptr + source)
             y = swiglu_tile(tl.trans(product.diagonal(y, SLICES)), swiglu_limit)
@@ -139,7 +142,7 @@ def _down_kernel(
     places_ptr,
     N: tl.constexpr,
     K: tl.constexpr,
-    METHOD: tl.constexpr,
+    how,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -164,9 +167,9 @@ def _down_kernel(
             place = tl.load(places_ptr + first_row + j, mask, 0)
             out_ptrs = out_ptr + place.to(tl.int64) * N + column
             if STEPS > 1:
-                _sweep(weight, row, x_ptrs, mask, out_ptrs, K, METHOD, BLOCK_K, STEPS, NUM_STAGES)
+                _sweep(weight, row, x_ptrs, mask, out_ptrs, K, how, BLOCK_K, STEPS, NUM_STAGES)
             else:
-                y = _multiply(weight, row, 0, x_ptrs, mask, K, K, METHOD, BLOCK_K, NUM_STAGES)
+                y = _multiply(weight, row, 0, x_ptrs, mask, K, K, how, BLOCK_K, NUM_STAGES)
                 tl.store(out_ptrs, y.to(tl.bfloat16), mask)
         entry = row_tiles.load(list_ptr, index + step, index + step < num_entries)
 
@@ -192,7 +195,7 @@ def _up(plan: Plan, rows: SortedRows, weights: ExpertWeights, num_programs: int)
             N=size,
             K=weights.hidden_size,
             TOP_K=rows.top_k,
-            METHOD=plan.up.method,
+            how=plan.up.product,
             OUT_PLANE_SIZE=plan.down.staging.plane_size,
             BLOCK_M=tile.block_m,
             BLOCK_N=block_n,
@@ -227,7 +230,7 @@ def run_sorted(
         places_ptr=rows.places,
         N=n,
         K=weights.intermediate_size,
-        METHOD=plan.down.method,
+        how=plan.down.product,
         BLOCK_M=tile.block_m,
         BLOCK_N=block_n,
         BLOCK_K=plan.down.block_k,

@@ -1,13 +1,15 @@
 """How one call multiplies the experts' weights: the tiles, the methods and the rows' form."""
 
+import functools
 import math
 from typing import NamedTuple
 
 import torch
+import triton.language as tl
 
 from dsv4_kernels import dims, tiles
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.ops.experts.product import Method
+from dsv4_kernels.ops.experts.product import Method, Product
 from dsv4_kernels.ops.experts.reference import ExpertWeights
 from dsv4_kernels.ops.experts.staging import Staging
 from dsv4_kernels.tiles.experts import NARROW_K, ExpertTile
@@ -33,6 +35,17 @@ class Gemm(NamedTuple):
     method: Method
     staging: Staging
 
+    @property
+    def product(self) -> Product:
+        return _product(self.method, self.staging.dtype, self.tile.cache_modifier)
+
+
+@functools.cache
+def _product(method: Method, row_type: torch.dtype, cache_modifier: str) -> Product:
+    """Only kernels that stage their own rows read their type, and those rows have 16 bits."""
+    triton_type = tl.bfloat16 if row_type == torch.bfloat16 else tl.float16
+    return Product(tl.constexpr(method), tl.constexpr(triton_type), tl.constexpr(cache_modifier))
+
 
 class Plan(NamedTuple):
     gpu: Gpu
@@ -53,7 +66,7 @@ def gemm(gpu: Gpu, format: WeightFormat, k: int, tile: ExpertTile, slices: int =
     block_k = math.gcd(tile.block_k, dims.FP8_BLOCK if format == "fp8" else k)
     slices = math.gcd(slices, k // block_k)
     method: Method = "fp4_joined" if tile.joins_planes else "fp4_words"
-    staging = Staging(torch.float16, 1)
+    staging = Staging(torch.bfloat16 if gpu.flushes_fp16 else torch.float16, 1)
     if format == "bf16":
         method, staging = "plain", Staging(torch.bfloat16, 1)
     elif format == "fp8":
@@ -62,10 +75,8 @@ def gemm(gpu: Gpu, format: WeightFormat, k: int, tile: ExpertTile, slices: int =
         method = "fp4_dot"
     else:
         # AMD GPUs shift both halves of a register at once.
-        method, staging = (
-            "fp4_halves" if gpu.is_amd else method,
-            Staging(torch.float16, block_k // 4),
-        )
+        method = "fp4_halves" if gpu.is_amd else method
+        staging = staging._replace(plane_size=block_k // 4)
     return Gemm(tile, block_k, slices, method, staging)
 
 
@@ -102,7 +113,7 @@ def make_plan(
             method="plain" if converts else up.method, staging=Staging(_FP8_TYPES[gpu.fp8_gemm], 1)
         )
         return Plan(gpu, up, down, True, converts)
-    # A GPU that cannot multiply FP8 gets the rounded values as FP16.
+    # A GPU that cannot multiply FP8 gets the rounded values in 16 bits.
     tile = tiles.pick(up_table, expected_m)
     weight_rows = min(num_pairs, weights.num_local_experts) * 2 * size
     is_thin = weight_rows < _FEW_ROWS_PER_CU * gpu.compute_units

@@ -5,7 +5,7 @@ A `weight` here is the tuple of a `Weight`'s three pointers, and its rows count 
 docs/kernels.md explains FP4's planes.
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import triton
 import triton.language as tl
@@ -17,6 +17,16 @@ Method = Literal[
     "fp4_words", "fp4_joined", "fp4_halves", "fp4_dot", "fp8_casts", "fp8_bits", "plain"
 ]
 """`plain` weights already have the type of the rows."""
+
+
+class Product(NamedTuple):
+    """How to multiply, as a kernel takes it."""
+
+    METHOD: tl.constexpr
+    ROW_TYPE: tl.constexpr
+    CACHE: tl.constexpr
+    """The cache modifier of the weights' loads."""
+
 
 CONVERTED_MAX_SCALE = tl.constexpr(5)
 """In FP4 that was converted to FP8, the largest value is 6 * 2**5, which fnuz holds too."""
@@ -108,21 +118,24 @@ def _stack(planes):
 
 
 @triton.jit
-def _fp4_by_halves(acc, w_ptrs, scale_ptrs, max_scale, x, BLOCK_K: tl.constexpr):
+def _fp4_by_halves(acc, w_ptrs, exponents, max_scale, x, CACHE: tl.constexpr):
     """With no `tl.join`, Triton 3.8 unpacks in the matrix unit's layout, and LDS holds only FP4."""
-    halves = tl.load(w_ptrs.to(tl.pointer_type(tl.int16)) + tl.arange(0, BLOCK_K // 4)[None, :])
-    exponents = tl.load(scale_ptrs + tl.arange(0, BLOCK_K // FP4_BLOCK)[None, :])
+    half_ptrs = w_ptrs.to(tl.pointer_type(tl.int16)) + tl.arange(0, x[0].shape[0])[None, :]
+    halves = tl.load(half_ptrs, cache_modifier=CACHE)
     scales = _plane_scales(exponents, max_scale, FP4_BLOCK // 4)
     for plane in tl.static_range(4):
         # The nibble goes to the top, and its magnitude then back down, while its sign spreads.
-        acc = tl.dot(_as_fp16(halves << 12 - 4 * plane >> 3) * scales, x[plane], acc)
+        w = _as_fp16(halves << 12 - 4 * plane >> 3) * scales
+        if x[plane].dtype == tl.bfloat16:
+            w = quant.truncate_to_bf16(w.to(tl.float32))
+        acc = tl.dot(w, x[plane], acc)
     return acc
 
 
 @triton.jit
-def _fp4_by_dot(acc, w_ptrs, scale_ptrs, max_scale, x, BLOCK_K: tl.constexpr):
-    w = tl.load(w_ptrs + tl.arange(0, BLOCK_K // 2)[None, :])
-    exponents = tl.load(scale_ptrs + tl.arange(0, BLOCK_K // FP4_BLOCK)[None, :]).to(tl.int32)
+def _fp4_by_dot(acc, w_ptrs, exponents, max_scale, x, CACHE: tl.constexpr):
+    w = tl.load(w_ptrs + tl.arange(0, x.shape[0] // 2)[None, :], cache_modifier=CACHE)
+    exponents = exponents.to(tl.int32)
     # 127 is UE8M0's bias. No scale is then NaN, and Triton 3.8's test would double the loop.
     scales = tl.maximum(exponents - max_scale + 127 + _NATIVE_MAX_SCALE, 0).to(tl.uint8)
     X_FORMAT: tl.constexpr = "fp16" if x.dtype == tl.float16 else "e4m3"
@@ -130,10 +143,12 @@ def _fp4_by_dot(acc, w_ptrs, scale_ptrs, max_scale, x, BLOCK_K: tl.constexpr):
 
 
 @triton.jit
-def _fp8(acc, w_ptrs, scale_ptrs, x, FP8_CASTS: tl.constexpr):
-    w, scale = tl.load(w_ptrs), tl.load(scale_ptrs)
+def _fp8(acc, w_ptrs, scale_ptrs, x, FP8_CASTS: tl.constexpr, CACHE: tl.constexpr):
+    w, scale = tl.load(w_ptrs, cache_modifier=CACHE), tl.load(scale_ptrs)
     if x.dtype == tl.float16:
         w = quant.fp8_to_fp16(w, FP8_CASTS)
+    elif x.dtype == tl.bfloat16:
+        w = quant.truncate_to_bf16(quant.fp8_to_fp32(w, FP8_CASTS))
     elif x.dtype == tl.float8e4b8:
         w, scale = quant.without_negative_zero(w).to(x.dtype, bitcast=True), 2 * scale
     else:
@@ -142,27 +157,38 @@ def _fp8(acc, w_ptrs, scale_ptrs, x, FP8_CASTS: tl.constexpr):
 
 
 @triton.jit
-def accumulate(acc, weight, row, k, max_scale, x, K: tl.constexpr, METHOD: tl.constexpr):
+def load_ahead(weight, row, k, K: tl.constexpr, METHOD: tl.constexpr, BLOCK_K: tl.constexpr):
+    """What `accumulate` needs from channel k on, and AMD's compiler would not prefetch."""
+    exponents = 0
+    if METHOD == "fp4_halves" or METHOD == "fp4_dot":
+        scale_ptrs = weight[1] + row * (K // FP4_BLOCK) + k // FP4_BLOCK
+        exponents = tl.load(scale_ptrs + tl.arange(0, BLOCK_K // FP4_BLOCK)[None, :])
+    return exponents
+
+
+@triton.jit
+def accumulate(acc, weight, row, k, max_scale, ahead, x, K: tl.constexpr, how):
     """Add weight rows [BLOCK_N, 1], from channel k on, times the planes of `load_rows`."""
+    METHOD: tl.constexpr = how.METHOD
     BLOCK_K: tl.constexpr = len(x) * x[0].shape[0]
     w_ptr, scale_ptr = weight[0], weight[1]
     if METHOD == "plain":
-        w = tl.load(w_ptr + row * K + k + tl.arange(0, BLOCK_K)[None, :])
+        w = tl.load(w_ptr + row * K + k + tl.arange(0, BLOCK_K)[None, :], cache_modifier=how.CACHE)
         # Hopper's FP8 sums keep about 14 bits, so they restart at every block.
         acc = tl.dot(w, x[0], acc, max_num_imprecise_acc=BLOCK_K)
     elif METHOD == "fp8_casts" or METHOD == "fp8_bits":
         w_ptrs = w_ptr + row * K + k + tl.arange(0, BLOCK_K)[None, :]
         scale_ptrs = scale_ptr + row // FP8_BLOCK * (K // FP8_BLOCK) + k // FP8_BLOCK
-        acc = _fp8(acc, w_ptrs, scale_ptrs, x[0], METHOD == "fp8_casts")
+        acc = _fp8(acc, w_ptrs, scale_ptrs, x[0], METHOD == "fp8_casts", how.CACHE)
     else:
         w_ptrs = w_ptr + row * (K // 2) + k // 2
-        scale_ptrs = scale_ptr + row * (K // FP4_BLOCK) + k // FP4_BLOCK
         if METHOD == "fp4_words" or METHOD == "fp4_joined":
+            scale_ptrs = scale_ptr + row * (K // FP4_BLOCK) + k // FP4_BLOCK
             acc = _fp4_by_words(acc, w_ptrs, scale_ptrs, max_scale, x, BLOCK_K)
         elif METHOD == "fp4_halves":
-            acc = _fp4_by_halves(acc, w_ptrs, scale_ptrs, max_scale, x, BLOCK_K)
+            acc = _fp4_by_halves(acc, w_ptrs, ahead, max_scale, x, how.CACHE)
         else:
-            acc = _fp4_by_dot(acc, w_ptrs, scale_ptrs, max_scale, x[0], BLOCK_K)
+            acc = _fp4_by_dot(acc, w_ptrs, ahead, max_scale, x[0], how.CACHE)
     return acc
 
 

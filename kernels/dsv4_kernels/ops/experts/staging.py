@@ -2,7 +2,8 @@
 
 Quantized weights are dequantized to FP16, which every GPU multiplies two at a time, so rows are
 staged as FP16 too. An expert's input is the output of an RMSNorm or of a clamp, far inside FP16's
-range. With FP8 activations, a row is staged as FP8 with one scale.
+range. gfx90a flushes FP16's subnormals, so it takes BF16 instead. With FP8 activations, a row is
+staged as FP8 with one scale.
 """
 
 from typing import NamedTuple
@@ -36,7 +37,7 @@ def channel_at(place, PLANE_SIZE: tl.constexpr):
 @triton.jit
 def saturate(x, dtype: tl.constexpr):
     if dtype == tl.float16:
-        x = tl.minimum(tl.maximum(x, -_FP16_MAX), _FP16_MAX)
+        x = tl.clamp(x, -_FP16_MAX, _FP16_MAX)
     return x.to(dtype)
 
 
@@ -61,6 +62,8 @@ def store_row(
         tl.store(scale_ptr + tl.arange(0, 1), quant.ue8m0_to_fp32(exponent))
         if tl.float16 == DTYPE:
             values = quant.fp8_to_fp16(codes, FP8_CASTS)
+        elif tl.bfloat16 == DTYPE:
+            values = quant.truncate_to_bf16(quant.fp8_to_fp32(codes, FP8_CASTS))
         else:
             values, out_ptr = codes, out_ptr.to(tl.pointer_type(tl.uint8))
     planes = values

@@ -24,8 +24,6 @@ from dsv4_kernels.tiles.linear import LinearTile
 from dsv4_kernels.tl_dims import FP8_BLOCK
 
 _SUM_BLOCK = 512  # Untuned.
-_MIN_K_TO_SPLIT = 4096
-"""On an H100, with a smaller K the launch that adds the splits costs more than they save."""
 
 
 class _Job(NamedTuple):
@@ -52,6 +50,8 @@ class _Constants(NamedTuple):
     NUM_STAGES: tl.constexpr
     SCALES_FIRST: tl.constexpr
     FP8_CASTS: tl.constexpr
+    FNUZ_CASTS: tl.constexpr
+    CACHE: tl.constexpr
 
 
 class Norms(NamedTuple):
@@ -123,7 +123,8 @@ def _run_job(job, tile, block, x_ptr, x_stride, norms, M, K):
     if job.swiglu_limit is not None:
         # Read gate and up rows in turn, so that each pair ends up in one tile.
         row = row % 2 * (job.N // 2) + row // 2
-    w_ptrs = job.w_ptr + row.to(tl.int64) * K + w_slice * BLOCK_K + w_channel
+    row_ptrs = job.w_ptr + row.to(tl.int64) * K + w_slice * BLOCK_K
+    w_ptrs = row_ptrs + w_channel
     x_channel += x_slice * BLOCK_K
     x_ptrs = x_ptr + start_n // job.group_n * K + token * x_stride + x_channel
     acc = tl.zeros((row + w_slice + token).shape, tl.float32)
@@ -137,16 +138,25 @@ def _run_job(job, tile, block, x_ptr, x_stride, norms, M, K):
     # Triton 3.6 and 3.8 prefetch only a dot's operands, unless the loop itself names its stages.
     for step in tl.range(first, end, num_stages=tile.NUM_STAGES):
         k = step * (SLICES * BLOCK_K)
-        w = tl.load(w_ptrs + k)
+        if tile.FNUZ_CASTS and job.scale_ptr is not None:
+            w = quant.words_as_fnuz(quant.load_words(row_ptrs + k, BLOCK_K, tile.CACHE))
+        else:
+            w = tl.load(w_ptrs + k, cache_modifier=tile.CACHE)
         x = tl.load(x_ptrs + k, token < M, 0.0)
         if norms is not None:
             norm_weight = tl.load(norms.first_weight_ptr + x_channel + k).to(tl.float32)
             x = (x.to(tl.float32) * inverse_rms * norm_weight).to(tl.bfloat16)
+            # Without this select, Triton normalises in the dot's layout, and every wave repeats it.
+            x = tl.where(token < M, x, tl.zeros_like(x))
         if job.scale_ptr is None:
             acc = tl.dot(w, x, acc)
         else:
             offs_scale = row // FP8_BLOCK * (K // FP8_BLOCK) + (w_slice * BLOCK_K + k) // FP8_BLOCK
-            w, scale = quant.fp8_to_fp32(w, tile.FP8_CASTS), tl.load(job.scale_ptr + offs_scale)
+            scale = tl.load(job.scale_ptr + offs_scale)
+            if tile.FNUZ_CASTS:
+                w, scale = w.to(tl.float32), 2 * scale
+            else:
+                w = quant.fp8_to_fp32(w, tile.FP8_CASTS)
             if tile.SCALES_FIRST:
                 acc = tl.dot((w * scale).to(tl.bfloat16), x, acc)
             else:
@@ -210,22 +220,27 @@ def _sum_kernel(
 
 def _num_splits(gpu: Gpu, tile: LinearTile, m: int, k: int, num_blocks: int) -> int:
     """As many as the GPU can run at once. They change only where m passes a power of two."""
-    if k < _MIN_K_TO_SPLIT:
+    if k < tile.min_k_to_split:
         return 1
     programs = next_power_of_2(cdiv(m, tile.block_m)) * num_blocks
-    return max(1, min(tile.split_k, gpu.compute_units * tile.programs_per_cu // programs))
+    most = min(tile.split_k, k // (tile.warp_split_k * tile.block_k))
+    if tile.programs_per_cu is None:
+        return min(most, cdiv(gpu.compute_units, max(programs, 1)))
+    return max(1, min(most, gpu.compute_units * tile.programs_per_cu // programs))
 
 
 @functools.cache
 def _fitted(tile: LinearTile, k: int) -> LinearTile:
-    """With slices that divide K. A diagonal dot keeps its columns, which matrix units need."""
+    """With slices that divide K. A diagonal dot keeps the 16 rows and columns of a matrix unit."""
     slices = math.gcd(tile.warp_split_k, k // tile.block_k)
-    block_m = tile.block_m * tile.warp_split_k // slices if tile.diagonal else tile.block_m
-    return dataclasses.replace(tile, warp_split_k=slices, block_m=block_m)
+    if not tile.diagonal:
+        return dataclasses.replace(tile, warp_split_k=slices)
+    block_m, block_n = tile.block_m * tile.warp_split_k // slices, max(tile.block_n, 16 // slices)
+    return dataclasses.replace(tile, warp_split_k=slices, block_m=block_m, block_n=block_n)
 
 
 @functools.cache
-def _constants(tile: LinearTile, fp8_casts: bool) -> _Constants:
+def _constants(tile: LinearTile, fp8_casts: bool, fnuz_casts: bool) -> _Constants:
     return _Constants(
         BLOCK_M=tl.constexpr(tile.block_m),
         BLOCK_N=tl.constexpr(tile.block_n),
@@ -235,6 +250,8 @@ def _constants(tile: LinearTile, fp8_casts: bool) -> _Constants:
         NUM_STAGES=tl.constexpr(tile.num_stages),
         SCALES_FIRST=tl.constexpr(tile.scales_first),
         FP8_CASTS=tl.constexpr(fp8_casts),
+        FNUZ_CASTS=tl.constexpr(fnuz_casts and tile.fnuz_casts),
+        CACHE=tl.constexpr(tile.cache_modifier),
     )
 
 
@@ -276,7 +293,7 @@ def multiply(
         x_stride=x.stride(0),
         norms=norms,
         jobs=jobs,
-        tile=_constants(tile, gpu.fp8_casts),
+        tile=_constants(tile, gpu.fp8_casts, gpu.fnuz_casts),
         M=m,
         K=k,
         NUM_JOBS=len(jobs),

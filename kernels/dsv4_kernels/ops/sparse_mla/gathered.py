@@ -86,6 +86,7 @@ def _gathered_kernel(
     compress_ratio,
     num_heads,
     top_k,
+    HOLDS_Q: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -125,7 +126,7 @@ def _gathered_kernel(
     q_ptrs = _row_ptrs(
         q_ptr + (first_token + start).to(tl.int64) * q_stride, q_stride, head, BLOCK_H
     )
-    q, acc, m_i, l_i = softmax.begin(q_ptrs, q_mask, BLOCK_D, BLOCK_L=BLOCK_N)
+    q, acc, m_i, l_i = softmax.begin(q_ptrs, q_mask, BLOCK_D, BLOCK_N, HOLDS_Q)
 
     first, end, counts = firsts, ends, ends // compress_ratio
     if BLOCK_M > 1:
@@ -156,7 +157,7 @@ def _gathered_kernel(
         for i in tl.static_range(len(q)):
             kv += (tl.load(kv_ptrs + i * BLOCK_D),)  # type: ignore[assignment]
         rows = _rows(block_start + BLOCK_N, window_size, num_compressed, topk_indices_ptr, BLOCK_N)
-        scores = softmax.scores_of(q, kv)
+        scores = softmax.scores_of(q, q_mask, kv, block_start)
         row = block_start - window_size
         if topk_mask_ptr is not None:
             mask_ptrs = topk_mask_ptr + token_in_run[:, None] * topk_mask_stride + column
@@ -219,6 +220,7 @@ def attend_gathered(
         compress_ratio=ratio,
         num_heads=num_heads,
         top_k=top_k,
+        HOLDS_Q=tile.holds_q,
         BLOCK_M=block_m,
         BLOCK_H=block_h,
         BLOCK_N=tile.block_n,

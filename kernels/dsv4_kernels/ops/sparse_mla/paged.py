@@ -51,6 +51,19 @@ def _either(condition, ptr, other_ptr):
     return tl.where(condition, ptr.to(tl.int64), other_ptr.to(tl.int64)).to(ptr.dtype)
 
 
+@triton.jit
+def _fetch(block_start, line, located, caches, PAGE_SIZES: tl.constexpr, AS_WORDS: tl.constexpr):
+    """The stored rows of a block of keys, from what `_look_up` found."""
+    _, _, window_size, stop = line
+    (blocks, places), (cache_ptrs, strides) = located, caches
+    in_window = tl.minimum(block_start, stop - 1) < window_size
+    stride = tl.where(in_window, strides[0], strides[1])
+    cache_ptr = _either(in_window, cache_ptrs[0], cache_ptrs[1])
+    page_ptrs = cache_ptr + tl.maximum(blocks, 0).to(tl.int64) * stride
+    page_size = tl.where(in_window, PAGE_SIZES[0], PAGE_SIZES[1])
+    return kv_cache.fetch_kv_rows(page_ptrs, places, page_size, AS_WORDS)
+
+
 @triton.jit(
     do_not_specialize=["first_token", "window_table_stride", "compressed_table_stride"],
     do_not_specialize_on_alignment=["positions_ptr", "window_table_ptr", "compressed_table_ptr"],
@@ -84,6 +97,9 @@ def _paged_kernel(
     COMPRESSED_UNIT: tl.constexpr,
     COMPRESS_RATIO: tl.constexpr,
     FP8_CASTS: tl.constexpr,
+    FNUZ_CASTS: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    HOLDS_Q: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -125,7 +141,8 @@ def _paged_kernel(
             tl.store(stats_ptrs + 1, 0.0, head_mask)
         return
 
-    # Indices are read two blocks ahead and the block table one, so that no load waits for another.
+    # The block table is read a block before the keys, and the indices a block before that, so that
+    # no load waits for another. With PREFETCH, all three are one more block ahead of the products.
     line = (first, end, window_size, stop)
     tables = (
         window_table_ptr + request * window_table_stride,
@@ -134,25 +151,32 @@ def _paged_kernel(
     PAGE_SIZES: tl.constexpr = (WINDOW_PAGE_SIZE, COMPRESSED_PAGE_SIZE)
     rows = _rows(start, line, topk_indices_ptr, BLOCK_N)
     next_rows = _rows(start + BLOCK_N, line, topk_indices_ptr, BLOCK_N)
-    blocks, places = _look_up(start, line, rows, num_visible, tables, PAGE_SIZES)
+    located = _look_up(start, line, rows, num_visible, tables, PAGE_SIZES)
+    caches = ((window_ptr, compressed_ptr), (window_stride, compressed_stride))
+    # Bytes that wait for the next step would each take a register.
+    AS_WORDS: tl.constexpr = PREFETCH or FNUZ_CASTS
+    if PREFETCH:
+        following = _fetch(start, line, located, caches, PAGE_SIZES, AS_WORDS)
+        located = _look_up(start + BLOCK_N, line, next_rows, num_visible, tables, PAGE_SIZES)
+        next_rows = _rows(start + 2 * BLOCK_N, line, topk_indices_ptr, BLOCK_N)
     q_ptrs = q_ptr + token * q_stride + head * HEAD_DIM
     BLOCK_L: tl.constexpr = BLOCK_N if BLOCK_H <= 16 else 1  # More heads have no registers left.
-    q, acc, m_i, l_i = softmax.begin(q_ptrs, head_mask, BLOCK_D, BLOCK_L)
+    q, acc, m_i, l_i = softmax.begin(q_ptrs, head_mask, BLOCK_D, BLOCK_L, HOLDS_Q)
     if partial_out_ptr is None:
         sinks = tl.load(sinks_ptr + head, head_mask, 0.0)
         positions = tl.load(positions_ptr + token + tl.arange(0, 1)).to(tl.int64)
     for block_start in range(start, stop, BLOCK_N):
         in_window = block_start < window_size
-        stride = tl.where(in_window, window_stride, compressed_stride)
-        cache_ptr = _either(in_window, window_ptr, compressed_ptr)
-        page_ptrs, i = cache_ptr + tl.maximum(blocks, 0).to(tl.int64) * stride, places
-        next_start = block_start + BLOCK_N
-        blocks, places = _look_up(next_start, line, next_rows, num_visible, tables, PAGE_SIZES)
+        fetch_start, to_fetch = block_start + PREFETCH * BLOCK_N, located
+        next_start = fetch_start + BLOCK_N
+        located = _look_up(next_start, line, next_rows, num_visible, tables, PAGE_SIZES)
         next_rows = _rows(next_start + BLOCK_N, line, topk_indices_ptr, BLOCK_N)
-        page_size = tl.where(in_window, WINDOW_PAGE_SIZE, COMPRESSED_PAGE_SIZE)
+        fetched = _fetch(fetch_start, line, to_fetch, caches, PAGE_SIZES, AS_WORDS)
+        if PREFETCH:
+            fetched, following = following, fetched
         unit = tl.where(in_window, WINDOW_UNIT, COMPRESSED_UNIT)
-        kv = kv_cache.load_kv_rows(page_ptrs, i, page_size, unit, FP8_CASTS, BLOCK_D)
-        scores = softmax.scores_of(q, kv)
+        kv = kv_cache.dequantize_kv_rows(fetched, unit, FP8_CASTS, FNUZ_CASTS, BLOCK_D)
+        scores = softmax.scores_of(q, head_mask, kv, block_start)
         num_left = tl.where(in_window, end - first, stop) - block_start
         if num_left < BLOCK_N:
             scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < num_left, scores, -float("inf"))
@@ -227,6 +251,9 @@ def attend_paged(
         COMPRESSED_UNIT=compressed.unit,
         COMPRESS_RATIO=keys.compress_ratio,
         FP8_CASTS=gpu.fp8_casts and not (window.fnuz or compressed.fnuz),
+        FNUZ_CASTS=gpu.fnuz_casts,
+        PREFETCH=tile.prefetch,
+        HOLDS_Q=tile.holds_q,
         BLOCK_H=tile.block_h,
         BLOCK_N=tile.block_n,
         BLOCK_D=tile.block_d,

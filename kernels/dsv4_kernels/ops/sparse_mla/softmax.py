@@ -19,16 +19,18 @@ INITIAL_M = tl.constexpr(-1e30)
 
 
 @triton.jit
-def begin(q_ptrs, mask, BLOCK_D: tl.constexpr, BLOCK_L: tl.constexpr):
+def begin(q_ptrs, mask, BLOCK_D: tl.constexpr, BLOCK_L: tl.constexpr, HOLDS_Q: tl.constexpr):
     """From a pointer to each query row, to q, acc, m_i and l_i [rows, BLOCK_L].
 
     BLOCK_L is 1, or the keys in a block. That takes registers, and saves a reduction in each step.
+    Without HOLDS_Q, q is left as pointers, which `scores_of` reads in each step.
     """
     ROWS: tl.constexpr = q_ptrs.shape[0]
     q, acc = (), ()
     for i in tl.static_range(HEAD_DIM // BLOCK_D):
         channel = tl.arange(0, BLOCK_D)[None, :] + i * BLOCK_D
-        q += (tl.load(q_ptrs[:, None] + channel, mask[:, None], 0.0),)  # type: ignore[assignment]
+        tile_ptrs = q_ptrs[:, None] + channel
+        q += (tl.load(tile_ptrs, mask[:, None], 0.0) if HOLDS_Q else tile_ptrs,)  # type: ignore[assignment]
         acc += (tl.zeros((ROWS, BLOCK_D), tl.float32),)  # type: ignore[assignment]
     return q, acc, tl.full((ROWS,), INITIAL_M, tl.float32), tl.zeros((ROWS, BLOCK_L), tl.float32)
 
@@ -41,7 +43,15 @@ def count_valid(topk_indices, num_visible):
 
 
 @triton.jit
-def scores_of(q, kv):
+def _read(q, mask, block_start):
+    if q.dtype.is_ptr():
+        # The offset is 0. Triton 3.8 cannot tell, or it would move the load out of the loop.
+        q = tl.load(q + (block_start >> 30) * HEAD_DIM, mask[:, None], 0.0)
+    return q
+
+
+@triton.jit
+def scores_of(q, mask, kv, block_start):
     """[query rows, keys], not yet scaled. Pairs of tiles add up apart, so that their dots overlap.
 
     Callers mask the scores in a branch. That also hides the second dot from Triton 3.6 and 3.8,
@@ -49,9 +59,9 @@ def scores_of(q, kv):
     """
     scores = tl.zeros((q[0].shape[0], kv[0].shape[0]), tl.float32)
     for i in tl.static_range(0, len(q), 2):
-        pair = tl.dot(q[i], tl.trans(kv[i]))
+        pair = tl.dot(_read(q[i], mask, block_start), tl.trans(kv[i]))
         if len(q) > 1:
-            pair = tl.dot(q[i + 1], tl.trans(kv[i + 1]), pair)
+            pair = tl.dot(_read(q[i + 1], mask, block_start), tl.trans(kv[i + 1]), pair)
         scores = pair if i == 0 else scores + pair
     return scores
 
