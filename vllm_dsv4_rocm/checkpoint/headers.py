@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vllm_dsv4_rocm.checkpoint import schema
-from vllm_dsv4_rocm.checkpoint.spec import ModelSpec, read_json
+from vllm_dsv4_rocm.checkpoint.files import read_json
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
 
 _INDEX = "model.safetensors.index.json"

@@ -5,15 +5,23 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vllm_dsv4_rocm.checkpoint.spec import read_json
+from vllm_dsv4_rocm.checkpoint.files import read_json
 from vllm_dsv4_rocm.errors import SetupError, one_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_OBJECT_STORES = ("s3://", "gs://", "az://")
 logger = logging.getLogger(__name__)
 
 
+def is_object_storage(model: str) -> bool:
+    """Whether only vLLM's streamer can read it, so that nothing can be checked beforehand."""
+    return model.lower().startswith(_OBJECT_STORES)
+
+
 def folder(model: str) -> Path | None:
-    """The folder that `model` names, or None for a hub id."""
+    """The folder that `model` names, or None for a hub id or object storage."""
+    if is_object_storage(model):
+        return None
     path = Path(model)
     try:
         if model and path.is_dir():
@@ -25,10 +33,19 @@ def folder(model: str) -> Path | None:
     raise SetupError(f"{model!r} is neither a folder nor a hub id. Name the checkpoint's folder.")
 
 
+def _refuse_object_storage(model: str) -> None:
+    if is_object_storage(model):
+        raise SetupError(
+            f"{model} is in object storage, which only vLLM reads. "
+            "Name a local copy, or the hub id that it came from."
+        )
+
+
 def config(model: str, revision: str | None = None) -> dict[str, Any]:
     """For a hub id, this downloads config.json alone."""
     if local := folder(model):
         return read_json(local / "config.json")
+    _refuse_object_storage(model)
     from huggingface_hub import hf_hub_download
 
     try:
@@ -46,6 +63,7 @@ def downloaded(model: str) -> Path:
 
     A download by commit leaves no `main`, and `config` leaves a snapshot with no weights.
     """
+    _refuse_object_storage(model)
     from huggingface_hub import constants
 
     cache = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")

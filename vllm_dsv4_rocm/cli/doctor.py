@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from vllm_dsv4_rocm import compat, cpu, settings
-from vllm_dsv4_rocm.checkpoint import headers, locate, memory, spec
+from vllm_dsv4_rocm.checkpoint import files, headers, locate, memory, spec
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.doctor import supervisor
@@ -67,7 +67,7 @@ def _compile(architecture: str, as_json: bool) -> int:
 def _checkpoint(model: str) -> dict[str, Any]:
     try:
         folder = locate.folder(model) or locate.downloaded(model)
-        described = spec.parse(spec.read_json(folder / "config.json"))
+        described = spec.parse(files.read_json(folder / "config.json"))
         problems = headers.problems(folder, described)
     except SetupError as error:
         return {"problems": [str(error)]}
@@ -91,7 +91,7 @@ def _served_model(model: str | None) -> tuple[dict[str, Any], spec.ModelSpec]:
     if model is not None:
         with contextlib.suppress(SetupError):
             folder = locate.folder(model) or locate.downloaded(model)
-            content = spec.read_json(folder / "config.json")
+            content = files.read_json(folder / "config.json")
             return content, spec.parse(content)
     from vllm_dsv4_rocm.checkpoint import released
 

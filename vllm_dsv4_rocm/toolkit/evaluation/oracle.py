@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from dsv4_kernels.weights import Weight
-from vllm_dsv4_rocm.checkpoint.spec import read_json
+from vllm_dsv4_rocm.checkpoint.files import read_json
 
 MEAN_ERROR = 0.025
 """The most that the tiny model's log-probabilities may differ on average. Their spread is 1,
