@@ -1,6 +1,7 @@
 """The flags, and their table in the manual."""
 
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -50,9 +51,23 @@ def test_a_misspelling_gets_the_nearest_flag():
     ]
 
 
+@pytest.mark.parametrize(
+    ("given", "folder"),
+    [
+        ({}, "~/.cache/vllm/dsv4_rocm_tuning"),
+        ({"VLLM_CACHE_ROOT": "/cache", "VLLM_DSV4_ROCM_TUNING": ""}, "/cache/dsv4_rocm_tuning"),
+        ({"VLLM_CACHE_ROOT": "/cache", "VLLM_DSV4_ROCM_TUNING": "~/My Tiles"}, "~/My Tiles"),
+    ],
+)
+def test_tunings_lie_in_vllms_cache_unless_a_folder_is_named(given, folder):
+    assert settings.load(given).tuning_folder == Path(folder).expanduser()
+    assert not settings.misspellings(given)
+
+
 def test_the_manuals_table_equals_the_code():
     rows = re.findall(
         r"^\| `(VLLM_DSV4_ROCM_\w+)` \| (.*?) \|", (ROOT / "docs/flags.md").read_text(), re.M
     )
     listed = {name: tuple(re.findall(r"`(\w+)`", values)) for name, values in rows}
-    assert listed == {settings.variable(flag): values for flag, values in settings.CHOICES.items()}
+    choices = {settings.variable(flag): values for flag, values in settings.CHOICES.items()}
+    assert listed == choices | {"VLLM_DSV4_ROCM_TUNING": ()}

@@ -3,8 +3,11 @@
 import difflib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.tiles import Tiles
 from vllm_dsv4_rocm.backends import BACKENDS
 from vllm_dsv4_rocm.backends.interface import FAMILIES
 from vllm_dsv4_rocm.errors import SetupError
@@ -38,7 +41,9 @@ def variable(flag: str) -> str:
     return PREFIX + flag.upper()
 
 
-VARIABLES = tuple(map(variable, CHOICES))
+_FLAGS = (*CHOICES, "tuning")
+"""The last takes a folder."""
+VARIABLES = tuple(map(variable, _FLAGS))
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,14 @@ class Settings:
     """Whether vLLM's own VLLM_ROCM_USE_AITER is on."""
     backends: Mapping[str, str]
     """The requested backend of each family of ops."""
+    tuning_folder: Path
+    tuning_is_named: bool
+    """Whether the user chose that folder."""
+    tiles: Tiles | None = None
+    """Tuned tiles, once start-up has read them."""
+
+    def tuned(self, gpu: Gpu) -> Gpu:
+        return gpu if self.tiles is None else replace(gpu, tiles=self.tiles)
 
 
 def _read(flag: str, environment: Mapping[str, str]) -> str:
@@ -71,6 +84,14 @@ def values(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
     return {flag: _read(flag, environment) for flag in CHOICES}
 
 
+def _tuning_folder(environment: Mapping[str, str]) -> Path:
+    """By default it lies in vLLM's own cache, which deployments already keep."""
+    cache = Path(environment.get("XDG_CACHE_HOME") or "~/.cache", "vllm")
+    usual = Path(environment.get("VLLM_CACHE_ROOT") or cache, "dsv4_rocm_tuning")
+    # `Path.expanduser` raises for a user who has no home, as in some containers.
+    return Path(os.path.expanduser(environment.get(variable("tuning")) or usual))  # noqa: PTH111
+
+
 def load(environment: Mapping[str, str] = os.environ) -> Settings:
     given = values(environment)
     return Settings(
@@ -82,6 +103,8 @@ def load(environment: Mapping[str, str] = os.environ) -> Settings:
         cpu=given["cpu"] == "1",
         aiter=environment.get("VLLM_ROCM_USE_AITER", "").lower() in ("1", "true"),
         backends={family: given[family] for family in BACKEND_CHOICES},
+        tuning_folder=_tuning_folder(environment),
+        tuning_is_named=bool(environment.get(variable("tuning"))),
     )
 
 
@@ -90,6 +113,6 @@ def misspellings(environment: Mapping[str, str] = os.environ) -> list[str]:
     warnings = []
     for name in sorted(environment):
         if name.startswith(PREFIX) and name not in VARIABLES:
-            (nearest,) = difflib.get_close_matches(name[len(PREFIX) :].lower(), CHOICES, 1, 0)
+            (nearest,) = difflib.get_close_matches(name[len(PREFIX) :].lower(), _FLAGS, 1, 0)
             warnings.append(f"{name} is ignored. Did you mean {variable(nearest)}?")
     return warnings

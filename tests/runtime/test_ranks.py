@@ -12,6 +12,7 @@ import torch.distributed as dist
 from dsv4_kernels.device import adapt
 from dsv4_kernels.gpus import AMD_GPUS
 from dsv4_kernels.registry import OPS
+from tests.runtime.test_tuning import write
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.compat import triton_interpreter
 from vllm_dsv4_rocm.errors import SetupError
@@ -39,10 +40,22 @@ def choose(mhc, kernel):
         return str(error)
 
 
+def tiles_of(folder, has_file):
+    gpu = adapt(AMD_GPUS["gfx90a"], CPU)
+    folder.mkdir()
+    if has_file:
+        write(folder, gpu)
+    wanted = dict.fromkeys(settings.BACKEND_CHOICES, "reference")
+    flags = dataclasses.replace(settings.load({}), backends=wanted, tuning_folder=folder)
+    return selection.build_deployed_runtime(flags, CPU, gpu, lambda _: (), ranks.any_problem).tiles
+
+
 def on_rank(rank, store, outcomes):
     triton_interpreter.patch()
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     ranks.get_world_group = lambda: SimpleNamespace(world_size=2, cpu_group=dist.group.WORLD)
+    outcomes.put(("one file", tiles_of(store.with_name(f"one {rank}"), has_file=rank == 0)))
+    outcomes.put(("two files", tiles_of(store.with_name(f"two {rank}"), has_file=True)))
     trials = {
         "sound": ("auto", RIGHT.triton),
         "auto": ("auto", (RIGHT.triton, wrong)[rank]),
@@ -89,6 +102,11 @@ class TestTwoRanks:
     def test_both_stop_if_their_flags_differ(self, outcomes):
         first, second = outcomes["flags"]
         assert first == second and "_MHC is auto on rank 0 and reference on rank 1" in first
+
+    def test_a_tuning_is_used_only_if_both_have_it(self, outcomes):
+        assert [tiles.backend for tiles in outcomes["two files"]] == ["tuned", "tuned"]
+        assert [tiles.backend for tiles in outcomes["one file"]] == ["shipped", "shipped"]
+        assert all("not the same for every rank" in x.reason for x in outcomes["one file"])
 
     def test_the_survivor_of_a_fault_does_not_wait(self, outcomes):
         (survivor,) = outcomes["death"]

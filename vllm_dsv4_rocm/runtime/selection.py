@@ -1,6 +1,6 @@
 """Which backend serves each family of ops, and why."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,13 +15,14 @@ from vllm_dsv4_rocm.backends.interface import Backend
 from vllm_dsv4_rocm.backends.reference import REFERENCE
 from vllm_dsv4_rocm.backends.triton import TRITON, is_interpreting
 from vllm_dsv4_rocm.compat import triton_jit
-from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.runtime import self_check
+from vllm_dsv4_rocm.errors import SetupError, one_line
+from vllm_dsv4_rocm.runtime import self_check, tuning
 from vllm_dsv4_rocm.runtime.state import Choice, Runtime
 from vllm_dsv4_rocm.runtime.streams import Streams
 
 Agree = Callable[[str | None], str | None]
 """From this rank's problem, if it has one, to that of any rank."""
+ListLaunches = Callable[[settings.Settings], Sequence[Launch]]
 
 
 def runs_binaries(gpu: Gpu) -> bool:
@@ -29,10 +30,14 @@ def runs_binaries(gpu: Gpu) -> bool:
     return not (gpu.interpreted or is_interpreting())
 
 
+class _Refusal(SetupError):
+    """A backend that was asked for by name cannot serve. All ranks raise it together."""
+
+
 def refusal(family: str, backend: str, reason: str) -> SetupError:
     others = ", ".join(name for name in settings.BACKEND_CHOICES[family] if name != backend)
     flag = settings.variable(family)
-    return SetupError(f"{flag}={backend} cannot be used: {reason}. Choose {others}.")
+    return _Refusal(f"{flag}={backend} cannot be used: {reason}. Choose {others}.")
 
 
 class _Failed(Exception):
@@ -46,6 +51,7 @@ class _Chooser:
     gpu: Gpu
     launches: Sequence[Launch]
     agree: Agree
+    aiter_lost: Collection[str]
 
     def _run_checks(self, family: str, backend: Backend) -> int:
         """How many cases the backend has passed."""
@@ -78,10 +84,11 @@ class _Chooser:
     def _candidates(self, family: str) -> list[Backend]:
         if (wanted := self.flags.backends[family]) != "auto":
             return [BACKENDS[wanted]]
+        use_aiter = self.flags.aiter and family not in self.aiter_lost
         automatic = [
             backend
             for backend in BACKENDS.values()
-            if family in backend.families and backend.is_automatic(self.gpu, self.flags.aiter)
+            if family in backend.families and backend.is_automatic(self.gpu, use_aiter)
         ]
         return sorted(automatic, key=lambda backend: backend.preference, reverse=True)
 
@@ -89,6 +96,8 @@ class _Chooser:
         """The first candidate that is available and passes the self-check on every rank."""
         flag, wanted = settings.variable(family), self.flags.backends[family]
         reason = "there is no GPU" if self.gpu.interpreted else f"the default on {self.gpu.name}"
+        if self.flags.aiter and family in self.aiter_lost:
+            reason = "faster than AITER when tuned"
         for backend in self._candidates(family):
             problem, covered = backend.unavailable(family, self.gpu), ""
             if problem is None:
@@ -112,12 +121,16 @@ def build_runtime(
     gpu: Gpu,
     launches: Sequence[Launch] = (),
     agree: Agree = lambda problem: problem,
+    aiter_lost: Collection[str] = (),
 ) -> Runtime:
-    """Choose each family's backend. With no `launches`, the self-check has only fixed cases."""
+    """Choose each family's backend. With no `launches`, the self-check has only fixed cases.
+
+    For the families in `aiter_lost`, `auto` passes AITER over.
+    """
     if flags.self_check:
         wanted = [x for x in launches if flags.backends[OPS[x.op].family] != REFERENCE.name]
         self_check.compile_ahead(wanted, (), device, gpu)
-    chooser = _Chooser(flags, device, gpu, launches, agree)
+    chooser = _Chooser(flags, device, gpu, launches, agree, aiter_lost)
     choices = {family: chooser.choose(family) for family in flags.backends}
     functions: Functions = {}
     for family, choice in choices.items():
@@ -126,23 +139,91 @@ def build_runtime(
     return Runtime(flags, device, gpu, choices, Ops(functions), streams, tuple(launches))
 
 
-def build_deployed_runtime(
+def _lost(runtime: Runtime) -> dict[str, str]:
+    """Why each family that `auto` left to its reference was left so."""
+    return {
+        family: choice.reason
+        for family, choice in runtime.choices.items()
+        if choice.backend == REFERENCE.name and runtime.flags.backends[family] == "auto"
+    }
+
+
+def _with_shipped_tiles(
     flags: settings.Settings,
     device: torch.device,
     gpu: Gpu,
-    list_launches: Callable[[settings.Settings], Sequence[Launch]],
-    agree: Agree = lambda problem: problem,
+    list_launches: ListLaunches,
+    agree: Agree,
 ) -> Runtime:
     """`build_runtime`, where `auto` rather gives up FP8 activations than a family's kernels."""
     runtime = build_runtime(flags, device, gpu, list_launches(flags), agree)
-    lost = {
-        family: choice.reason
-        for family, choice in runtime.choices.items()
-        if choice.backend == REFERENCE.name and flags.backends[family] == "auto"
-    }
+    lost = _lost(runtime)
     if not lost or flags.fp8_activations is not None or not runtime.fp8_activations:
         return runtime
     flags = replace(flags, fp8_activations=False)
     retried = build_runtime(flags, device, gpu, list_launches(flags), agree)
     mended = [family for family in lost if retried.choices[family].backend != REFERENCE.name]
     return replace(retried, fp8_problem=lost[mended[0]]) if mended else runtime
+
+
+def _with_tuning(
+    found: tuning.Tuning,
+    flags: settings.Settings,
+    device: torch.device,
+    gpu: Gpu,
+    list_launches: ListLaunches,
+    agree: Agree,
+) -> Runtime:
+    """Raises `_Failed` on every rank, unless all kernels pass with these tiles."""
+    aiter_lost = [family for family, faster in found.faster.items() if faster == TRITON.name]
+    flags = for_layers = replace(flags, tiles=found.tiles)
+    if "linear" in aiter_lost and flags.backends["linear"] == "auto":
+        # Layers join their products only where the flags rule AITER's linears out.
+        for_layers = replace(flags, backends={**flags.backends, "linear": TRITON.name})
+    launches: Sequence[Launch] = ()
+    problem = None
+    try:
+        launches = list_launches(for_layers)
+    except Exception as error:  # An edited tile can break a launcher in many ways.
+        problem = f"a launch raised {one_line(error)}"
+    if problem := agree(problem):
+        raise _Failed(problem)
+    try:
+        runtime = build_runtime(flags, device, flags.tuned(gpu), launches, agree, aiter_lost)
+    except _Refusal as error:
+        raise _Failed(str(error).partition(". Choose ")[0]) from None
+    if lost := _lost(runtime):
+        raise _Failed(next(iter(lost.values())))
+    return replace(runtime, flags=for_layers)
+
+
+def build_deployed_runtime(
+    flags: settings.Settings,
+    device: torch.device,
+    gpu: Gpu,
+    list_launches: ListLaunches,
+    agree: Agree = lambda problem: problem,
+) -> Runtime:
+    """With this GPU's tuning, if every rank has the same and it passes the self-check."""
+    rest = (flags, device, gpu, list_launches, agree)
+    if gpu.interpreted:
+        return _with_shipped_tiles(*rest)
+    path = tuning.path_for(flags.tuning_folder, gpu)
+    found, warning = tuning.find(flags.tuning_folder, flags.tuning_is_named, gpu)
+    # `agree` gives a text back unchanged only if all ranks passed the same.
+    mine = "no tuning" if found is None else found.digest()
+    if agree(mine) != mine:
+        found = None
+        warning = warning or (
+            f"{path} is not the same for every rank, so none uses it. Copy one file to all nodes."
+        )
+    if found is not None:
+        try:
+            return replace(_with_tuning(found, *rest), tiles=Choice("tuned", str(path)))
+        except _Failed as failure:
+            warning = f"{path} is not used, since with it {failure}."
+    runtime = _with_shipped_tiles(*rest)
+    if warning is not None:
+        compat.logger().warning("%s", warning)
+    reason = warning or f"there is no {path}, which `dsv4-rocm tune` writes"
+    return replace(runtime, tiles=Choice("shipped", reason))

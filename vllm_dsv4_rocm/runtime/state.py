@@ -40,6 +40,8 @@ class Runtime:
     """The format of the indexer's keys, where vLLM asked for another than FP8."""
     fp8_problem: str | None = None
     """Why `auto` gave FP8 activations up, if it did."""
+    tiles: Choice | None = None
+    """Whether they are tuned or shipped. The interpreter's are never tuned."""
 
     @property
     def fp8_activations(self) -> bool:
@@ -60,6 +62,7 @@ class Runtime:
             ("wo_a", bmm, f"{settings.variable('woa_bmm')}={self.flags.woa_bmm:d}"),
             self._activation_choice().row("activations"),
             self._stream_choice().row("streams"),
+            *([self.tiles.row("tiles")] if self.tiles else []),
         ]
 
     def _activation_choice(self) -> Choice:

@@ -5,6 +5,7 @@ from vllm.config import VllmConfig
 
 from dsv4_kernels.cases.served import Launch
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.registry import Ops
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.models.launches.recorder import Recorder
@@ -30,21 +31,30 @@ def batches(max_tokens: int) -> list[int]:
     return sorted(sizes | {max_tokens}, key=lambda size: (size < _FEW_TOKENS, size))
 
 
+def skeleton_on(
+    ops: Ops, config: VllmConfig, spec: ModelSpec, flags: settings.Settings, gpu: Gpu
+) -> Skeleton:
+    choices = dict.fromkeys(flags.backends, Choice("triton", "a recording"))
+    return Skeleton(config, spec, Runtime(flags, _META, gpu, choices, ops, Streams(_META, False)))
+
+
+def cache_sizes(gpu: Gpu, memory: int) -> tuple[int, ...]:
+    """`memory` is the GPU's, in bytes. AMD GPUs run other binaries on a cache of over 2 GiB."""
+    return (_SMALL_CACHE, _LARGE_CACHE) if gpu.is_amd and memory > 2 << 30 else (_SMALL_CACHE,)
+
+
 @torch.inference_mode()
 def record(
     config: VllmConfig, spec: ModelSpec, flags: settings.Settings, gpu: Gpu, memory: int
 ) -> tuple[Launch, ...]:
     """A launch for each Triton binary that the model and its draft can reach on this rank.
 
-    `memory` is the GPU's, in bytes. AMD GPUs run other binaries on a cache of over 2 GiB, and
-    vLLM sizes the cache only later, so both kinds are listed wherever both can occur.
+    vLLM sizes the cache only later, so the binaries of every one of `cache_sizes` are listed.
     """
+    gpu = flags.tuned(gpu)
     recorder = Recorder(gpu)
-    choices = dict.fromkeys(flags.backends, Choice("triton", "a recording"))
-    runtime = Runtime(flags, _META, gpu, choices, recorder.ops, Streams(_META, False))
-    skeleton = Skeleton(config, spec, runtime)
-    has_both = gpu.is_amd and memory > 2 << 30
-    for cache_bytes in (_SMALL_CACHE, _LARGE_CACHE) if has_both else (_SMALL_CACHE,):
+    skeleton = skeleton_on(recorder.ops, config, spec, flags, gpu)
+    for cache_bytes in cache_sizes(gpu, memory):
         skeleton.bind_caches(cache_bytes)
         for num_tokens in batches(config.scheduler_config.max_num_batched_tokens):
             recorder.batch = num_tokens
