@@ -86,15 +86,28 @@ class DummyRun:
             steps.append([Request(0, 0, half, half), Request(0, half, num_tokens, num_tokens)])
         return [prefill_run(requests, self.runtime.device) for requests in steps]
 
-    def _attention(self, layer: DecoderLayer, x: torch.Tensor, positions: torch.Tensor) -> None:
+    def _attention(
+        self, layer: DecoderLayer, x: torch.Tensor, positions: torch.Tensor, runs: Sequence[Run]
+    ) -> None:
         with self.step(Run(0, len(x), 0)) as metadata:
             metadata.fill_spans(self.runtime.ops)
             q, index_query = layer.attn.write_caches(x, positions)
         out = torch.empty_like(q)
-        for run in self._runs(len(x)):
+        for run in runs:
             with self.step(run):
                 layer.attn.attend(q, positions, out, *index_query)
         layer.attn.project_output(out)
+
+    def run_layer(self, layer: DecoderLayer, run: Run) -> None:
+        """Each launch of one layer in one step, once."""
+        x, positions, token_ids = self.inputs(run.stop)
+        mix = x.new_empty(run.stop, HC_MULT, HC_MULT, dtype=torch.float32)
+        residual = Residual(x[:, None].repeat(1, HC_MULT, 1), mix[:, 0].contiguous(), mix)
+        for connection in (layer.attn_hc, layer.ffn_hc):
+            self.runtime.ops.mhc_step(x, residual, connection.weights)
+        self._attention(layer, x, positions, [run])
+        with self.step(run, self._zeros(run.stop, dtype=torch.bool)):
+            layer.ffn.warm_up(x, token_ids)
 
     def run(self, num_tokens: int) -> None:
         x, positions, token_ids = self.inputs(num_tokens)
@@ -105,7 +118,7 @@ class DummyRun:
         self.other_ops(x, positions, residual)
         # One layer of each kind is enough.
         for layer in {layer.layer_spec.compress_ratio: layer for layer in self.layers}.values():
-            self._attention(layer, x, positions)
+            self._attention(layer, x, positions, self._runs(num_tokens))
         for layer in {layer.layer_spec.hash_routed: layer for layer in self.layers}.values():
             for is_padding in (None, self._zeros(num_tokens, dtype=torch.bool).fill_(True)):
                 with self.step(Run(0, num_tokens, 0), is_padding):

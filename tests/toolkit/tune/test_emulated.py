@@ -1,0 +1,191 @@
+"""The stopwatch, the race and the whole command, on emulated GPUs."""
+
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+
+import pytest
+import torch
+
+from dsv4_kernels.device import detect
+from dsv4_kernels.gpus import AMD_GPUS
+from dsv4_kernels.registry import OPS
+from tests.emulated import on
+from tests.harness import ROOT, TIMEOUT, stop
+from tests.toolkit.tune.emulated_tune import count_waves
+from tests.toolkit.tune.made_up import MadeUpLab
+from vllm_dsv4_rocm import cli, settings
+from vllm_dsv4_rocm.checkpoint import tiny
+from vllm_dsv4_rocm.compat import triton_jit
+from vllm_dsv4_rocm.runtime import selection, tuning
+from vllm_dsv4_rocm.toolkit.tune import inputs, lab, stopwatch
+from vllm_dsv4_rocm.toolkit.tune.work import Slot, call, tile_in, with_tile
+from vllm_dsv4_rocm.toolkit.tune.worker import Failure
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+
+
+def deployment(**changes):
+    from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
+
+    options = {"max_model_len": 1024, "max_num_batched_tokens": 600}
+    return Deployment(tiny.config(**changes), options, 192 << 30)
+
+
+def first_of(op):
+    return next(x for x in deployment().works(detect(GPU), [2], 300) if x.launch.op == op)
+
+
+@on("gfx942")
+def test_the_compilers_build_the_binaries_that_are_timed():
+    """Otherwise the stopwatch would compile each candidate again, one after another."""
+    from dsv4_kernels.cases import Rng
+    from vllm_dsv4_rocm.toolkit.tune.work import trace
+
+    gpu = detect(GPU)
+    for work in deployment().works(gpu, [1, 8, 600], 700):
+        if trace(gpu, work.launch).slots:
+            sent = ForkingPickler.loads(ForkingPickler.dumps(work.launch))
+            with triton_jit.watching(run=False) as built:
+                call(gpu, sent.op, sent.args)
+            args = inputs.timed_case(work).make(Rng(CPU, gpu.fnuz_window)).args
+            with triton_jit.watching(run=False) as timed:
+                for copy in inputs.Copier(work).copies(args):
+                    call(gpu, sent.op, copy)
+            assert timed == built, work.name
+
+
+@on("gfx942")
+def test_a_kernel_that_writes_nothing_does_not_pass_on_earlier_values(monkeypatch):
+    count_waves(monkeypatch.setattr)
+    gpu = detect(GPU)
+    for op in ("top_k", "linear"):
+        work, sound = first_of(op), OPS[op]
+        assert stopwatch.microseconds(CPU, gpu, work) > 0
+
+        def idle(*args, sound=sound):
+            with triton_jit.watching(run=False):
+                return sound.triton(*args)
+
+        monkeypatch.setitem(OPS, op, dataclasses.replace(sound, triton=idle))
+        with pytest.raises(Failure, match=f"wrong result for {op}"):
+            stopwatch.microseconds(CPU, gpu, work)
+
+
+@on("gfx942")
+def test_a_tile_that_outgrows_the_lds_never_runs():
+    gpu, work = detect(GPU), first_of("linear")
+    lab.build(gpu, [work.launch])
+    with pytest.raises(Failure, match="bytes of LDS, and gfx942 has 16"):
+        lab.build(dataclasses.replace(gpu, lds_bytes=16), [work.launch])
+
+
+class Here(MadeUpLab):
+    def on_gpu(self, seconds, function, *args):
+        return function(CPU, *args)
+
+
+def raced(family, tuned, aiter_is_faster, monkeypatch):
+    """The tuning, and what AITER was timed on. A call that reaches AITER takes a made-up time."""
+    from aiter._gpu import CALLS
+
+    from vllm_dsv4_rocm.toolkit.bench import timing
+    from vllm_dsv4_rocm.toolkit.tune.session import Session
+
+    timed = set()
+
+    def microseconds(calls):
+        CALLS.clear()
+        calls[0]()
+        timed.update(CALLS)
+        return (1 if aiter_is_faster else 100) if CALLS else 10
+
+    monkeypatch.setattr(timing, "microseconds", microseconds)
+    gpu = dataclasses.replace(detect(GPU), aiter_families=(family,))
+    works = [work for work in tuned.works(gpu, [2, 4], 300) if work.family == family]
+    with tempfile.TemporaryDirectory() as folder:
+        path, here = tuning.path_for(Path(folder), gpu), Here(gpu)
+        session = Session(gpu, tuning.Tuning(gpu.tiles), works, here, path, {})
+        session.improve(-1, clock=lambda: 0)
+        session.race(here, tuned)
+        given = dict.fromkeys(settings.BACKEND_CHOICES, "reference")
+        given |= {family: "auto", "self_check": "0", "tuning": folder}
+        variables = {settings.variable(flag): value for flag, value in given.items()}
+        flags = settings.load(variables | {"VLLM_ROCM_USE_AITER": "1"})
+        return selection.build_deployed_runtime(flags, CPU, gpu, lambda _: ()), timed
+
+
+@pytest.mark.parametrize("faster", ["triton", "aiter"])
+@on("gfx942")
+def test_auto_follows_the_race_of_the_linears(faster, monkeypatch):
+    from vllm_dsv4_rocm.models.layers.linear import Joiner
+
+    runtime, timed = raced("linear", deployment(), faster == "aiter", monkeypatch)
+    assert timed == {"per_group_quant", "gemm_a8w8_blockscale"}
+    assert runtime.choices["linear"].backend == faster
+    assert ("faster than AITER" in runtime.choices["linear"].reason) == (faster == "triton")
+    # Triton won with its products joined, so the layers must join them.
+    assert Joiner(runtime)._joins(torch.empty(1)) == (faster == "triton")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "entry_point"),
+    [("moe", {}, "fused_moe"), ("mhc", {"hidden_size": 4096}, "mhc_fused_post_pre")],
+    ids=["moe", "mhc"],
+)
+@on("gfx950")
+def test_other_ops_are_raced_too(family, changes, entry_point, monkeypatch):
+    runtime, timed = raced(family, deployment(**changes), False, monkeypatch)
+    assert entry_point in timed and runtime.choices[family].backend == "triton"
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("pro -tp 3", "tensor"),
+        ("nowhere", "neither a folder nor a hub id"),
+        ("--batch 100000", "--batch goes up to"),
+        pytest.param("", "Tuning needs a GPU", marks=pytest.mark.cpu),
+    ],
+)
+def test_a_refusal_is_one_line(words, cause, capsys):
+    assert cli.main(["tune", *words.split()]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_the_command_tunes_an_emulated_gpu(is_stopped, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.config()))
+    folder, gpu = tmp_path / "tuned", AMD_GPUS["gfx942"]
+    command = [sys.executable, ROOT / "tools/emulate.py", gpu.name]
+    command += [Path(__file__).with_name("emulated_tune.py"), tmp_path, "--jobs", "1"]
+    process = subprocess.Popen(
+        [*command, "--batch", "1", "--max-model-len", "512", "--minutes", "60"],
+        env=os.environ | {settings.variable("tuning"): str(folder)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        if is_stopped:
+            next(line for line in process.stdout if "1 tiles replaced" in line)
+            os.killpg(process.pid, signal.SIGINT)
+        shown = process.communicate(timeout=TIMEOUT)[0]
+    finally:
+        stop(process)
+    assert process.returncode == (130 if is_stopped else 0), shown
+    assert "ms before  ms after" in shown and "Traceback" not in shown
+    slot, tiles = Slot("short_top_k", 1), tuning.read(tuning.path_for(folder, gpu), gpu).tiles
+    tile = tile_in(dataclasses.replace(gpu, tiles=tiles), slot)
+    assert tile.num_warps < tile_in(gpu, slot).num_warps if is_stopped else tile.num_warps == 1
+    assert tiles == with_tile(gpu, slot, tile).tiles

@@ -1,0 +1,207 @@
+"""The search over Pro's real launches at TP8, with made-up times."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from dsv4_kernels import gpus
+from dsv4_kernels.tiles import ANY
+from tests.toolkit.tune.made_up import MadeUpLab
+from vllm_dsv4_rocm.checkpoint import released
+from vllm_dsv4_rocm.cli import tune
+from vllm_dsv4_rocm.runtime import tuning
+from vllm_dsv4_rocm.toolkit.tune import candidates
+from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
+from vllm_dsv4_rocm.toolkit.tune.search import Search
+from vllm_dsv4_rocm.toolkit.tune.session import Session, verify
+from vllm_dsv4_rocm.toolkit.tune.work import Slot, tile_in, trace, with_tile
+from vllm_dsv4_rocm.toolkit.tune.worker import Failure
+
+pytestmark = pytest.mark.xdist_group("tune")
+
+H100 = gpus.HOPPER
+START = replace(H100, tiles=gpus.AMD_GPUS["gfx942"].tiles)
+BATCHES = (1, 8, 64, 256)
+MHC = Slot("mhc", 1)
+
+
+@pytest.fixture(scope="module")
+def works():
+    deployment = Deployment(released.config("pro"), {"tensor_parallel_size": 8}, 80 << 30)
+    return deployment.works(H100, (*BATCHES, 8192), 8192)
+
+
+def of(works, op, *batches):
+    return [work for work in works if work.launch.op == op and work.batch in batches]
+
+
+def finished(works, lab, most=200):
+    search = Search(START, works, lab)
+    for _ in search.run(lambda: lab.compiles > most):
+        pass
+    return search
+
+
+def test_a_step_has_each_call_as_often_as_the_model_makes_it(works):
+    counts = {
+        work.name.removesuffix(", batch of 8"): work.count for work in works if work.batch == 8
+    }
+    assert counts["mhc_step: norm"] == 2 * 61 and counts["experts: fp4"] == 61
+    assert (counts["sparse_mla: C4 decode"], counts["sparse_mla: C128 decode"]) == (30, 31)
+    assert len({work.name for work in works}) == len(works)
+
+
+def test_decode_attention_and_every_other_served_table_has_candidates(works):
+    slots = {slot for work in works for slot in trace(START, work.launch).slots}
+    assert {Slot("paged_few_heads", 8), Slot("gathered_attention", ANY)} <= slots
+    # 256 tokens bring each of 384 experts 4 rows.
+    assert Slot("experts_fp4", 4) in slots
+    for slot in slots:
+        tile = tile_in(START, slot)
+        assert candidates.shapes(START, slot) if tile is None else candidates.steps(START, tile)
+
+
+def test_a_slot_changes_alone():
+    slot = Slot("linear_joined", 4)
+    changed = with_tile(H100, slot, None)
+    for bound in (1, 2, 4, 8, 16, 128, 256, ANY):
+        other = slot._replace(bound=bound)
+        assert tile_in(changed, other) == (None if other == slot else tile_in(H100, other))
+    assert with_tile(changed, slot, tile_in(H100, slot)) == H100
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gfx942", {"matrix_instr_nonkdim", "waves_per_eu", "kpack"}),
+        ("gfx950", {"matrix_instr_nonkdim", "waves_per_eu"}),
+        ("gfx1201", {"waves_per_eu"}),
+        ("sm_90", set()),
+    ],
+)
+def test_only_options_that_the_gpu_heeds_are_varied(name, options):
+    gpu = gpus.find(name)
+    tile = tile_in(gpu, Slot("top_k", 1))
+    steps = candidates.steps(gpu, tile).values()
+    varied = {
+        field for x in steps for field, value in vars(x).items() if value != vars(tile)[field]
+    }
+    assert varied & {"matrix_instr_nonkdim", "waves_per_eu", "kpack"} == options
+
+
+def test_few_compiles_lead_from_gfx942s_tiles_to_an_h100s(works):
+    lab, decodes = MadeUpLab(H100, noise=0.004), [w for w in works if w.batch in BATCHES]
+    search = finished(decodes, lab, most=600)
+    for batch in BATCHES:
+        before, after, best = (
+            sum(w.count * lab.truth(gpu, w) for w in search.works if w.batch == batch)
+            for gpu in (START, search.gpu, H100)
+        )
+        assert before > 1.1 * best and after < 1.05 * best, batch
+
+
+def test_noise_replaces_no_tile(works):
+    search = finished(of(works, "mhc_step", 1, 64), MadeUpLab(START, noise=0.004))
+    assert search.gpu == START and search.num_trials > 20
+
+
+def test_one_lucky_timing_replaces_no_tile(works):
+    class Lucky(MadeUpLab):
+        def microseconds(self, gpu, work):
+            return super().microseconds(gpu, work) * (0.5 if self.timings == 2 else 1)
+
+    assert finished(of(works, "mhc_step", 1), Lucky(START)).gpu == START
+
+
+@pytest.mark.parametrize("method", ["build", "microseconds"])
+def test_a_failing_candidate_is_reported_and_never_kept(method, works):
+    lab = MadeUpLab(with_tile(START, MHC, replace(tile_in(START, MHC), num_warps=16)))
+    sound = getattr(lab, method)
+
+    def failing(gpu, what):
+        if tile_in(gpu, MHC).num_warps == 16:
+            raise Failure("too many")
+        return sound(gpu, what)
+
+    setattr(lab, method, failing)
+    search = finished(of(works, "mhc_step", 1), lab)
+    assert tile_in(search.gpu, MHC).num_warps == 8
+    assert {(each.where, each.problem) for each in search.rejections} == {("mhc[1]", "too many")}
+
+
+def test_the_self_check_takes_back_only_the_tile_that_fails_it(works):
+    class Strict(MadeUpLab):
+        def check(self, gpu, launch):
+            if launch.batch == 1:
+                raise Failure("wrong at a size that was not timed")
+
+    other = replace(tile_in(START, MHC), num_warps=1)
+    lab = Strict(with_tile(with_tile(START, MHC, other), Slot("mhc", 8), other))
+    chosen = of(works, "mhc_step", 1, 8)
+    search = finished(chosen, lab)
+    assert MHC in search.winners
+    verify(search, lab, START, lambda gpu: [work.launch for work in chosen])
+    kept = tile_in(search.gpu, Slot("mhc", 8))
+    assert kept.num_warps == 1 and search.gpu == with_tile(START, Slot("mhc", 8), kept)
+    assert search.after[chosen[0]] == search.before[chosen[0]]
+    assert search.rejections[-1].problem == "wrong at a size that was not timed"
+
+
+def test_it_also_takes_back_what_a_stopped_run_left_unchecked(works):
+    shipped = with_tile(START, MHC, replace(tile_in(START, MHC), num_warps=1))
+
+    class Strict(MadeUpLab):
+        def check(self, gpu, launch):
+            raise Failure("wrong")
+
+    lab, chosen = Strict(START), of(works, "mhc_step", 1)
+    search = finished(chosen, lab)
+    verify(search, lab, shipped, lambda gpu: [chosen[0].launch])
+    assert search.gpu == shipped
+
+
+def session_of(works, lab, folder):
+    return Session(H100, tuning.Tuning(START.tiles), works, lab, tuning.path_for(folder, H100), {})
+
+
+def test_a_stopped_run_has_saved_its_best(works, tmp_path, capsys):
+    class Stopped(MadeUpLab):
+        def microseconds(self, gpu, work):
+            if len(session.search.winners) == 2:
+                raise KeyboardInterrupt
+            return super().microseconds(gpu, work)
+
+    session = session_of(of(works, "linears", 1, 8, 64), Stopped(H100), tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        session.improve(1, clock=lambda: 0)
+    path = tuning.path_for(tmp_path, H100)
+    assert tuning.read(path, H100).tiles == session.search.gpu.tiles != START.tiles
+    assert tune._conclude(session, path, was_stopped=True) == 130
+    shown = capsys.readouterr()
+    assert "ms before  ms after" in shown.out and "0:01 left" in shown.err
+
+
+def test_the_tile_in_use_is_timed_however_short_the_run(works, tmp_path):
+    session = session_of(of(works, "linear", 1, 8), MadeUpLab(H100), tmp_path)
+    session.improve(-1, clock=lambda: 0)
+    assert list(session.search.before) == of(works, "linear", 1, 8)
+
+
+@pytest.mark.parametrize(("working_warps", "status"), [(2, 0), (None, 1)])
+def test_an_op_with_no_working_tile_is_an_error(working_warps, status, works, tmp_path, capsys):
+    class Broken(MadeUpLab):
+        def microseconds(self, gpu, work):
+            if tile_in(gpu, MHC).num_warps != working_warps:
+                raise Failure("wrong result")
+            return super().microseconds(gpu, work)
+
+    session = session_of(of(works, "mhc_step", 1), Broken(H100), tmp_path)
+    session.improve(1, clock=lambda: 0)
+    session.save()
+    path = tuning.path_for(tmp_path, H100)
+    assert tune._conclude(session, path, was_stopped=False) == status
+    shown = capsys.readouterr()
+    assert "rejected for mhc_step: norm, batch of 1: wrong result" in shown.err
+    assert ("no tile works for mhc_step: norm, batch of 1" if status else "mended") in shown.out
+    assert json.loads(path.read_text())["about"]["rejected"][0]["tile"] == "the tile in use"

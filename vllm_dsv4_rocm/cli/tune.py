@@ -1,0 +1,200 @@
+"""Time candidate tiles for what a deployment launches on this GPU, and keep the fastest.
+
+The result is one file, which a server on this GPU finds as it starts. No weights are read. Ctrl-C
+keeps the best so far, and a later run goes on from there.
+"""
+
+import argparse
+import contextlib
+import math
+import os
+import signal
+import tempfile
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dsv4_kernels import gpus
+from dsv4_kernels.released import MODELS
+from vllm_dsv4_rocm import compat, settings
+from vllm_dsv4_rocm.checkpoint import locate, spec
+from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive, use_best_device, versions
+from vllm_dsv4_rocm.errors import SetupError, one_line
+from vllm_dsv4_rocm.toolkit import display
+
+if TYPE_CHECKING:
+    import torch
+
+    from vllm_dsv4_rocm.runtime.tuning import Tuning
+    from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
+    from vllm_dsv4_rocm.toolkit.tune.session import Session
+
+_BATCHES = (*(1 << shift for shift in range(10)), 8192)
+_MAX_BATCH, _MAX_CONTEXT = 1 << 16, 1 << 17
+_CHECK_SECONDS, _CHECK_SHARE = 30, 0.2
+"""The search leaves the lesser of these to the self-check."""
+
+
+def minutes(text: str) -> float:
+    """An argument type."""
+    with contextlib.suppress(ValueError):
+        if 0 < (value := float(text)) < math.inf:
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    names = " or ".join(MODELS)
+    add("model", nargs="?", metavar="MODEL", help=f"a folder, a hub id, {names} (flash)")
+    add("--tensor-parallel-size", "-tp", type=positive, metavar="N", help="(as `serve` chooses)")
+    add("--minutes", type=minutes, default=10, metavar="M", help="the race comes on top (10)")
+    add("--max-model-len", type=positive, metavar="N", help="the server's (the model's own)")
+    add("--context", type=positive, default=8192, metavar="N", help="a request's tokens (8192)")
+    add(
+        "--batch",
+        type=positive,
+        nargs="+",
+        default=_BATCHES,
+        metavar="N",
+        help="the tokens in a step; over 512 it is a prefill (1 2 4 ... 512 8192)",
+    )
+    add("--jobs", type=positive, metavar="N", help="compilers at once (all cores but two, to 24)")
+    add(
+        "--start-from",
+        choices=(*ARCHITECTURES, gpus.HOPPER.name),
+        help="the shipped tiles of this GPU, in place of those in use",
+    )
+
+
+def _content(model: str | None) -> dict[str, Any]:
+    if model is None or (model in MODELS and not Path(model).is_dir()):
+        from vllm_dsv4_rocm.checkpoint import released
+
+        return released.config(model or "flash")
+    return locate.config(model)
+
+
+def hardware() -> tuple["torch.device", gpus.Gpu]:
+    """Where tensors live, and the GPU that kernels are built for."""
+    if (name := use_best_device()) == "cpu":
+        raise SetupError("Tuning needs a GPU, and PyTorch sees none. Run `dsv4-rocm doctor`.")
+    import torch
+
+    from dsv4_kernels.device import detect
+
+    return torch.device(name), detect(torch.device(name))
+
+
+def _claim(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write to {folder}: {error.strerror}. "
+            f"Name another folder with {settings.variable('tuning')}."
+        ) from None
+
+
+def _start(folder: Path, gpu: gpus.Gpu, other: str | None) -> "Tuning":
+    from vllm_dsv4_rocm.runtime import tuning
+
+    if other is not None:
+        display.note(f"Starting from the tiles of {other}.")
+        return tuning.Tuning(gpus.find(other).tiles)
+    path = tuning.path_for(folder, gpu)
+    if path.exists():
+        try:
+            found = tuning.read(path, gpu)
+            display.note(f"Going on from {path}.")
+            return found
+        except tuning.Unusable as why:
+            display.warn(f"{path} {why}. It will be replaced.")
+    return tuning.Tuning(gpu.tiles)
+
+
+def _deployment(args: argparse.Namespace, content: dict[str, Any], tp_size: int) -> "Deployment":
+    import torch
+
+    from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
+
+    options = {"tensor_parallel_size": tp_size, "max_num_batched_tokens": max(512, *args.batch)}
+    options |= {"max_model_len": args.max_model_len} if args.max_model_len else {}
+    deployment = Deployment(content, options, torch.cuda.get_device_properties(0).total_memory)
+    try:
+        _ = deployment.config
+    except ValueError as error:
+        raise SetupError(f"vLLM refuses this deployment: {one_line(error)}") from None
+    return deployment
+
+
+def _conclude(session: "Session", path: Path, was_stopped: bool) -> int:
+    from vllm_dsv4_rocm.toolkit.tune import report
+
+    search = session.search
+    report.show(search, session.races)
+    counts = f"{search.num_trials} candidates were tried, and {len(search.rejections)} rejected."
+    display.say(f"\n{counts}\nWrote {path}")
+    if broken := session.broken():
+        finding = f"no tile works for {'; '.join(broken)}."
+        display.verdict(False, finding, "run `dsv4-rocm doctor`, and report both outputs.")
+        return 1
+    finding = f"{len(search.winners)} new tiles save {report.gain(search):.1%} of an average step."
+    if was_stopped:
+        display.verdict(True, f"stopped early; {finding}", "run this again to go on from here.")
+        return 130
+    display.verdict(True, finding, "start the server. Its log should show `tiles  tuned`.")
+    return 0
+
+
+def _tp_size(args: argparse.Namespace, described: spec.ModelSpec) -> int:
+    import torch
+
+    from vllm_dsv4_rocm.toolkit.recipes.plan import largest_tp_size
+
+    size = args.tensor_parallel_size or largest_tp_size(
+        described.o_groups, torch.cuda.device_count()
+    )
+    described.check_tensor_parallel(size)
+    return size
+
+
+def run(args: argparse.Namespace) -> int:
+    seconds = 60 * args.minutes
+    deadline = time.monotonic() + seconds - min(_CHECK_SECONDS, _CHECK_SHARE * seconds)
+    if max(args.batch) > _MAX_BATCH or args.context > _MAX_CONTEXT:
+        raise SetupError(f"--batch goes up to {_MAX_BATCH}, and --context to {_MAX_CONTEXT}.")
+    compat.require_supported_vllm()
+    content, folder = _content(args.model), settings.load().tuning_folder
+    tp_size = _tp_size(args, spec.parse(content))
+    device, gpu = hardware()
+    _claim(folder)
+    import torch
+
+    from vllm_dsv4_rocm.runtime import tuning
+    from vllm_dsv4_rocm.toolkit.bench.processes import served_environment
+    from vllm_dsv4_rocm.toolkit.tune import lab
+
+    # vLLM and AITER read these as they are imported, here and in the lab's processes.
+    os.environ.update({"VLLM_LOGGING_LEVEL": "ERROR"} | served_environment(gpu))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    path, start = tuning.path_for(folder, gpu), _start(folder, gpu, args.start_from)
+    card = torch.cuda.get_device_properties(0).name
+    display.note(f"Tuning {card} for {args.model or 'flash'} at TP{tp_size}.")
+    with contextlib.closing(lab.Processes(device, args.jobs or lab.default_jobs())) as processes:
+        from vllm_dsv4_rocm.toolkit.tune.session import Session
+
+        deployment = _deployment(args, content, tp_size)
+        works = deployment.works(gpu, sorted(set(args.batch)), args.context)
+        about = {"card": card, "versions": versions(), "hidden_size": content["hidden_size"]}
+        about |= deployment.options | {"context": args.context, "started_from": args.start_from}
+        session, was_stopped = Session(gpu, start, works, processes, path, about), False
+        try:
+            session.improve(deadline)
+            session.verify(deployment.launches)
+            session.race(processes, deployment)
+        except KeyboardInterrupt:
+            was_stopped = True
+            session.save()
+    return _conclude(session, path, was_stopped)

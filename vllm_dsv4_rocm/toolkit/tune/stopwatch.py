@@ -1,0 +1,98 @@
+"""Check one call against its reference, and time it. This runs in the process that has the GPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dsv4_kernels.cases import Inputs, Rng
+from dsv4_kernels.cases.case import Observed, differences
+from dsv4_kernels.cases.served import Launch, case_for
+from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops.experts import ExpertWeights
+from dsv4_kernels.registry import OPS
+from vllm_dsv4_rocm.compat.triton_launches import described
+from vllm_dsv4_rocm.runtime import self_check
+from vllm_dsv4_rocm.toolkit.bench import timing
+from vllm_dsv4_rocm.toolkit.tune import inputs
+from vllm_dsv4_rocm.toolkit.tune.work import Work, call
+from vllm_dsv4_rocm.toolkit.tune.worker import Failure
+
+_KEPT_MEMORY = 0.4
+"""The part of the GPU's memory in which inputs wait for their next candidate."""
+
+
+class _Prepared(NamedTuple):
+    inputs: Inputs
+    expected: dict[str, Observed]
+    writes_last: bool
+    """Whether the op leaves its result in its last argument."""
+
+
+_prepared: dict[Work, _Prepared] = {}
+"""The most recently used comes last."""
+_experts: dict[Any, ExpertWeights] = {}
+
+
+def _spoil(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
+
+
+class _SpoiltMemory(TorchDispatchMode):
+    """Otherwise a tile that skips part of its output would pass on the last candidate's values."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        return _spoil(result) if "empty" in op.name() else result
+
+
+def _shared(arg: Any) -> Any:
+    return _experts.setdefault(described(arg), arg) if isinstance(arg, ExpertWeights) else arg
+
+
+def _frozen(seen: Observed) -> Observed:
+    frozen = seen._replace(values=seen.values.clone())
+    return frozen._replace(scale=functools.cache(seen.scale)) if seen.scale else frozen
+
+
+def _prepare(device: torch.device, gpu: Gpu, work: Work) -> _Prepared:
+    if work not in _prepared:
+        limit = _KEPT_MEMORY * torch.cuda.get_device_properties(0).total_memory
+        while _prepared and torch.cuda.memory_allocated() > limit:
+            del _prepared[next(iter(_prepared))]
+        made = inputs.timed_case(work).make(Rng(device, gpu.fnuz_window))
+        made = made._replace(args=tuple(map(_shared, made.args)))
+        result = OPS[work.launch.op].reference(*made.args)
+        expected = {name: _frozen(seen) for name, seen in made.observe(result).items()}
+        _prepared[work] = _Prepared(made, expected, result is None)
+    _prepared[work] = _prepared.pop(work)
+    return _prepared[work]
+
+
+def time_of(
+    device: torch.device, gpu: Gpu, work: Work, bind: Callable[..., Callable[[], object]]
+) -> float:
+    """Microseconds for the call that `bind` makes of the work's arguments, with no check."""
+    copies = inputs.Copier(work).copies(_prepare(device, gpu, work).inputs.args)
+    return timing.microseconds([bind(*args) for args in copies])
+
+
+def microseconds(device: torch.device, gpu: Gpu, work: Work) -> float:
+    (args, observe), expected, writes_last = _prepare(device, gpu, work)
+    op, args = work.launch.op, inputs.Copier(work).as_served(args)
+    if writes_last:
+        _spoil(args[-1])
+    with _SpoiltMemory():
+        result = call(gpu, op, args)
+    if wrong := differences(observe(result), expected):
+        raise Failure(f"wrong result for {work.name}: {wrong[0]}")
+    del result
+    return time_of(device, gpu, work, lambda *copy: functools.partial(call, gpu, op, copy))
+
+
+def check(device: torch.device, gpu: Gpu, launch: Launch) -> None:
+    case = case_for(launch)
+    if problem := self_check.problem(case, OPS[launch.op].on(gpu), device, gpu):
+        raise Failure(f"failed the self-check on {case}: {problem}")

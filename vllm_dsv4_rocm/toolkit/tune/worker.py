@@ -1,0 +1,97 @@
+"""A process that runs functions for the tuner. An untried tile may crash it or hang it."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+from vllm_dsv4_rocm.errors import one_line
+
+Result = TypeVar("Result")
+
+
+class Failure(Exception):
+    """A candidate is wrong, or could not be built or run. The text says how."""
+
+
+def _has_faulted() -> bool:
+    """After a fault on the GPU, every later call would fail too."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch is not None and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _serve(parent: Connection, prepare: Callable[[], object]) -> None:
+    # Ctrl-C reaches the whole process group, and it is the parent that decides.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    prepare()
+    while True:
+        try:
+            function, args = parent.recv()
+        except (EOFError, ConnectionError):
+            return
+        try:
+            reply = function(*args), None, False
+        except Exception as error:  # A kernel can fail to compile or launch in many ways.
+            problem = str(error) if isinstance(error, Failure) else one_line(error)
+            reply = None, problem, _has_faulted()
+        parent.send(reply)
+
+
+class Worker:
+    def __init__(self, prepare: Callable[[], object]) -> None:
+        """The process starts at once, and first runs `prepare`. So does any that replaces it."""
+        self._prepare, self._lock, self._is_closed = prepare, threading.Lock(), False
+        self._start()
+
+    def _start(self) -> None:
+        # A forked process cannot use the GPU.
+        context = multiprocessing.get_context("spawn")
+        self._link, theirs = context.Pipe()
+        self._process: BaseProcess = context.Process(
+            target=_serve, args=(theirs, self._prepare), daemon=True
+        )
+        self._process.start()
+        theirs.close()
+
+    def _replace(self) -> str:
+        """Say how the old process ended."""
+        with self._lock:
+            self._process.kill()
+            self._process.join()
+            status = self._process.exitcode or 0
+            if not self._is_closed:
+                self._start()
+        return signal.Signals(-status).name if status < 0 else f"status {status}"
+
+    def call(self, seconds: float, function: Callable[..., Result], *args: Any) -> Result:
+        """Raises `Failure` if the function does, outlasts `seconds`, or ends its process."""
+        try:
+            self._link.send((function, args))
+            if not self._link.poll(seconds):
+                self._replace()
+                raise Failure(f"it had not ended after {seconds:g} s")
+            result, problem, has_faulted = self._link.recv()
+        except (EOFError, ConnectionError):
+            self._process.join(1)
+            raise Failure(f"its process ended with {self._replace()}") from None
+        if has_faulted:
+            self._replace()
+        if problem is not None:
+            raise Failure(problem)
+        return result
+
+    def close(self) -> None:
+        """Another thread's call then fails."""
+        self._is_closed = True
+        self._replace()
