@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.config import VllmConfig
-from vllm.distributed import get_pp_group
+from vllm.distributed import in_single_pp_stage
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import maybe_prefix
@@ -38,9 +38,9 @@ class MtpDraft(Replacement):
         ]
         model: Any = nn.Module()
         model.layers, model.embed_tokens = nn.ModuleList(layers), None
-        # vLLM lends us the target's head, and its embedding if that is on this pipeline stage.
+        # vLLM lends us the target's head. With a pipeline, the embedding is on another stage.
         self.model, self.lm_head = model, None
-        self.has_own_embed_tokens = not get_pp_group().is_first_rank
+        self.has_own_embed_tokens = in_single_pp_stage()
         if self.has_own_embed_tokens:
             self.model.embed_tokens = VocabParallelEmbedding(spec.vocab_size, spec.hidden_size)
         self.logits_processor = LogitsProcessor(spec.vocab_size)
