@@ -1,5 +1,6 @@
 """Every tensor that a config implies, under its released name."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,27 @@ ITEM_BYTES = {
     **dict.fromkeys(("F8_E4M3", "F8_E8M0", "I8", "U8"), 1),
     **{"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8},
 }
+
+# Other spellings of the released names, in the order in which they are tried.
+_SPELLINGS = tuple(
+    (re.compile(pattern), released)
+    for pattern, released in (
+        (r"^model\.", ""),
+        (r"^embed_tokens\.", "embed."),
+        (r"^lm_head\.", "head."),
+        (r"^(mtp\.\d+)\.embed_tokens\.", r"\1.emb.tok_emb."),
+        (r"\.weight_scale(_inv)?$", ".scale"),
+        (r"\.gate\.e_score_correction_bias$", ".gate.bias"),
+        (r"\.shared_experts\.down_proj\.", ".shared_experts.w2."),
+    )
+)
+
+
+def canonical_name(name: str) -> str:
+    """The released spelling of a tensor's name. One that we do not know stays unknown."""
+    for pattern, released in _SPELLINGS:
+        name = pattern.sub(released, name)
+    return name
 
 
 class Entry(NamedTuple):
