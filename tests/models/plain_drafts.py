@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from tests.agreement import oracle
-from vllm_dsv4_rocm.checkpoint.spec import read_json
+from vllm_dsv4_rocm.checkpoint.files import read_json
 from vllm_dsv4_rocm.toolkit.evaluation.oracle import plain_tensors
 
 EPS = 1e-6

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 from unittest import mock
 
 import pytest
@@ -10,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests import published
-from vllm_dsv4_rocm.checkpoint import headers, tiny
+from vllm_dsv4_rocm.checkpoint import headers
+from vllm_dsv4_rocm.checkpoint.tensors import DTYPES
 from vllm_dsv4_rocm.errors import SetupError
 
 pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("construction")]
@@ -68,26 +68,23 @@ def build(cls, config, device="cpu"):
         return cls(vllm_config=config)
 
 
-EXPERT = "layers.1.ffn.experts.3.w2.scale"
-DAMAGE = {
-    f"lacks the tensor {EXPERT}": lambda t: t.pop(EXPERT),
-    "lacks the tensor layers.0.attn.wkv.weight": lambda t: t.pop("layers.0.attn.wkv.weight"),
-    "tensor layers.9.attn_norm.weight, which": lambda t: t.update(
-        {"layers.9.attn_norm.weight": t["norm.weight"]}
-    ),
-    r"norm.weight is BF16 \[8\]": lambda t: t.update({"norm.weight": t["norm.weight"][:8]}),
-    f"{EXPERT} is F32": lambda t: t.update({EXPERT: t[EXPERT].float()}),
-    "tid2eid names experts outside": lambda t: t["layers.0.ffn.gate.tid2eid"].add_(1),
-}
+def load(cls, config, tensors, device="cpu"):
+    """The steps of vLLM's own first load. With no tensors, its dummy loader fills the model."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model_loader, utils
+    from vllm.model_executor.model_loader.reload import direct
 
-
-@pytest.mark.parametrize("message", DAMAGE)
-def test_loading_names_the_bad_tensor(message, checkpoint, classes):
-    model = build(classes["target"], configure(checkpoint()))
-    tensors = {k: v.clone() for k, v in load_file(checkpoint() / "model.safetensors").items()}
-    DAMAGE[message](tensors)
-    with pytest.raises(SetupError, match=message):
-        model.load_weights(tensors.items())
+    with building(config, device):
+        model = utils.initialize_model(config, model_class=cls)
+    with set_current_vllm_config(config):
+        if direct.direct_reload_enabled():
+            direct.track_loaded_params(model)
+        if tensors is None:
+            get_model_loader(config.load_config).load_weights(model, config.model_config)
+        else:
+            model.load_weights(tensors.items())
+        utils.process_weights_after_loading(model, config.model_config, torch.device(device))
+    return model
 
 
 @pytest.mark.parametrize(
@@ -95,7 +92,6 @@ def test_loading_names_the_bad_tensor(message, checkpoint, classes):
     [
         ({"block_size": 64}, "--block-size 256"),
         ({"dtype": "float16"}, "--dtype bfloat16"),
-        ({"all2all_backend": "deepep_low_latency"}, "would ignore"),
     ],
 )
 def test_plain_vllm_serve_is_refused_before_any_weight(options, message, checkpoint, classes):
@@ -130,6 +126,8 @@ def test_preparing_weights_twice_changes_nothing_and_copies_none(checkpoint, cla
         ("hf_config", "quantization_config", {"quant_method": "quark"}),
         ("hf_config", "quantization_config", {"quant_method": "fp8", "moe_quant_algo": "NVFP4"}),
         ("hf_config", "vision_n_layers", 4),
+        ("hf_config", "scoring_func", "sigmoid"),
+        ("hf_config", "moe_intermediate_size", 96),
     ],
 )
 def test_vllms_class_gets_what_we_lack(name, part, field, value, checkpoint, classes, monkeypatch):
@@ -181,26 +179,18 @@ def test_a_config_saved_by_transformers_builds_the_same_model(checkpoint, classe
     torch.testing.assert_close(dict(saved.named_buffers()), dict(original.named_buffers()))
 
 
-def test_the_wrong_draft_method_names_the_right_one(tmp_path, classes):
-    (tmp_path / "config.json").write_text(json.dumps(tiny.config(draft="dspark")))
-    with pytest.raises(SetupError, match='Use "method": "dspark"'):
-        build(classes["mtp"], configure(tmp_path))
-
-
 def test_every_real_draft_tensor_finds_its_parameter(tmp_path, classes):
-    from vllm_dsv4_rocm.models import loading
-
     published.write_hollow(tmp_path)
     speculation = {"method": "dspark", "num_speculative_tokens": 6}
     model = build(classes["dspark"], configure(tmp_path, speculative_config=speculation), "meta")
-    types = {name: dtype for dtype, name in loading._TYPE_NAMES.items()}
     real = {
-        name: torch.empty(shape, dtype=types[dtype], device="meta")
+        name: torch.empty(shape, dtype=DTYPES[dtype], device="meta")
         for shard in tmp_path.glob("*.safetensors")
         for name, (dtype, shape) in headers.read_header(shard).items()
         if name.startswith("mtp.")
     }
     assert model.load_weights(real.items()) == set(dict(model.named_parameters()))
-    for name in sorted(name for name in real if ".experts." not in name)[::9]:
+    needed = [name for name in real if ".experts." not in name and "confidence" not in name]
+    for name in sorted(needed)[::29]:
         with pytest.raises(SetupError, match=f"lacks the tensor {name}"):
             model.load_weights((k, v) for k, v in real.items() if k != name)

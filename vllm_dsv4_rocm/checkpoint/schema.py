@@ -5,20 +5,22 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dsv4_kernels.dims import FP4_BLOCK, FP8_BLOCK, HC_MULT, HEAD_DIM, INDEX_HEAD_DIM, state_dim
-from vllm_dsv4_rocm.checkpoint.spec import DSPARK_STAGES, LayerSpec, ModelSpec
+from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
 
 # The safetensors types that hold each kind of tensor, the released one first.
-BF16 = ("BF16", "F32", "F16")
-F32 = ("F32", "BF16", "F16")
+BF16 = ("BF16", "F32", "F16", "F64")
+F32 = ("F32", "BF16", "F16", "F64")
 FP8 = ("F8_E4M3",)
-FP8_SCALE = ("F8_E8M0", "F32")
+FP8_SCALE = ("F8_E8M0", "F32", "BF16", "F16", "U8")
 FP4 = ("I8", "U8")
-FP4_SCALE = ("F8_E8M0", "U8")
-IDS = ("I64", "I32")
+FP4_SCALE = ("F8_E8M0", "U8", "I8", "F32", "BF16", "F16")
+IDS = ("I64", "I32", "I16", "U32", "U16", "U8", "F32")
 
 ITEM_BYTES = {
     **dict.fromkeys(("F8_E4M3", "F8_E8M0", "I8", "U8"), 1),
-    **{"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8},
+    **dict.fromkeys(("BF16", "F16", "I16", "U16"), 2),
+    **dict.fromkeys(("F32", "I32", "U32"), 4),
+    **dict.fromkeys(("F64", "I64"), 8),
 }
 
 # Other spellings of the released names, in the order in which they are tried.
@@ -189,9 +191,9 @@ def mtp(spec: ModelSpec) -> Schema:
 
 
 def dspark(spec: ModelSpec) -> Schema:
-    last = f"mtp.{DSPARK_STAGES - 1}."
+    last = f"mtp.{spec.dspark_stages - 1}."
     schema = dict(_head(spec, last))
-    for stage in range(DSPARK_STAGES):
+    for stage in range(spec.dspark_stages):
         schema.update(_layer(spec, f"mtp.{stage}", spec.num_layers + stage))
     schema.update(
         _linear(
@@ -202,9 +204,9 @@ def dspark(spec: ModelSpec) -> Schema:
     for name in ("markov_w1", "markov_w2"):
         name = f"{last}markov_head.{name}"
         schema.update(_matrix(name, "bf16", spec.vocab_size, spec.markov_rank))
-    schema.update(
-        _matrix(f"{last}confidence_head.proj", "bf16", 1, spec.hidden_size + spec.markov_rank)
-    )
+    if spec.has_confidence_head:
+        inputs = spec.hidden_size + spec.markov_rank
+        schema.update(_matrix(f"{last}confidence_head.proj", "bf16", 1, inputs))
     return schema
 
 

@@ -1,19 +1,21 @@
 """A checkpoint's config, checked, in one form whether DeepSeek or transformers wrote it."""
 
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from dsv4_kernels import dims
 from dsv4_kernels.dims import FP8_BLOCK
+from vllm_dsv4_rocm.checkpoint.config_values import MAX_COUNTS, MAX_OTHER_COUNT, Values, shown
 from vllm_dsv4_rocm.errors import SetupError
 
 Format = Literal["fp4", "fp8", "bf16"]
 """How the routed experts are stored. With "fp4" or "fp8", most other matrices are block FP8."""
 
 DSPARK_STAGES = 3
+"""Unless the config has n_mtp_layers."""
+MAX_EXPERTS = 1 << 17
+"""In all layers together, since each has six tensors to list. Pro has 23,424."""
 
 _FIXED = {
     "head_dim": dims.HEAD_DIM,
@@ -25,6 +27,8 @@ _FIXED = {
     "hidden_act": "silu",
     "tie_word_embeddings": False,
 }
+_MAX_LAYERS = MAX_COUNTS["num_hidden_layers"]
+_IN_BLOCKS = ("hidden_size", "q_lora_rank", "o_lora_rank", "moe_intermediate_size")
 _RATES = {
     "sliding_attention": 0,
     "compressed_sparse_attention": 4,
@@ -78,10 +82,14 @@ class ModelSpec:
     rms_norm_eps: float
     hc_eps: float
     hc_sinkhorn_iters: int
-    mtp_layers: int
-    dspark_layers: tuple[int, ...]
+    needs_gate_bias: bool
+    """Otherwise the checkpoint may leave the routers' biases out."""
+    mtp_layers: int = 0
+    dspark_layers: tuple[int, ...] = ()
     """The target layers that a DSpark draft reads. Empty when `mtp.*` holds no such draft."""
-    markov_rank: int
+    dspark_stages: int = DSPARK_STAGES
+    markov_rank: int = 0
+    has_confidence_head: bool = True
 
     @property
     def dense_format(self) -> Format:
@@ -106,128 +114,150 @@ class ModelSpec:
             )
 
 
-def foreign_format(config: Mapping[str, Any]) -> str | None:
-    """What this checkpoint has that we do not read, if anything."""
+def _foreign_model(config: Mapping[str, Any]) -> str | None:
+    """A value of the wrong type is no other model, and `parse` refuses it."""
     if config.get("vision_n_layers"):
         return "a vision tower"
+    for key, ours in _FIXED.items():
+        if type(value := config.get(key)) is type(ours) and value != ours:
+            return f"{key} {shown(value)}, where V4 has {ours!r}"
+    for key in _IN_BLOCKS:
+        size = config.get(key)
+        if type(size) is int and 0 < size <= MAX_OTHER_COUNT and size % FP8_BLOCK:
+            return f"{key} {size}, not a positive multiple of {FP8_BLOCK}"
+    rates = config.get("compress_rates")
+    if isinstance(rates, Mapping) and _RATES | dict(rates) != _RATES:
+        return f"compress_rates {shown(rates)}, where V4 has 4 and 128"
+    if type(limit := config.get("swiglu_limit")) is float and limit == 0:
+        return "a swiglu_limit of 0"
+    return None
+
+
+def _foreign_quantization(config: Mapping[str, Any]) -> str | None:
+    def word(value: Any) -> str:
+        return shown(value).strip("'")
+
     scheme = config.get("quantization_config")
     if not scheme:
         return None
     if not isinstance(scheme, Mapping):
-        return f"the quantization_config {scheme!r}"
+        return f"the quantization_config {shown(scheme)}"
     if (method := scheme.get("quant_method")) not in ("fp8", "deepseek_v4_fp8"):
-        return f"{method} quantisation"
+        return f"{word(method)} quantisation"
     if algorithm := scheme.get("moe_quant_algo"):
-        return f"{algorithm} experts"
+        return f"{word(algorithm)} experts"
     if scheme.get("weight_block_size") not in ([FP8_BLOCK] * 2, (FP8_BLOCK,) * 2):
-        return f"FP8 blocks of {scheme.get('weight_block_size')}"
+        return f"FP8 blocks of {shown(scheme.get('weight_block_size'))}"
     if scheme.get("ignored_layers") or scheme.get("modules_to_not_convert"):
         return "layers left out of its quantisation"
     if (experts := config.get("expert_dtype") or "fp4") not in ("fp4", "fp8"):
-        return f"{experts} experts"
+        return f"{word(experts)} experts"
     return None
 
 
-class _Reader:
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = config
+def foreign_format(config: Mapping[str, Any]) -> str | None:
+    """What this checkpoint has that we do not read, if anything."""
+    return _foreign_model(config) or _foreign_quantization(config)
 
-    def get(self, key: str, default: Any = None) -> Any:
-        value = self.config.get(key)
-        if value is None and default is None:
-            raise SetupError(f"The config lacks {key}. Restore the model's own config.json.")
-        return default if value is None else value
 
-    def count(self, key: str, default: int | None = None, step: int = 1, least: int = 1) -> int:
-        value = self.get(key, default)
-        if type(value) is not int or value < least or value % step:
-            kind = f"a positive multiple of {step}" if step > 1 else f"an integer from {least} up"
-            raise SetupError(f"The config's {key} is {value!r}; it must be {kind}.")
-        return value
+def _layers(read: Values) -> tuple[LayerSpec, ...]:
+    count = read.count("num_hidden_layers")
+    if read.config.get("compress_rates") is not None:
+        read.section("compress_rates")
+    if read.config.get("layer_types") is None:
+        ratios = read.listed("compress_ratios", _RATES.values(), count)
+    else:
+        ratios = [_RATES[kind] for kind in read.listed("layer_types", _RATES, count)]
+    if read.config.get("mlp_layer_types") is None:
+        hashed = [True] * read.count("num_hash_layers", 3, least=0) + [False] * count
+    else:
+        kinds = read.listed("mlp_layer_types", ("hash_moe", "moe"), count)
+        hashed = [kind == "hash_moe" for kind in kinds]
+    return tuple(map(_v4_layer, ratios[:count], hashed))
 
-    def real(self, key: str, default: float) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not value > 0:
-            raise SetupError(f"The config's {key} is {value!r}; it must be a positive number.")
-        return float(value)
 
-    def listed(self, key: str, allowed: Any, least: int) -> list[Any]:
-        values = self.get(key, [])
-        if not isinstance(values, list | tuple) or len(values) < least:
-            raise SetupError(f"The config's {key} must be a list of {least} or more entries.")
-        if wrong := [v for v in values if type(v) not in (int, str) or v not in allowed]:
-            raise SetupError(f"The config's {key} holds {wrong[0]!r}, not one of {list(allowed)}.")
-        return list(values)
+def _expert_format(read: Values) -> Format:
+    if not read.config.get("quantization_config"):
+        return "bf16"
+    scheme = read.section("quantization_config")
+    if scheme.get("activation_scheme") != "dynamic":
+        raise scheme.refusal("activation_scheme", "'dynamic'")
+    return read.config.get("expert_dtype") or "fp4"
 
-    def ratios(self, layers: int) -> tuple[int, ...]:
-        if self.config.get("layer_types") is None:
-            ratios = self.listed("compress_ratios", _RATES.values(), layers)
-        else:
-            ratios = [_RATES[kind] for kind in self.listed("layer_types", _RATES, layers)]
-        rates = self.get("compress_rates", {})
-        if not isinstance(rates, Mapping) or _RATES | dict(rates) != _RATES:
-            raise SetupError(f"The config's compress_rates are {rates}; V4's are 4 and 128.")
-        return tuple(ratios[:layers])
 
-    def hashed(self, layers: int) -> tuple[bool, ...]:
-        if self.config.get("mlp_layer_types") is None:
-            count = self.count("num_hash_layers", 3, least=0)
-            return tuple(layer < count for layer in range(layers))
-        kinds = self.listed("mlp_layer_types", ("hash_moe", "moe"), layers)
-        return tuple(kind == "hash_moe" for kind in kinds[:layers])
+def _check_rope(read: Values) -> None:
+    """vLLM builds the tables, and with no scaling it would build other ones without a word."""
+    read.count("max_position_embeddings", 1 << 20)
+    for key in ("rope_theta", "compress_rope_theta"):
+        if key in read.config:
+            read.real(key)
+    key = "rope_parameters" if read.config.get("rope_parameters") else "rope_scaling"
+    rope = read.section(key)
+    if "compress" in rope.config:
+        rope = rope.section("compress")
+    if rope.config.get("rope_type", rope.config.get("type", "default")) != "default":
+        rope.real("factor")
+        rope.count("original_max_position_embeddings", 1)
+        for key in ("beta_fast", "beta_slow"):
+            rope.real(key, 1.0)
+
+
+def with_draft(target: ModelSpec, config: Mapping[str, Any]) -> ModelSpec:
+    """The target with the draft that `config` describes. vLLM gives it the target's shapes."""
+    read = Values(config)
+    return replace(
+        target,
+        mtp_layers=read.count("num_nextn_predict_layers", 0, least=0),
+        dspark_layers=tuple(read.listed("dspark_target_layer_ids", range(_MAX_LAYERS), 0)),
+        dspark_stages=read.count("n_mtp_layers", 0, least=0) or DSPARK_STAGES,
+        markov_rank=read.count("dspark_markov_rank", 0, least=0),
+        has_confidence_head=bool(config.get("enable_confidence_head", True)),
+    )
 
 
 def parse(config: Mapping[str, Any]) -> ModelSpec:
     if (kind := config.get("model_type")) != "deepseek_v4":
-        raise SetupError(f"The config's model_type is {kind!r}. Name a 'deepseek_v4' checkpoint.")
+        raise SetupError(
+            f"The config's model_type is {shown(kind)}. Name a 'deepseek_v4' checkpoint."
+        )
+    read = Values(config)
+    read.check_types()
     if foreign := foreign_format(config):
         raise SetupError(
             f"The checkpoint has {foreign}. The plugin reads V4's FP4, FP8 and BF16 checkpoints; "
             "plain `vllm serve` hands others to vLLM's own class."
         )
-    for key, value in _FIXED.items():
-        if config.get(key, value) != value:
-            raise SetupError(f"The config's {key} is {config[key]!r}; V4's kernels need {value!r}.")
-    read = _Reader(config)
-    num_layers, groups = read.count("num_hidden_layers"), read.count("o_groups")
-    top_k = read.count("num_experts_per_tok")
-    is_quantized = bool(config.get("quantization_config"))
-    return ModelSpec(
-        expert_format=(config.get("expert_dtype") or "fp4") if is_quantized else "bf16",
+    if read.get("qk_rope_head_dim", dims.ROPE_DIM) != dims.ROPE_DIM:
+        raise read.refusal("qk_rope_head_dim", str(dims.ROPE_DIM))
+    _check_rope(read)
+    groups, top_k = read.count("o_groups"), read.count("num_experts_per_tok")
+    target = ModelSpec(
+        expert_format=_expert_format(read),
         vocab_size=read.count("vocab_size"),
-        hidden_size=read.count("hidden_size", step=FP8_BLOCK),
-        layers=tuple(map(_v4_layer, read.ratios(num_layers), read.hashed(num_layers))),
+        hidden_size=read.count("hidden_size"),
+        layers=_layers(read),
         num_heads=read.count("num_attention_heads", step=groups),
         o_groups=groups,
-        q_lora_rank=read.count("q_lora_rank", step=FP8_BLOCK),
-        o_lora_rank=read.count("o_lora_rank", step=FP8_BLOCK),
+        q_lora_rank=read.count("q_lora_rank"),
+        o_lora_rank=read.count("o_lora_rank"),
         sliding_window=read.count("sliding_window", 128),
         index_n_heads=read.count("index_n_heads", 64),
         index_topk=read.count("index_topk"),
         n_routed_experts=read.count("n_routed_experts", least=top_k),
         num_experts_per_tok=top_k,
-        moe_intermediate_size=read.count("moe_intermediate_size", step=FP8_BLOCK),
+        moe_intermediate_size=read.count("moe_intermediate_size"),
         n_shared_experts=read.count("n_shared_experts", 1, least=0),
         routed_scaling_factor=read.real("routed_scaling_factor", 1.5),
-        norm_topk_prob=bool(read.get("norm_topk_prob", True)),
+        norm_topk_prob=read.get("norm_topk_prob", True),
         swiglu_limit=read.real("swiglu_limit", 10.0),
         rms_norm_eps=read.real("rms_norm_eps", 1e-6),
         hc_eps=read.real("hc_eps", 1e-6),
         hc_sinkhorn_iters=read.count("hc_sinkhorn_iters", 20),
-        mtp_layers=read.count("num_nextn_predict_layers", 0, least=0),
-        dspark_layers=tuple(read.listed("dspark_target_layer_ids", range(1 << 16), 0)),
-        markov_rank=read.count("dspark_markov_rank", 0, least=0),
+        needs_gate_bias=config.get("topk_method") == "noaux_tc",
     )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object from a file, with or without a byte-order mark."""
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid JSON: {error}. Download it again.") from None
-    if not isinstance(content, dict):
-        raise SetupError(f"{path} does not hold a JSON object. Download it again.")
-    return content
+    if (experts := target.num_layers * target.n_routed_experts) > MAX_EXPERTS:
+        raise SetupError(
+            f"The config's num_hidden_layers and n_routed_experts make {experts:,} experts, "
+            f"and the plugin's limit is {MAX_EXPERTS:,}."
+        )
+    return with_draft(target, config)

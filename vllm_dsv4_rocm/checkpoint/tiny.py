@@ -8,7 +8,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from vllm_dsv4_rocm.checkpoint import random_weights
-from vllm_dsv4_rocm.checkpoint.spec import DSPARK_STAGES, Format, parse, read_json
+from vllm_dsv4_rocm.checkpoint.files import read_json
+from vllm_dsv4_rocm.checkpoint.spec import DSPARK_STAGES, Format, parse
 from vllm_dsv4_rocm.errors import SetupError
 
 _MARK = "dsv4_rocm_random_weights"

@@ -1,7 +1,6 @@
 """The DSpark draft: three window-only layers that propose a whole block in one pass."""
 
-import re
-from collections.abc import Iterable
+import functools
 from typing import Any
 
 import torch
@@ -12,15 +11,11 @@ from vllm.model_executor.models.utils import maybe_prefix
 
 from dsv4_kernels.dims import HC_MULT
 from dsv4_kernels.ops.mhc import Residual
-from vllm_dsv4_rocm.checkpoint import schema
-from vllm_dsv4_rocm.checkpoint.spec import DSPARK_STAGES
-from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.checkpoint import inventory, schema, speculation
 from vllm_dsv4_rocm.models import loading, startup, warm_up
 from vllm_dsv4_rocm.models.handover import Replacement
 from vllm_dsv4_rocm.models.launches import dummy_run
 from vllm_dsv4_rocm.models.layers.drafts import DSparkStages
-
-_OUTSIDE_LAYERS = re.compile(r"mtp\.\d+\.(?=main_|norm\.|hc_head_|markov_head\.|confidence_head\.)")
 
 
 class DSparkDraft(Replacement):
@@ -32,23 +27,24 @@ class DSparkDraft(Replacement):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = vllm_config.speculative_config.draft_model_config.hf_config
-        spec, runtime = startup.configure_engine(vllm_config)
-        self.spec = spec
-        if not spec.dspark_layers:
-            remedy = 'Use "method": "mtp"' if spec.mtp_layers else "Drop --speculative-config"
-            raise SetupError(f"This checkpoint has no DSpark draft. {remedy}.")
+        self.spec = spec = speculation.engine_spec(vllm_config)
+        _, runtime = startup.configure_engine(vllm_config)
         prefix = maybe_prefix(prefix, "model")
         model: Any = DSparkStages(vllm_config, spec, runtime, prefix)
         model.markov_head = DSparkMarkovHead(
             spec.vocab_size, spec.vocab_size, spec.markov_rank, f"{prefix}.markov_head"
         )
-        model.confidence_head = DSparkConfidenceHead(
-            spec.hidden_size + spec.markov_rank, f"{prefix}.confidence_head"
-        )
+        model.confidence_head = None
+        if spec.has_confidence_head:
+            model.confidence_head = DSparkConfidenceHead(
+                spec.hidden_size + spec.markov_rank, f"{prefix}.confidence_head"
+            )
         self.model = model
         self.lm_head = model.embed_tokens = None
         self.logits_processor = LogitsProcessor(spec.vocab_size)
         warm_up.schedule(dummy_run.of_dspark(vllm_config, spec, runtime, model))
+        entries = functools.partial(schema.dspark, spec)
+        self.loader = loading.Loader(self, vllm_config, spec, entries, _locate)
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self.model.embed_tokens(input_ids)
@@ -65,7 +61,7 @@ class DSparkDraft(Replacement):
         context_positions: torch.Tensor,
         context_slot_mappings: list[torch.Tensor | None] | None = None,
     ) -> None:
-        mappings = context_slot_mappings or [None] * DSPARK_STAGES
+        mappings = context_slot_mappings or [None] * self.spec.dspark_stages
         self.model.store_context(context_states, context_positions, mappings)
 
     def forward(
@@ -78,7 +74,7 @@ class DSparkDraft(Replacement):
         x = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         y, residual = None, Residual(x[:, None].repeat(1, HC_MULT, 1))
         for layer in self.model.layers:
-            y, residual = layer(y, residual, positions, input_ids)
+            y, residual = layer(positions, y, residual, input_ids)
         return self.model.mixed(y, residual)
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
@@ -100,12 +96,18 @@ class DSparkDraft(Replacement):
     ) -> torch.Tensor:
         return self.model.confidence_head(head_hidden, markov_embed).sigmoid()
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
-        own = (item for item in weights if item[0].startswith("mtp."))
-        return loading.load(self, own, self.spec, schema.dspark(self.spec), _locate)
+    def load_weights(self, weights: loading.Weights) -> set[str]:
+        own = (item for item in weights if schema.canonical_name(item[0]).startswith("mtp."))
+        loaded = self.loader.load(own)
+        if any(".confidence_head." in name for name in self.loader.left_out):
+            self.model.confidence_head = None  # vLLM then estimates acceptance itself.
+        return loaded
+
+    def process_weights_after_loading(self) -> None:
+        self.loader.finish()
 
 
 def _locate(name: str) -> str:
-    if stage := _OUTSIDE_LAYERS.match(name):
+    if stage := inventory.DSPARK_HEAD.match(name):
         return "model." + name[stage.end() :]
     return "model.layers." + name.removeprefix("mtp.")

@@ -1,6 +1,6 @@
 """The multi-token-prediction draft: one window-only layer over the target's last residual."""
 
-from collections.abc import Iterable
+import re
 from typing import Any
 
 import torch
@@ -12,12 +12,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.models.utils import maybe_prefix
 
 from dsv4_kernels.ops.mhc import Residual
-from vllm_dsv4_rocm.checkpoint import schema
-from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.checkpoint import schema, speculation
 from vllm_dsv4_rocm.models import loading, startup, warm_up
 from vllm_dsv4_rocm.models.handover import Replacement
 from vllm_dsv4_rocm.models.launches import dummy_run
 from vllm_dsv4_rocm.models.layers.drafts import MtpLayer
+
+_EMBEDDINGS = ("embed.weight", "mtp.0.emb.tok_emb.weight")
+_NUMBERED = re.compile(r"(mtp|layers)\.(\d+)\.(.+)")
 
 
 class MtpDraft(Replacement):
@@ -26,11 +28,8 @@ class MtpDraft(Replacement):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = vllm_config.model_config.hf_config
-        spec, runtime = startup.configure_engine(vllm_config)
-        self.spec = spec
-        if spec.dspark_layers or not spec.mtp_layers:
-            remedy = 'Use "method": "dspark"' if spec.dspark_layers else "Drop --speculative-config"
-            raise SetupError(f"This checkpoint has no MTP draft. {remedy}.")
+        self.spec = spec = speculation.engine_spec(vllm_config)
+        _, runtime = startup.configure_engine(vllm_config)
         prefix = maybe_prefix(prefix, "model")
         layers = [
             MtpLayer(vllm_config, spec, runtime, index, f"{prefix}.layers.{index}")
@@ -45,6 +44,7 @@ class MtpDraft(Replacement):
             self.model.embed_tokens = VocabParallelEmbedding(spec.vocab_size, spec.hidden_size)
         self.logits_processor = LogitsProcessor(spec.vocab_size)
         warm_up.schedule(dummy_run.of_mtp(vllm_config, spec, runtime, layers[0]))
+        self.loader = loading.Loader(self, vllm_config, spec, self._entries, _locate)
 
     def _layer(self, step: int) -> MtpLayer:
         return self.model.layers[step % len(self.model.layers)]
@@ -65,7 +65,7 @@ class MtpDraft(Replacement):
         layer = self._layer(spec_step_idx)
         embedded = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         states = layer.merge(embedded.masked_fill(positions[:, None] == 0, 0), hidden_states)
-        y, residual = layer(None, Residual(states), positions, input_ids)
+        y, residual = layer(positions, None, Residual(states), input_ids)
         return layer.ops.mhc_post(y, residual).flatten(1)
 
     def compute_logits(self, hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:
@@ -75,11 +75,32 @@ class MtpDraft(Replacement):
         x = self._layer(spec_step_idx).normed(hidden_states)
         return self.logits_processor.get_top_tokens(self.lm_head, x)
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+    def _entries(self) -> schema.Schema:
         embedding = schema.Entry(schema.BF16, (self.spec.vocab_size, self.spec.hidden_size))
-        entries = schema.mtp(self.spec) | {"embed.weight": embedding}
-        own = (item for item in weights if item[0].startswith(("mtp.", "embed.")))
-        return loading.load(self, own, self.spec, entries, _locate)
+        own = {"embed.weight": embedding} if self.has_own_embed_tokens else {}
+        return schema.mtp(self.spec) | own
+
+    def _own(self, weights: loading.Weights) -> loading.Weights:
+        """A draft in a folder of its own may number its layers after the target's."""
+        needs_embedding = self.has_own_embed_tokens
+        for stored_name, tensor in weights:
+            name = schema.canonical_name(stored_name)
+            if numbered := _NUMBERED.fullmatch(name):
+                step = int(numbered[2]) - (self.spec.num_layers if numbered[1] == "layers" else 0)
+                if not 0 <= step < self.spec.mtp_layers:
+                    continue
+                name = schema.canonical_name(f"mtp.{step}.{numbered[3]}")
+            if name in _EMBEDDINGS and needs_embedding:
+                needs_embedding = False
+                yield "embed.weight", tensor
+            elif numbered:
+                yield name, tensor
+
+    def load_weights(self, weights: loading.Weights) -> set[str]:
+        return self.loader.load(self._own(weights))
+
+    def process_weights_after_loading(self) -> None:
+        self.loader.finish()
 
 
 def _locate(name: str) -> str:

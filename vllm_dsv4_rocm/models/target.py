@@ -1,6 +1,6 @@
 """DeepSeek-V4, Flash and Pro: one class for ROCm, CUDA and the CPU."""
 
-from collections.abc import Iterable
+import functools
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from vllm.sequence import IntermediateTensors
 
 from dsv4_kernels.dims import HC_MULT
 from dsv4_kernels.ops.mhc import Residual
-from vllm_dsv4_rocm.checkpoint import schema
+from vllm_dsv4_rocm.checkpoint import schema, speculation
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.models import loading, startup, warm_up
 from vllm_dsv4_rocm.models.handover import Replacement
@@ -66,7 +66,7 @@ class DeepseekV4Model(nn.Module, EagleModelMixin):
     ) -> Any:
         y, residual, aux_hidden_states = None, Residual(states), []
         for index in range(self.start_layer, self.end_layer):
-            y, residual = self.layers[index](y, residual, positions, token_ids)
+            y, residual = self.layers[index](positions, y, residual, token_ids)
             if index + 1 in self.aux_hidden_state_layers:
                 # A DSpark draft reads these. The next layer mixes y in again, fused.
                 aux_hidden_states.append(self.ops.mhc_post(y, residual).mean(1))
@@ -89,8 +89,8 @@ class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = vllm_config.model_config.hf_config
-        spec, self.runtime = startup.configure_engine(vllm_config)
-        self.spec = spec
+        self.spec = spec = speculation.engine_spec(vllm_config)
+        _, self.runtime = startup.configure_engine(vllm_config)
         self.model = DeepseekV4Model(vllm_config, spec, self.runtime, maybe_prefix(prefix, "model"))
         self.lm_head = PPMissingLayer()
         if get_pp_group().is_last_rank:
@@ -102,6 +102,8 @@ class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
             from vllm.models.deepseek_v41.nvidia.model_state import DeepseekV41ModelState
 
             self.get_model_state_cls = lambda: DeepseekV41ModelState
+        entries = functools.partial(schema.target, spec)
+        self.loader = loading.Loader(self, vllm_config, spec, entries, _locate)
 
     def embed_input_ids(self, input_ids: torch.Tensor | None) -> torch.Tensor:
         return self.model.embed_tokens(input_ids)
@@ -136,9 +138,12 @@ class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
     def get_mtp_target_hidden_states(self) -> torch.Tensor | None:
         return self.model.final_states
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
-        own = ((name, tensor) for name, tensor in weights if not name.startswith("mtp."))
-        entries = schema.target(self.spec)
-        return loading.load(
-            self, own, self.spec, entries, lambda name: _PATHS.get(name, f"model.{name}")
-        )
+    def load_weights(self, weights: loading.Weights) -> set[str]:
+        return self.loader.load(item for item in weights if "mtp." not in item[0])
+
+    def process_weights_after_loading(self) -> None:
+        self.loader.finish()
+
+
+def _locate(name: str) -> str:
+    return _PATHS.get(name, f"model.{name}")

@@ -25,12 +25,15 @@ class DecoderLayer(nn.Module):
 
     def forward(
         self,
+        positions: torch.Tensor,
         y: torch.Tensor | None,
         residual: Residual,
-        positions: torch.Tensor,
         token_ids: torch.Tensor | None,
     ) -> tuple[torch.Tensor, Residual]:
-        """`y` is the previous layer's output, still to be mixed in. Ours is returned likewise."""
+        """`y` is the previous layer's output, still to be mixed in. Ours is returned likewise.
+
+        vLLM's prefetching offloader needs a tensor as the first argument, and as the first result.
+        """
         x, residual = self.ops.mhc_step(y, residual, self.attn_hc.weights)
         x, residual = self.ops.mhc_step(self.attn(x, positions), residual, self.ffn_hc.weights)
         return self.ffn(x, token_ids), residual

@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from dsv4_kernels.dims import HC_MULT
 from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.mhc import Residual
-from vllm_dsv4_rocm.checkpoint.spec import DSPARK_STAGES, ModelSpec
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.models.layers import linear
 from vllm_dsv4_rocm.models.layers.decoder import DecoderLayer
 from vllm_dsv4_rocm.models.layers.mhc import HyperConnection
@@ -56,7 +56,7 @@ class DSparkStages(nn.Module):
         self.spec, self.ops = spec, runtime.ops
         self.layers: Any = nn.ModuleList(
             DecoderLayer(config, spec, runtime, index, f"{prefix}.layers.{index}")
-            for index in range(spec.num_layers, spec.num_layers + DSPARK_STAGES)
+            for index in range(spec.num_layers, spec.num_layers + spec.dspark_stages)
         )
         self.main_proj = linear.replicated(
             len(spec.dspark_layers) * spec.hidden_size,
@@ -99,5 +99,5 @@ class DSparkStages(nn.Module):
 
     def warm_up(self, x: torch.Tensor, positions: torch.Tensor, residual: Residual) -> None:
         context = self.context(x.repeat(1, len(self.spec.dspark_layers)))
-        self.store_context(context, positions, [torch.full_like(positions, -1)] * DSPARK_STAGES)
+        self.store_context(context, positions, [torch.full_like(positions, -1)] * len(self.layers))
         self.normed(self.mixed(x, residual))

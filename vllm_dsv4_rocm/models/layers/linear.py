@@ -14,6 +14,7 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.parameter import BlockQuantScaleParameter, ModelWeightParameter
+from vllm.model_executor.utils import refill_derived
 
 from dsv4_kernels.dims import FP8_BLOCK
 from dsv4_kernels.ops.linear import Projection, joins
@@ -63,6 +64,7 @@ class Dsv4LinearMethod(LinearMethodBase):
         fp8_activations: bool = False,
     ) -> None:
         self.ops, self.gpu, self.format = runtime.ops, runtime.gpu, format
+        self.device = runtime.device
         self.groups, self.swiglu_limit, self.out_dtype = groups, swiglu_limit, out_dtype
         self.fp8_activations = fp8_activations and format == "fp8"
 
@@ -102,16 +104,16 @@ class Dsv4LinearMethod(LinearMethodBase):
 class Dsv4EinsumMethod(Dsv4LinearMethod):
     """`wo_a` from a BF16 copy, for VLLM_DSV4_ROCM_WOA_BMM=0."""
 
+    matrix: torch.Tensor
+
     def process_weights_after_loading(self, layer: nn.Module) -> None:
-        weight = self.weight(layer)
-        matrix = weight.values if weight.format == "bf16" else weight.dequantize().bfloat16()
-        if hasattr(layer, "bf16_weight"):
-            layer.get_buffer("bf16_weight").copy_(matrix)  # Captured graphs hold its address.
-        else:
-            layer.register_buffer("bf16_weight", matrix, persistent=False)
+        if self.format == "fp8":
+            matrix = self.weight(layer).dequantize().to(self.device, torch.bfloat16)
+            refill_derived(self, "matrix", matrix)
 
     def apply(self, layer: nn.Module, x: torch.Tensor, bias: None = None) -> torch.Tensor:
-        matrix = layer.get_buffer("bf16_weight").unflatten(0, (self.groups, -1))
+        matrix = self.matrix if self.format == "fp8" else self.weight(layer).values
+        matrix = matrix.unflatten(0, (self.groups, -1))
         y = torch.einsum("tgk,gnk->tgn", x.unflatten(1, (self.groups, -1)), matrix)
         return y.flatten(1).contiguous()
 
@@ -120,18 +122,19 @@ class Dsv4EinsumMethod(Dsv4LinearMethod):
 class AiterLinearMethod(Dsv4LinearMethod):
     """The same parameters, multiplied by AITER."""
 
+    scales: torch.Tensor
+
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         from vllm_dsv4_rocm.backends.aiter import linear as aiter_linear
 
         prepared = aiter_linear.prepare_in_place(self.gpu, self.weight(layer))
-        if hasattr(self, "prepared"):
-            self.prepared.scales.copy_(prepared.scales)  # Captured graphs hold its address.
-        else:
-            self.prepared: aiter_linear.PreparedWeight = prepared
-        self.gemm = aiter_linear.gemm
+        refill_derived(self, "scales", prepared.scales.to(self.device, copy=True))
+        self.aiter, self.dtype = aiter_linear, prepared.values.dtype
 
-    def apply(self, layer: nn.Module, x: torch.Tensor, bias: None = None) -> torch.Tensor:
-        return self.gemm(x, self.prepared, self.swiglu_limit)
+    def apply(self, layer: Any, x: torch.Tensor, bias: None = None) -> torch.Tensor:
+        # Offloading and reloading give the parameter other storage, so no view of it is kept.
+        weight = self.aiter.PreparedWeight(layer.weight.data.view(self.dtype), self.scales)
+        return self.aiter.gemm(x, weight, self.swiglu_limit)
 
 
 def method(

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
-from vllm.model_executor.utils import set_weight_attrs
+from vllm.model_executor.utils import refill_derived, set_weight_attrs
 from vllm.platforms import current_platform
 
 from dsv4_kernels.dims import FP4_BLOCK, FP8_BLOCK
@@ -75,8 +75,8 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
             if format == "fp4":
                 add(f"{name}_weight", n, k // 2, torch.uint8)
                 add(f"{name}_{SCALE_NAMES[format]}", n, k // FP4_BLOCK, torch.uint8)
-                max_scales = torch.zeros(num_experts, n, dtype=torch.uint8)
-                layer.register_buffer(f"{name}_max_scales", max_scales, persistent=False)
+                # No buffer, which vLLM's layerwise reload would wait for and then throw away.
+                setattr(layer, f"{name}_max_scales", torch.zeros(num_experts, n, dtype=torch.uint8))
             elif format == "fp8":
                 add(f"{name}_weight", n, k, torch.float8_e4m3fn)
                 add(f"{name}_{SCALE_NAMES[format]}", n // FP8_BLOCK, k // FP8_BLOCK, torch.float32)
@@ -120,12 +120,11 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.spec.expert_format == "fp4":
-            for _, values, scales, max_scales in (
-                self._weight(layer, name) for name in ("w13", "w2")
-            ):
-                assert scales is not None and max_scales is not None
+            for name in ("w13", "w2"):
+                _, values, scales, _ = self._weight(layer, name)
+                assert scales is not None
                 clear_unused_fp4_scales_(values, scales)
-                max_scales.copy_(scales.amax(-1))
+                refill_derived(layer, f"{name}_max_scales", scales.amax(-1).to(self.runtime.device))
         if not self.dispatches or self.supports_internal_mk:
             return
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)

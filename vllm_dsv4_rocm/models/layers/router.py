@@ -26,6 +26,12 @@ class GateLayer(nn.Module):
         else:
             self.e_score_correction_bias = parameter(spec.n_routed_experts)
 
+    def spread_tokens(self) -> None:
+        """Make a dummy hash table valid. DeepEP's buffers count on distinct experts."""
+        if self.tid2eid is not None:
+            picks = torch.arange(self.tid2eid.numel()) % self.spec.n_routed_experts
+            self.tid2eid.data.copy_(picks.view_as(self.tid2eid))
+
     @property
     def projection(self) -> Projection:
         """The product that gives the router logits."""

@@ -1,0 +1,151 @@
+"""Judge stored tensors by name, type and shape, for the loader and for `doctor` alike."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from vllm_dsv4_rocm.checkpoint import schema
+from vllm_dsv4_rocm.checkpoint.config_values import MAX_COUNTS
+from vllm_dsv4_rocm.checkpoint.spec import MAX_EXPERTS, ModelSpec
+
+Described = tuple[str, str, Sequence[int]]
+"""A stored tensor's name, safetensors type and shape."""
+
+STACKS = {
+    ".attn.fused_wqa_wkv.": (".attn.wq_a.", ".attn.wkv."),
+    ".compressor.fused_wkv_wgate.": (".compressor.wkv.", ".compressor.wgate."),
+    ".shared_experts.gate_up_proj.": (".shared_experts.w1.", ".shared_experts.w3."),
+}
+"""vLLM's stacked matrices, and their parts. A checkpoint may hold either."""
+DSPARK_HEAD = re.compile(r"mtp\.\d+\.(?=main_|norm\.|hc_head_|markov_head\.|confidence_head\.)")
+"""The start of the names that lie outside a DSpark draft's layers."""
+
+# RoPE tables are computed, and vLLM gives a draft the target's embedding and head.
+_UNUSED = re.compile(
+    r"rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)|^mtp\.\d+\.(emb\.tok_emb|head)\.weight$"
+)
+_BY_TRANSFORMERS = re.compile(r"hc_head\.hc_|\.attn\.norm\.|\.self_attn\.|\.mlp\.")
+_LAYER = re.compile(r"layers\.(\d{1,4})\.")
+_CONFIG_FOR = {
+    "fp4": 'FP4 experts. Set "expert_dtype": "fp4" in config.json',
+    "fp8": 'FP8 experts. Set "expert_dtype": "fp8" in config.json',
+    "bf16": "no quantised weights. Remove quantization_config from config.json",
+}
+
+
+class Inventory:
+    """The tensors that a model takes, under any name that vLLM's classes take for them."""
+
+    def __init__(self, spec: ModelSpec, entries: schema.Schema) -> None:
+        self.spec, self.entries = spec, entries
+
+    def parts(self, stored_name: str) -> tuple[str, ...]:
+        """The released tensors in a stored one, in the order of their rows. None if unused."""
+        name = schema.canonical_name(stored_name)
+        if _UNUSED.search(name):
+            return ()
+        if self.spec.dspark_layers and (head := DSPARK_HEAD.match(name)):
+            rest = name[head.end() :]
+            if rest.startswith("confidence_head.") and not self.spec.has_confidence_head:
+                return ()
+            return (f"mtp.{0 if rest.startswith('main_') else self.spec.dspark_stages - 1}.{rest}",)
+        for stack, parts in STACKS.items():
+            if stack in name:
+                return tuple(name.replace(stack, part) for part in parts)
+        return (name,)
+
+    def mismatch(self, name: str, dtype: str, shape: Sequence[int]) -> str | None:
+        """A sentence on why a stored tensor does not belong, if it does not."""
+        if not (parts := self.parts(name)):
+            return None
+        if not all(part in self.entries for part in parts):
+            return f"Tensor {name} is not implied by the config."
+        if dtype == "F4" and shape:  # A header counts its nibbles.
+            dtype, shape = "U8", (*shape[:-1], shape[-1] // 2)
+        dtypes, (_, *columns) = self.entries[parts[0]]
+        rows = sum(self.entries[part].shape[0] for part in parts)
+        return schema.Entry(dtypes, (rows, *columns)).mismatch(name, dtype, shape)
+
+    def is_optional(self, name: str) -> bool:
+        if name.endswith(".gate.bias"):
+            return not self.spec.needs_gate_bias
+        return ".confidence_head." in name
+
+
+def _inventory_for(spec: ModelSpec, tensors: Sequence[Described]) -> Inventory:
+    """A checkpoint may leave its draft out."""
+    has_draft = any(schema.canonical_name(name).startswith("mtp.") for name, _, _ in tensors)
+    return Inventory(spec, schema.target(spec) | (schema.draft(spec) if has_draft else {}))
+
+
+def _other_configs(
+    spec: ModelSpec, tensors: Sequence[Described]
+) -> Iterator[tuple[ModelSpec, str]]:
+    """Configs that differ in one key and that the tensors might fit, and what to say then."""
+    gates = (shape for name, _, shape in tensors if name.endswith(".ffn.gate.weight"))
+    if len(shape := next(gates, ())) == 2:
+        experts, width = shape
+        said = "{1} {0}, but the config says {2}. Restore the model's own config.json"
+        most = min(MAX_COUNTS["n_routed_experts"], MAX_EXPERTS // spec.num_layers)
+        if experts != spec.n_routed_experts and experts <= most:
+            other = dataclasses.replace(spec, n_routed_experts=experts)
+            yield other, said.format(experts, "n_routed_experts", spec.n_routed_experts)
+        if width != spec.hidden_size:
+            other = dataclasses.replace(spec, hidden_size=width)
+            yield other, said.format(width, "hidden_size", spec.hidden_size)
+    for kind in ("fp4", "fp8", "bf16"):
+        if kind != spec.expert_format:
+            remedy = _CONFIG_FOR[kind]
+            if spec.expert_format == "bf16":
+                remedy = "quantised weights. Restore quantization_config in config.json"
+            yield dataclasses.replace(spec, expert_format=kind), remedy
+
+
+def common_cause(spec: ModelSpec, tensors: Sequence[Described]) -> str | None:
+    """One line that explains every mismatch among all or some of a checkpoint's tensors."""
+    inventory = _inventory_for(spec, tensors)
+    if not (wrong := [tensor for tensor in tensors if inventory.mismatch(*tensor)]):
+        return None
+    if renamed := next((name for name, _, _ in wrong if _BY_TRANSFORMERS.search(name)), None):
+        return (
+            f"The checkpoint has transformers' own tensor names, such as {renamed}, which vLLM "
+            "does not read. Rename them as in DeepSeek's release; docs/weights.md lists how."
+        )
+    layers = [_LAYER.match(schema.canonical_name(name)) for name, _, _ in wrong]
+    if len(wrong) > 1 and all(layer and int(layer[1]) >= spec.num_layers for layer in layers):
+        return (
+            f"The checkpoint has more than the config's {spec.num_layers} layers, such as "
+            f"{wrong[0][0]}. Restore the model's own config.json."
+        )
+    for other, finding in _other_configs(spec, tensors) if len(wrong) > 1 else ():
+        fitted = _inventory_for(other, tensors)
+        if not any(fitted.mismatch(*tensor) for tensor in tensors):
+            return f"The checkpoint has {finding}."
+    return None
+
+
+def arrived_twice(name: str) -> str:
+    return (
+        f"The checkpoint holds the tensor {name} twice. "
+        "Move any .safetensors file of another checkpoint out of the folder."
+    )
+
+
+def problems(spec: ModelSpec, tensors: Iterable[Described], is_whole: bool = True) -> list[str]:
+    """What is wrong with a checkpoint's tensors. Only a whole list can lack any."""
+    stored = list(tensors)
+    inventory = _inventory_for(spec, stored)
+    found = [problem for tensor in stored if (problem := inventory.mismatch(*tensor))]
+    if found and (cause := common_cause(spec, stored)):
+        return [cause]
+    seen: set[str] = set()
+    twice = []
+    for name, _, _ in stored:
+        parts = inventory.parts(name)
+        if seen.intersection(parts):
+            twice.append(name)
+        seen.update(parts)
+    if twice:
+        found.insert(0, arrived_twice(twice[0]))
+    absent = (name for name in inventory.entries if is_whole and name not in seen)
+    return found + [f"Tensor {n} is missing." for n in absent if not inventory.is_optional(n)]

@@ -1,0 +1,56 @@
+"""The spec of a target together with its draft, which may come from another folder."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec, parse, with_draft
+from vllm_dsv4_rocm.errors import SetupError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# vLLM writes these into a draft's config. Other drafts have classes of their own.
+_METHODS = {"DeepSeekV4MTPModel": "mtp", "DSparkDraftModel": "dspark"}
+_TITLES = {"mtp": "MTP", "dspark": "DSpark"}
+
+
+def _require_method(method: str, draft_config: Mapping[str, Any]) -> None:
+    # DSpark checkpoints still declare one MTP layer.
+    keys = {"dspark": "dspark_target_layer_ids", "mtp": "num_nextn_predict_layers"}
+    held = next((name for name, key in keys.items() if draft_config.get(key)), None)
+    if held != method:
+        remedy = f'Use "method": "{held}"' if held else "Drop --speculative-config"
+        raise SetupError(f"This checkpoint has no {_TITLES[method]} draft. {remedy}.")
+
+
+def speculating(target: ModelSpec, method: str, draft_config: Mapping[str, Any]) -> ModelSpec:
+    """The target with an "mtp" or "dspark" draft, which its config must describe."""
+    _require_method(method, draft_config)
+    spec = with_draft(target, draft_config)
+    if (last := max(spec.dspark_layers, default=0)) >= spec.num_layers:
+        raise SetupError(
+            f"The draft reads layer {last} of a target with {spec.num_layers} layers. "
+            "Name the draft that was trained for this model."
+        )
+    return spec
+
+
+def _draft(config: "VllmConfig") -> tuple[str, Mapping[str, Any]] | None:
+    """The method and the config of the engine's draft, if it is one of V4's own."""
+    if draft := config.speculative_config and config.speculative_config.draft_model_config:
+        for architecture in draft.hf_config.architectures or ():
+            if architecture in _METHODS:
+                return _METHODS[architecture], draft.hf_config.to_dict()
+    return None
+
+
+def check_method(config: "VllmConfig") -> None:
+    """For the moment when vLLM builds its config: its speculator fails before any model exists."""
+    if (draft := _draft(config)) and draft[0] == "dspark":
+        _require_method(*draft)
+
+
+def engine_spec(config: "VllmConfig") -> ModelSpec:
+    """What an engine serves. The target asks too, so a wrong draft stops before any loading."""
+    spec, draft = parse(config.model_config.hf_config.to_dict()), _draft(config)
+    return speculating(spec, *draft) if draft else spec

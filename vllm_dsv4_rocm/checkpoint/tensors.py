@@ -1,0 +1,69 @@
+"""A checkpoint's tensors in memory: their stored types, and the values that mean damage."""
+
+import torch
+
+from vllm_dsv4_rocm.checkpoint import schema
+from vllm_dsv4_rocm.checkpoint.inventory import Described
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.errors import SetupError
+
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()} | {torch.float4_e2m1fn_x2: "U8"}
+_SCALES = (schema.FP8_SCALE, schema.FP4_SCALE)
+_NAN_BYTE = 255
+
+
+def describe(name: str, tensor: torch.Tensor) -> Described:
+    return name, _NAMES.get(tensor.dtype, str(tensor.dtype)), tensor.shape
+
+
+def typed(tensor: torch.Tensor, entry: schema.Entry) -> torch.Tensor:
+    """Scales that were stored as plain bytes are exponents, and FP4's become exponents."""
+    if entry.dtypes in _SCALES and not tensor.is_floating_point():
+        return tensor.view(torch.float8_e8m0fnu)
+    return tensor.to(torch.float8_e8m0fnu) if entry.dtypes == schema.FP4_SCALE else tensor
+
+
+def _are_powers_of_two(scales: torch.Tensor) -> bool:
+    """Zero stands for the smallest."""
+    mantissas = scales.float().frexp().mantissa
+    return bool(((mantissas == 0.5) | (mantissas == 0)).all())
+
+
+def _damage(tensor: torch.Tensor, entry: schema.Entry, spec: ModelSpec) -> str | None:
+    if entry.dtypes == schema.IDS:
+        ids, count = tensor.long(), spec.n_routed_experts
+        if not 0 <= ids.min() <= ids.max() < count:
+            return f"names experts outside the config's {count}"
+    elif entry.dtypes in _SCALES and tensor.itemsize == 1:
+        if tensor.view(torch.uint8).max() == _NAN_BYTE:
+            return f"holds a scale byte of {_NAN_BYTE}, which means NaN"
+    elif entry.dtypes in _SCALES:
+        if not tensor.isfinite().all():
+            return "holds a scale that is not finite"
+        if entry.dtypes == schema.FP4_SCALE and not _are_powers_of_two(tensor):
+            return "holds a scale that is no power of two"
+    elif (entry.dtypes == schema.F32 or tensor.ndim == 1) and tensor.isnan().any():
+        return "holds NaN"
+    return None
+
+
+def check_values(name: str, tensor: torch.Tensor, entry: schema.Entry, spec: ModelSpec) -> None:
+    """Reads the scales, tables and vectors. A pass over the matrices would double the load."""
+    # vLLM plans its updates on tensors that have no values.
+    if not tensor.is_meta and (damage := _damage(tensor, entry, spec)):
+        raise SetupError(f"Tensor {name} {damage}. Download or export the checkpoint again.")
