@@ -29,7 +29,7 @@ class Prefills(NamedTuple):
 
     PREFILL_REQUEST               its row in the block tables
     PREFILL_START, PREFILL_STOP   its tokens, counted from the start of the run
-    PREFILL_SEQ_LEN               its length, with those tokens
+    PREFILL_SEQ_LEN               its exact length, with those tokens
     PREFILL_CONTEXT               the sum of the lengths before it
     """
     max_query_len: int
@@ -105,12 +105,20 @@ def _groups(prefills: Sequence[Request]) -> list[list[Request]]:
 
 
 def split_runs(
-    query_start_loc: Sequence[int], seq_lens: Sequence[int], num_tokens: int, device: torch.device
+    query_start_loc: Sequence[int],
+    seq_lens: Sequence[int],
+    num_tokens: int,
+    device: torch.device,
+    decode_query_len: int = 1,
 ) -> tuple[Run, ...]:
     """Cover the tokens with runs of prefills, and a run for each stretch between.
 
+    A request of up to `decode_query_len` tokens may be verifying drafts. The host then knows only
+    a bound on its length, and not always its tokens. It is never a prefill, whose table is exact.
+
     vLLM sorts a step's requests by their tokens, so there are usually at most two runs.
     """
+    min_tokens = max(MIN_PREFILL_TOKENS, decode_query_len + 1)
     requests = [
         Request(row, query_start_loc[row], query_start_loc[row + 1], seq_len)
         for row, seq_len in enumerate(seq_lens)
@@ -119,7 +127,7 @@ def split_runs(
     runs = []
     for are_prefills, neighbours in itertools.groupby(
         [*requests, padding],
-        lambda each: each is not padding and each.stop - each.start >= MIN_PREFILL_TOKENS,
+        lambda each: each is not padding and each.stop - each.start >= min_tokens,
     ):
         stretch = list(neighbours)
         if are_prefills:

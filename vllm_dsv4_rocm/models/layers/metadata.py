@@ -109,7 +109,8 @@ class WindowBuilder(PageBuilder, DeepseekSparseSWAMetadataBuilder):
         runs: tuple[Run, ...] = (Run(0, num_tokens, step.max_seq_len),)
         if causal and step.max_query_len >= MIN_PREFILL_TOKENS and seq_lens is not None:
             starts = step.query_start_loc_cpu.tolist()
-            runs = split_runs(starts, seq_lens.tolist(), num_tokens, self.device)
+            decode_query_len = self.vllm_config.uniform_decode_query_len
+            runs = split_runs(starts, seq_lens.tolist(), num_tokens, self.device, decode_query_len)
         window = self._window if causal else self._window + step.max_query_len
         if replay_start is None:
             replay_start = self._no_replay
