@@ -1,8 +1,9 @@
 """Make Triton's interpreter exact on the narrow types that these kernels use.
 
-Triton 3.8 truncates float32 to BF16, misrounds FP8, and multiplies BF16 bit patterns as
-integers in `tl.dot`. This module replaces those steps through private names.
-Remove them when `tests/ops/test_number_formats.py` passes without them.
+Triton 3.8 truncates float32 to BF16, misrounds FP8, and takes BF16 bit patterns for integers in
+`tl.dot`, arithmetic and comparisons. vLLM's own kernels compare BF16 logits. This module replaces
+those steps through private names. Remove them when `tests/ops/test_number_formats.py` and
+`tests/test_interpreter.py` pass without them.
 """
 
 import functools
@@ -54,6 +55,21 @@ def _patch_once_a_launch() -> None:
     interpreter._patch_lang = once
 
 
+def _in_float32(operation: Any) -> Any:
+    """An elementwise method of the builder, whose last argument is a NumPy function."""
+
+    def widened(self: Any, first: Any, *rest: Any) -> Any:
+        if first.dtype.scalar.name != tl.bfloat16.name:
+            return operation(self, first, *rest)
+        *others, function = rest
+        values = function(*(_cast(each, tl.float32).data for each in (first, *others)))
+        if values.dtype == np.bool_:
+            return interpreter.TensorHandle(values, tl.int1)
+        return _cast(interpreter.TensorHandle(values, tl.float32), tl.bfloat16)
+
+    return widened
+
+
 @functools.cache
 def supply_mm_out_dtype() -> torch.library.Library:
     """Give the CPU `torch.mm(out_dtype=)`, which PyTorch has only for GPUs.
@@ -97,3 +113,5 @@ def patch() -> None:
     builder.cast_impl = exactly(builder.cast_impl)
     builder.create_fp_to_fp = exactly(builder.create_fp_to_fp)
     builder.create_dot = wide_dot
+    builder.binary_op = _in_float32(builder.binary_op)
+    builder.unary_op = _in_float32(builder.unary_op)
