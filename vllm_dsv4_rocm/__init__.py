@@ -1,5 +1,7 @@
 """A vLLM plugin that serves DeepSeek-V4 on AMD GPUs."""
 
+import os
+
 __all__ = ["register"]
 
 # vLLM keys its tokenizer, quantisation and graph defaults on these names.
@@ -11,18 +13,28 @@ _MODELS = {
 
 
 def register() -> None:
-    """Put our models in vLLM's registry. vLLM calls this in each process; it imports no model."""
+    """Put our models in vLLM's registry. vLLM calls this in each process; it imports no model.
+
+    It runs for every model, so all flags but the main switch are left for ours to check.
+    """
     from vllm_dsv4_rocm import compat, cpu, settings
     from vllm_dsv4_rocm.compat import vllm_hooks
 
-    enabled = settings.load().enable
-    if enabled:
-        compat.require_supported_vllm()
-    vllm_hooks.declare_variables([*settings.VARIABLES, cpu.SHARED_NUMA_NODE])
+    switch = settings.variable("enable")
+    enabled = settings.load({switch: os.environ.get(switch, "")}).enable
+    if problem := compat.unsupported_vllm():
+        if enabled:
+            compat.logger().warning("%s vLLM's own class will serve DeepSeek-V4.", problem)
+        return
+    variables = [*settings.VARIABLES, cpu.SHARED_NUMA_NODE]
+    if not enabled:
+        # vLLM would call these unknown, and can be told to stop for that.
+        vllm_hooks.declare_variables(name for name in variables if name in os.environ)
+        return
+    from vllm import ModelRegistry
+
+    vllm_hooks.declare_variables(variables)
     for warning in settings.misspellings():
         compat.logger().warning_once(warning)
-    if enabled:
-        from vllm import ModelRegistry
-
-        for architecture, path in _MODELS.items():
-            ModelRegistry.register_model(architecture, path)
+    for architecture, path in _MODELS.items():
+        ModelRegistry.register_model(architecture, path)
