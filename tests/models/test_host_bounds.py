@@ -53,7 +53,7 @@ def test_attention_gives_the_references_result_after_rejected_drafts(device):
 
 @pytest.mark.parametrize(
     ("true", "believed"),
-    [([(251, 64)], [(314, 64)]), ([(140, 63), (200, 64)], [(140, 64), (200, 63)])],
+    [([(251, 64)], [(314, 64)]), ([(140, 63), (200, 64)], [(140, 64), (201, 63)])],
     ids=["63 drafts were rejected", "the GPU moved a draft to another request"],
 )
 def test_only_exact_figures_reach_a_table_of_prefills(true, believed, device):
