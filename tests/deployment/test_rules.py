@@ -12,16 +12,21 @@ from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 pytestmark = pytest.mark.cpu
 
 PARALLEL = "-tp 2 --enable-expert-parallel"
+DEEPEP = "--all2all-backend deepep_low_latency"
 VERDICTS = {
     "": None,
-    f"{PARALLEL} --enable-eplb": "EPLB",
-    f"{PARALLEL} --enable-eplb --moe-backend aiter_mega_moe": None,
-    f"{PARALLEL} --enable-eplb --monokernel": None,
-    f"{PARALLEL} --enable-eplb --kv-cache-dtype fp8_e4m3": None,
+    f"{PARALLEL} --enable-eplb": None,
+    f"{PARALLEL} --enable-dbo": None,
+    "--block-size 64 --moe-backend aiter_mega_moe": None,
+    "--block-size 64 --monokernel": None,
+    "--block-size 64 --kv-cache-dtype fp8_e4m3": None,
     "-tp 2 -dcp 2": "context parallelism",
-    "--expert-placement-strategy round_robin": "round_robin experts",
+    "--expert-placement-strategy round_robin": None,
+    "--kv-cache-dtype fp8_e5m2": None,
+    "--kv-cache-dtype bfloat16": "--kv-cache-dtype fp8",
+    "--block-size 512": None,
     "--block-size 64": "--block-size 256",
-    "--monokernel --all2all-backend deepep_low_latency": "--monokernel cannot run",
+    f"{PARALLEL} -dp 2 --monokernel {DEEPEP}": "--monokernel cannot run",
 }
 
 

@@ -1,9 +1,12 @@
 """The one rule for what our model serves, hands over to vLLM's class, or refuses.
 
 `serve` fills `Options` from its flags, and the model from vLLM's config. It needs no torch.
+What only the model can see is in `features`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dsv4_kernels.dims import BLOCK_SIZE
 from vllm_dsv4_rocm.deployment.deepep import HIGH_THROUGHPUT, LOW_LATENCY
@@ -32,44 +35,85 @@ class Options:
     expert_placement_strategy: str
 
 
+class Rule(NamedTuple):
+    """A row of docs/features.md."""
+
+    feature: str
+    note: str
+    applies: Callable[[Options], object]
+
+
+HANDED_OVER = (
+    Rule("--monokernel", "Its kernel is part of vLLM's class.", lambda given: given.monokernel),
+    Rule(
+        "--kv-cache-dtype fp8_e4m3",
+        "Our kernels read only the fp8_ds_mla layout.",
+        lambda given: given.kv_cache_dtype == "fp8_e4m3",
+    ),
+    Rule(
+        "--moe-backend aiter_mega_moe",
+        "Its layer is part of vLLM's class.",
+        lambda given: given.moe_backend == "aiter_mega_moe",
+    ),
+    Rule(
+        "--enable-eplb",
+        "vLLM's class accepts it, but moves no expert either.",
+        lambda given: given.enable_eplb,
+    ),
+    Rule(
+        "--enable-dbo and --ubatch-size",
+        "Our layers run a step whole.",
+        lambda given: given.enable_dbo,
+    ),
+    Rule(
+        f"a --block-size that is a larger multiple of {BLOCK_SIZE}",
+        "Our kernels take one size.",
+        lambda given: given.block_size > BLOCK_SIZE and given.block_size % BLOCK_SIZE == 0,
+    ),
+)
+
+REFUSED = (
+    Rule(
+        "any other --block-size",
+        f"V4's caches need --block-size {BLOCK_SIZE}.",
+        lambda given: given.block_size != BLOCK_SIZE,
+    ),
+    Rule(
+        "a --kv-cache-dtype that is not FP8",
+        "V4's caches need --kv-cache-dtype fp8.",
+        lambda given: not given.kv_cache_dtype.startswith(("auto", "fp8")),
+    ),
+    Rule(
+        "any other --dtype",
+        "V4's kernels need --dtype bfloat16.",
+        lambda given: given.dtype not in ("auto", "bfloat16"),
+    ),
+    Rule(
+        "-dcp and -pcp",
+        "V4's attention has no context parallelism. Drop --decode-context-parallel-size and "
+        "--prefill-context-parallel-size.",
+        lambda given: given.decode_context_parallel_size * given.prefill_context_parallel_size > 1,
+    ),
+)
+"""vLLM's class cannot run these either. Each note is the error's text."""
+
+MONOKERNEL_WITH_DEEPEP = Rule(
+    "--monokernel with DeepEP",
+    "--monokernel cannot run with expert parallelism. Drop it.",
+    lambda given: given.monokernel and given.all2all_backend in (LOW_LATENCY, HIGH_THROUGHPUT),
+)
+
+
 def decide(options: Options) -> str | None:
     """None if our model serves this, or why vLLM's class does. What neither can serve raises."""
-    if options.monokernel and options.all2all_backend in (LOW_LATENCY, HIGH_THROUGHPUT):
-        raise SetupError("--monokernel cannot run with expert parallelism. Drop it.")
-    if reason := _handover_reason(options):
-        return reason
-    _require_supported(options)
-    return None
-
-
-def _handover_reason(options: Options) -> str | None:
+    if MONOKERNEL_WITH_DEEPEP.applies(options):
+        raise SetupError(MONOKERNEL_WITH_DEEPEP.note)
     if options.foreign_format:
         return f"a checkpoint with {options.foreign_format}"
-    features = {
-        "--monokernel": options.monokernel,
-        "--kv-cache-dtype fp8_e4m3": options.kv_cache_dtype == "fp8_e4m3",
-        "--moe-backend aiter_mega_moe": options.moe_backend == "aiter_mega_moe",
-    }
-    return next((feature for feature, used in features.items() if used), None)
-
-
-def _require_supported(options: Options) -> None:
-    if options.block_size != BLOCK_SIZE:
-        raise SetupError(f"V4's caches need --block-size {BLOCK_SIZE}, not {options.block_size}.")
-    if options.kv_cache_dtype not in ("auto", "fp8", CACHE_DTYPE):
-        raise SetupError(f"V4's caches need --kv-cache-dtype fp8, not {options.kv_cache_dtype}.")
-    if options.dtype not in ("auto", "bfloat16"):
-        raise SetupError(f"V4's kernels need --dtype bfloat16, not {options.dtype}.")
-    if options.enable_eplb:
-        raise _unsupported("EPLB", "--enable-eplb")
-    if options.enable_dbo:
-        raise _unsupported("dual-batch overlap", "--enable-dbo and --ubatch-size")
-    if options.decode_context_parallel_size > 1 or options.prefill_context_parallel_size > 1:
-        flags = "--decode-context-parallel-size and --prefill-context-parallel-size"
-        raise _unsupported("context parallelism", flags)
-    if (placement := options.expert_placement_strategy) != "linear":
-        raise _unsupported(f"{placement} experts", "--expert-placement-strategy")
-
-
-def _unsupported(feature: str, flags: str) -> SetupError:
-    return SetupError(f"The plugin does not support {feature}. Drop {flags}.")
+    for rule in HANDED_OVER:
+        if rule.applies(options):
+            return rule.feature
+    for rule in REFUSED:
+        if rule.applies(options):
+            raise SetupError(rule.note)
+    return None

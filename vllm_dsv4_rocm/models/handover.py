@@ -7,12 +7,15 @@ from typing import Any, ClassVar
 
 from torch import nn
 from vllm.config import VllmConfig
+from vllm.model_executor.model_loader.utils import convert_model_cls
+from vllm.model_executor.models.expert_substitution import as_expert_substitution_model
 from vllm.models import deepseek_v4
+from vllm.models.deepseek_v4.attention import DeepseekV4Attention
 
 from dsv4_kernels.dims import BLOCK_SIZE
 from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.checkpoint.spec import foreign_format
-from vllm_dsv4_rocm.deployment import rules
+from vllm_dsv4_rocm.deployment import features, rules
 
 
 def _options(config: VllmConfig) -> rules.Options:
@@ -21,7 +24,7 @@ def _options(config: VllmConfig) -> rules.Options:
         foreign_format=foreign_format(config.model_config.hf_config.to_dict()),
         monokernel=kernels.monokernel,
         moe_backend=kernels.moe_backend,
-        all2all_backend=parallel.all2all_backend,
+        all2all_backend=parallel.all2all_backend if features.dispatches(config) else "",
         block_size=cache.block_size if cache.user_specified_block_size else BLOCK_SIZE,
         kv_cache_dtype=cache.cache_dtype,
         dtype=str(config.model_config.dtype).removeprefix("torch."),
@@ -33,6 +36,18 @@ def _options(config: VllmConfig) -> rules.Options:
     )
 
 
+def _follows_stock_target(config: VllmConfig) -> bool:
+    """A draft gets a config of its own, which may no longer show why its target was handed over."""
+    layers = config.compilation_config.static_forward_context.values()
+    return any(isinstance(layer, DeepseekV4Attention) for layer in layers)
+
+
+def _reason(config: VllmConfig) -> str | None:
+    if _follows_stock_target(config):
+        return "the draft, like its target,"
+    return features.handover_reason(config) or rules.decide(_options(config))
+
+
 class Replacement(nn.Module):
     """A model that stands in the registry for `stock`, and yields to it when it must."""
 
@@ -41,7 +56,12 @@ class Replacement(nn.Module):
     packed_modules_mapping = deepseek_v4.DeepseekV4ForCausalLM.packed_modules_mapping
 
     def __new__(cls, *, vllm_config: VllmConfig, prefix: str = "") -> Any:
-        if reason := rules.decide(_options(vllm_config)):
-            compat.logger().info_once("vllm-dsv4-rocm leaves %s to vLLM's own model class.", reason)
-            return getattr(deepseek_v4, cls.stock)(vllm_config=vllm_config, prefix=prefix)
-        return super().__new__(cls)
+        if (reason := _reason(vllm_config)) is None:
+            return super().__new__(cls)
+        compat.logger().info_once("vllm-dsv4-rocm leaves %s to vLLM's own model class.", reason)
+        stock, model_config = getattr(deepseek_v4, cls.stock), vllm_config.model_config
+        if "stock" not in vars(cls):
+            # vLLM has derived `cls` from our class, and would have done the same to its own.
+            stock = convert_model_cls(stock, model_config)
+            stock = as_expert_substitution_model(stock, model_config)
+        return stock(vllm_config=vllm_config, prefix=prefix)

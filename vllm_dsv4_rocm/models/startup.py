@@ -15,7 +15,7 @@ from dsv4_kernels.gpus import Gpu
 from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec, parse
 from vllm_dsv4_rocm.compat import triton_interpreter, vllm_hooks
-from vllm_dsv4_rocm.deployment import deepep, mori, rules
+from vllm_dsv4_rocm.deployment import deepep, features, mori, rules
 from vllm_dsv4_rocm.models.launches.record import record
 from vllm_dsv4_rocm.models.layers.aiter.selection import choose_layer_swaps
 from vllm_dsv4_rocm.models.layers.caches import WindowCache
@@ -67,8 +67,9 @@ def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
     flags, (device, gpu) = settings.load(), _hardware()
     if gpu.interpreted:
         triton_interpreter.patch()
-    _check_expert_parallel(config, spec, gpu)
-    _keep_high_throughput_out_of_graphs(config)
+    if features.dispatches(config):
+        _check_expert_parallel(config, spec, gpu)
+        _keep_high_throughput_out_of_graphs(config)
     ranks.require_same_flags(flags)
     started = time.monotonic()
 
@@ -91,22 +92,36 @@ def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
     return runtime
 
 
-def _runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
+def _targets_runtime(config: VllmConfig) -> Runtime | None:
     """A draft shares the runtime of its target, whose layers vLLM has built by then."""
     for layer in config.compilation_config.static_forward_context.values():
         if isinstance(layer, WindowCache):
             return layer.runtime
-    return _new_runtime(config, spec)
+    return None
+
+
+def _name_options_without_effect(config: VllmConfig, chosen: features.Chosen) -> None:
+    if names := features.without_effect(config, chosen, os.environ):
+        compat.logger().warning_once("No effect on vllm-dsv4-rocm's model: %s.", "; ".join(names))
 
 
 def configure_engine(config: VllmConfig) -> tuple[ModelSpec, Runtime]:
     """Refuse what cannot work, choose the backends, and write the cache formats into `config`."""
     spec = parse(config.model_config.hf_config.to_dict())
     spec.check_tensor_parallel(config.parallel_config.tensor_parallel_size)
-    # vLLM's cache modules read these three, as they do for its own class.
+    cache_dtype = config.cache_config.cache_dtype
+    # vLLM's cache modules read these two and `indexer_kv_dtype`, as they do for its own class.
     config.cache_config.cache_dtype = rules.CACHE_DTYPE
     config.cache_config.block_size = BLOCK_SIZE
-    runtime = _runtime(config, spec)
-    keys = runtime.index_keys
-    config.attention_config.indexer_kv_dtype = keys.backend if keys else "fp8"
+    runtime = _targets_runtime(config) or _new_runtime(config, spec)
+    index_keys = runtime.index_keys.backend if runtime.index_keys else "fp8"
+    chosen = features.Chosen(
+        backends={family: choice.backend for family, choice in runtime.choices.items()},
+        index_keys=index_keys,
+        has_streams=not runtime.gpu.interpreted,
+        requested_cache_dtype=cache_dtype,
+    )
+    if _targets_runtime(config) is None:
+        _name_options_without_effect(config, chosen)
+    config.attention_config.indexer_kv_dtype = index_keys
     return spec, runtime
