@@ -1,6 +1,7 @@
 """Run a function against a real vLLM engine, in a process of its own."""
 
 import contextlib
+import importlib
 import os
 import pickle
 import signal
@@ -102,6 +103,15 @@ def results(engines):
 
 def in_engine(scenario, folder, *args, **options):
     return Engine(scenario, folder, *args, **options).result()
+
+
+def fork_workers():
+    """For `before`, on a CPU. vLLM would spawn its workers, and each would import it again."""
+    from vllm import envs
+
+    envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
+    for module in ("cpu.worker", "models.target"):
+        importlib.import_module(f"vllm_dsv4_rocm.{module}")
 
 
 def prompt(length, seed=0):

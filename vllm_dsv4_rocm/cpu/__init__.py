@@ -3,6 +3,9 @@
 SHARED_NUMA_NODE = "VLLM_CPU_SIM_MULTI_NUMA"
 """Its presence lets data-parallel workers share one node. vLLM reads it but does not list it."""
 
+KEEP_ASYNC_SCHEDULING = "cpu_async_scheduling"
+"""A key of --additional-config. A CPU gains nothing from it, but then schedules as a GPU does."""
+
 ENVIRONMENT = {
     "VLLM_DSV4_ROCM_CPU": "1",
     # vLLM keeps Triton only when no GPU is visible on purpose.

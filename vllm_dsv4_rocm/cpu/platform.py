@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+from vllm_dsv4_rocm.cpu import KEEP_ASYNC_SCHEDULING
+
 if TYPE_CHECKING:  # vLLM resolves its platform while it is importing this.
     from vllm.config import VllmConfig
 
@@ -38,6 +40,8 @@ class InterpretedPlatform(CpuPlatform):
                 (parallel, "distributed_executor_backend"),
             )
         ]
+        if isinstance(extra := config.additional_config, dict) and extra.get(KEEP_ASYNC_SCHEDULING):
+            kept.append((scheduler, "async_scheduling", scheduler.async_scheduling))
         super().check_and_update_config(config)
         for owner, name, value in kept:
             setattr(owner, name, value)

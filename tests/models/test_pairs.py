@@ -1,0 +1,241 @@
+"""Real engines with many of vLLM's features at once, each against transformers."""
+
+import importlib.util
+import pickle
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.agreement import assert_agrees, oracle
+from tests.conftest import HAS_GPU
+from tests.harness import TWO_LAYERS, Engine, fork_workers, prompt, results
+from tests.models import pairs
+from tests.models.test_split import wait_for
+from tools.data_parallel import free_port
+from vllm_dsv4_rocm.cpu import KEEP_ASYNC_SCHEDULING
+from vllm_dsv4_rocm.toolkit.evaluation.oracle import MEAN_ERROR
+from vllm_dsv4_rocm.toolkit.evaluation.scoring import Scored
+
+CASES = pairs.covering_set()
+REPLY, CHUNK = 10, 330
+# Two blocks, since a draft gives the last block of a hit back. It repeats, so ngrams match.
+LONG, SHORT, MOVED = prompt(175) * 3, prompt(3, 1), prompt(379, 2)
+EMBEDS = torch.randn(70, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+DRAFTED = {"mtp": 2, "dspark": 5, "ngram": 63}
+LOAD_FORMATS = {"dummy": "dummy", "sharded": "sharded_state"}
+
+
+def generate(llm, requests, reply=REPLY, **sampling):
+    from vllm import SamplingParams
+
+    params = SamplingParams(
+        max_tokens=reply, temperature=0, logprobs=0, ignore_eos=True, detokenize=False, **sampling
+    )
+    prompts = [{"prompt_token_ids": list(r)} if isinstance(r, list) else r for r in requests]
+    return llm.generate(prompts, params, use_tqdm=False)
+
+
+def scored(output, tokens):
+    (reply,) = output.outputs
+    tokens = [*tokens, *reply.token_ids]
+    rows = [*(output.prompt_logprobs or [])[1:], *reply.logprobs]
+    chosen = zip(rows, tokens[-len(rows) :], strict=True)
+    return Scored(tokens, torch.tensor([row[token].logprob for row, token in chosen]))
+
+
+def transfer(params):
+    return {"extra_args": {"kv_transfer_params": params}}
+
+
+def produce(llm, mailbox, consumers):
+    for rank in range(consumers):
+        ask = transfer({"do_remote_decode": True, "do_remote_prefill": False})
+        (output,) = generate(llm, [MOVED], 1, **ask)
+        (mailbox / "draft").write_bytes(pickle.dumps(output.kv_transfer_params))
+        (mailbox / "draft").rename(mailbox / f"offer {rank}")
+    for rank in range(consumers):
+        wait_for(mailbox / f"done {rank}")
+
+
+def consume(llm, mailbox, rank):
+    wait_for(mailbox / f"offer {rank}")
+    offer = pickle.loads((mailbox / f"offer {rank}").read_bytes())
+    (output,) = generate(llm, [MOVED], **transfer(offer))
+    (mailbox / f"done {rank}").touch()
+    return output
+
+
+def save(llm, target):
+    llm.collective_rpc("save_sharded_state", kwargs={"path": str(target)})
+
+
+def replace_dummy_weights(llm, folder):
+    """As RL does. Gives the dummy weights' scores."""
+    (output,) = generate(llm, [SHORT], 2)
+    llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+    assert llm.reset_prefix_cache()
+    return scored(output, SHORT)
+
+
+def exercise(llm, case, folder, mailbox, rank):
+    seen = SimpleNamespace(is_async=llm.llm_engine.vllm_config.scheduler_config.async_scheduling)
+    if "dummy" in case:
+        seen.dummy = replace_dummy_weights(llm, folder)
+    long, short = generate(llm, [LONG, SHORT], prompt_logprobs=0)
+    seen.whole = [scored(long, LONG), scored(short, SHORT)]
+    seen.ranks = [
+        row[id_].rank for row, id_ in zip(long.prompt_logprobs[1:], LONG[1:], strict=True)
+    ]
+    hits = [(generate(llm, [LONG])[0], LONG)]
+    if "offload" in case:
+        assert llm.reset_prefix_cache()
+        hits.append((generate(llm, [LONG])[0], LONG))
+    if "transfer" in case:
+        hits.append((consume(llm, mailbox, rank), MOVED))
+    seen.hits = [(output.num_cached_tokens, scored(output, tokens)) for output, tokens in hits]
+    # vLLM gives the hash layers token 0 for each embedding.
+    seen.embedded = scored(generate(llm, [{"prompt_embeds": EMBEDS}])[0], [0] * len(EMBEDS))
+    drafts = [m.value for m in llm.get_metrics() if m.name == "vllm:spec_decode_num_draft_tokens"]
+    seen.drafted = sum(drafts)
+    return seen
+
+
+def layout(case):
+    return {
+        "tensor_parallel_size": 1 + ("tp" in case),
+        "pipeline_parallel_size": 1 + ("pp" in case),
+        "enable_expert_parallel": "dp" in case,
+        "before": None if HAS_GPU else fork_workers,
+    }
+
+
+def data_parallel_ranks(case):
+    """Each one's variables. Only an engine in a process of its own keeps an idle rank in step."""
+    if "dp" not in case:
+        return [{}]
+    shared = {
+        "VLLM_DP_SIZE": "2",
+        "VLLM_DP_MASTER_PORT": str(free_port()),
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
+    }
+    return [shared | {"VLLM_DP_RANK": rank, "VLLM_DP_RANK_LOCAL": rank} for rank in "01"]
+
+
+def speculation(case, folder):
+    if not (methods := case.intersection(DRAFTED)):
+        return None
+    (method,) = methods
+    count = DRAFTED[method]
+    config = {"method": method, "num_speculative_tokens": count}
+    if method == "ngram":
+        return config | {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    if "sharded" in case:
+        # A sharded save holds only the target.
+        config |= {"model": str(folder), "draft_load_config": {"load_format": "auto"}}
+    # Random drafts would never be accepted.
+    rates = [(count - i) / (count + 1) for i in range(count)]
+    return config | {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": rates}
+
+
+def nixl(role, case):
+    """Options, and variables that keep it on this machine."""
+    config = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
+    config["kv_connector_extra_config"] = {
+        # Each would spin on a core.
+        "num_threads": 0,
+        # The handshake compares the models' folders.
+        "enforce_handshake_compat": "sharded" not in case,
+    }
+    return {"kv_transfer_config": config}, {
+        "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+        "UCX_TLS": "tcp,self",
+        "UCX_NET_DEVICES": "lo",
+    }
+
+
+def sharded_saves(case, folder, scratch):
+    """A folder for each data-parallel rank, since their files have the same names."""
+    saves, engines = [], []
+    for rank, env in enumerate(data_parallel_ranks(case)):
+        saves.append(scratch / f"save {rank}")
+        shutil.copytree(folder, saves[-1], ignore=shutil.ignore_patterns("*.safetensors"))
+        engines.append(Engine(save, folder, saves[-1], env=env, **layout(case)))
+    results(engines)
+    return saves
+
+
+def run(case, folder, scratch):
+    ranks, engines = data_parallel_ranks(case), []
+    models = sharded_saves(case, folder, scratch) if "sharded" in case else [folder] * len(ranks)
+    options = layout(case) | {
+        "load_format": next((LOAD_FORMATS[each] for each in case & {*LOAD_FORMATS}), "auto"),
+        "enable_prefix_caching": True,
+        "max_num_batched_tokens": CHUNK,
+        "max_num_seqs": 2,
+        "async_scheduling": True,
+        "additional_config": {KEEP_ASYNC_SCHEDULING: True},
+        "enable_prompt_embeds": True,
+        "kv_offloading_size": 0.25 if "offload" in case else None,
+        "disable_log_stats": False,
+    }
+    for rank, (model, env) in enumerate(zip(models, ranks, strict=True)):
+        connector, local = nixl("kv_consumer", case) if "transfer" in case else ({}, {})
+        own = options | connector | {"speculative_config": speculation(case, folder)}
+        engines.append(Engine(exercise, model, case, folder, scratch, rank, env=env | local, **own))
+    if "transfer" in case:
+        connector, local = nixl("kv_producer", case)
+        own = connector | {"speculative_config": speculation(case, folder)}
+        engines.append(Engine(produce, folder, scratch, len(ranks), env=local, **own))
+    return results(engines)[: len(ranks)]
+
+
+def embedded_errors(folder, result):
+    def overlay(_module, _inputs, output):
+        output[0, : len(EMBEDS)] = EMBEDS
+
+    judge = oracle(folder)
+    with judge.model.get_input_embeddings().register_forward_hook(overlay):
+        return (judge.logprobs(result.tokens)[-REPLY:] - result.logprobs).abs()
+
+
+def true_ranks(folder, tokens):
+    with torch.inference_mode():
+        logits = oracle(folder).model(torch.tensor([tokens]), use_cache=False).logits[0, :-1]
+    return (logits >= logits.gather(1, torch.tensor(tokens)[1:, None])).sum(1)
+
+
+def marked(case):
+    marks = [] if case == pairs.QUICK else [pytest.mark.slow]
+    if "offload" in case:
+        marks.append(pytest.mark.gpu)
+    if pairs.ranks(case) > 1 or "transfer" in case:
+        marks.append(pytest.mark.cpu)
+    if "transfer" in case:
+        marks.append(pytest.mark.skipif(not importlib.util.find_spec("nixl"), reason="needs nixl"))
+    return pytest.param(case, marks=marks, id=pairs.name(case))
+
+
+def test_the_set_covers_every_pair_that_can_run():
+    covered = set().union(*map(pairs.pairs, CASES))
+    assert pairs.pairs(pairs.FEATURES) - covered == pairs.NEVER_TOGETHER
+    assert len(CASES) <= 7
+
+
+@pytest.mark.parametrize("case", [marked(case) for case in CASES])
+def test_features_together(case, checkpoint, tmp_path):
+    (draft,) = case.intersection(("mtp", "dspark")) or (None,)
+    folder = checkpoint(draft=draft, **TWO_LAYERS)
+    assert len(LONG) > CHUNK
+    for seen in run(case, folder, tmp_path):
+        assert seen.is_async and (seen.drafted > 0) == bool(case.intersection(DRAFTED))
+        assert "dummy" not in case or seen.dummy.logprobs.isfinite().all()
+        assert_agrees(folder, seen.whole, REPLY)
+        assert min(cached for cached, _ in seen.hits) >= 256
+        assert_agrees(folder, [result for _, result in seen.hits], REPLY)
+        assert embedded_errors(folder, seen.embedded).mean() < MEAN_ERROR
+        # Of 384 logits with a spread of 1, one or two lie within the usual error of any other.
+        assert (torch.tensor(seen.ranks) - true_ranks(folder, LONG)).abs().median() <= 2
