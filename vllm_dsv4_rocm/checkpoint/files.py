@@ -29,10 +29,12 @@ _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 def check_limits(text: bytes, name: str) -> None:
     """Measure JSON before it is parsed, since parsing takes up to thirty times its size."""
     marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    # A value has at most one name, two brackets or quotes, and a comma.
-    if len(marks) <= 5 * MAX_VALUES:
-        marks = re.sub(rb'"[^"]*"?', b"", marks.replace(b'""', b""))
-    if len(marks) > 5 * MAX_VALUES or sum(map(marks.count, (b",", b"[", b"{"))) > MAX_VALUES:
+    marks = marks.replace(b'""', b"")
+    # Only strings that hold punctuation are left. Millions would take seconds to cut out.
+    is_small = marks.count(b'"') <= MAX_VALUES and len(marks) <= 4 * MAX_VALUES
+    if is_small:
+        marks = re.sub(rb'"[^"]*"?', b"", marks)
+    if not is_small or sum(map(marks.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise SetupError(f"{name} holds over {MAX_VALUES:,} values, the limit. Check the file.")
     depths = itertools.accumulate(array.array("b", marks.translate(_DEPTH_STEPS, b",")))
     if max(depths, default=0) > MAX_DEPTH:
@@ -70,8 +72,8 @@ def check_regular(path: Path) -> int:
     return status.st_size
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file."""
+def read_json(path: Path, allow_mark: bool = False) -> dict[str, Any]:
+    """The JSON object in a file. `allow_mark` is for our own files, which vLLM never reads."""
     try:
         if (size := check_regular(path)) > MAX_BYTES:
             raise SetupError(
@@ -80,4 +82,4 @@ def read_json(path: Path) -> dict[str, Any]:
         text = path.read_bytes()
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    return parse_json(text, str(path))
+    return parse_json(text.removeprefix(codecs.BOM_UTF8) if allow_mark else text, str(path))
