@@ -7,6 +7,7 @@ import pytest
 from huggingface_hub import constants, try_to_load_from_cache
 
 from vllm_dsv4_rocm import cli
+from vllm_dsv4_rocm.checkpoint import locate
 
 MODEL = "some-one/tiny.v4"
 FIRST, SECOND = "1" * 40, "2" * 40
@@ -71,3 +72,14 @@ def test_several_commits_are_listed_as_folders_to_choose_from(download, doctor):
 def test_another_models_download_does_not_count(download, doctor):
     download(FIRST, "fp4")
     assert "neither a folder nor a downloaded hub model" in doctor("some-one/tiny")[1][0]
+
+
+def test_a_download_gets_the_checks_of_a_folder(download, doctor):
+    (download(FIRST, "fp4") / "config.json").write_text('{"model_type": "deepseek_v41"}')
+    assert "'deepseek_v41'" in doctor()[1][0]
+
+
+@pytest.mark.parametrize("name", ["s3://bucket/flash", "GS://bucket/flash", "az://box/flash"])
+def test_object_storage_is_no_folder_and_no_hub_id(name, doctor):
+    assert locate.is_object_storage(name) and locate.folder(name) is None
+    assert "only vLLM reads" in doctor(name)[1][0]

@@ -1,83 +1,100 @@
-"""A request's cache moves between two real engines through vLLM's NixlConnector."""
+"""`dsv4-rocm split`: the `openai` client, through vLLM's router, to two real engines."""
 
 import importlib.util
-import pickle
-import time
+import ipaddress
+import os
+import subprocess
+import sys
+import urllib.request
 
+import openai
+import psutil
 import pytest
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.agreement import assert_agrees
-from tests.harness import TIMEOUT, Engine, prompt, results
-from tools.data_parallel import free_port
+from tests.harness import TIMEOUT, prompt
+from tests.toolkit.splitting import free_ports, has_ended, wait_until
 from vllm_dsv4_rocm.toolkit.evaluation.oracle import MEAN_ERROR
-from vllm_dsv4_rocm.toolkit.evaluation.scoring import Scored, score
+from vllm_dsv4_rocm.toolkit.evaluation.scoring import Scored
 
 pytestmark = [
     pytest.mark.cpu,
-    pytest.mark.skipif(not importlib.util.find_spec("nixl"), reason="needs nixl"),
+    pytest.mark.skipif(
+        not all(map(importlib.util.find_spec, ("nixl", "vllm_router"))),
+        reason="needs nixl and vllm-router",
+    ),
 ]
 
 # It ends inside a C4 row and a C128 row, so both compressors' states must arrive too.
 PROMPT, REPLY = prompt(379), 10
+KEY = "a-key-for-this-test"
 
 
-def wait_for(path):
-    deadline = time.monotonic() + TIMEOUT
-    while not path.exists():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def generate(llm, tokens, transfer):
-    from vllm import SamplingParams
-
-    params = SamplingParams(
-        max_tokens=tokens,
+def streamed(port, key=KEY):
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0)
+    chunks = client.completions.create(
+        model="tiny",
+        prompt=PROMPT,
+        max_tokens=REPLY,
         temperature=0,
         logprobs=0,
-        ignore_eos=True,
-        extra_args={"kv_transfer_params": transfer},
+        stream=True,
+        extra_body={"ignore_eos": True, "return_token_ids": True},
     )
-    return llm.generate({"prompt_token_ids": list(PROMPT)}, params, use_tqdm=False)[0]
+    choices = [chunk.choices[0] for chunk in chunks]
+    tokens = [token for choice in choices for token in choice.token_ids]
+    logprobs = [value for choice in choices for value in choice.logprobs.token_logprobs]
+    assert len(choices) > 1 and len(tokens) == REPLY
+    return Scored([*PROMPT, *tokens], torch.tensor(logprobs))
 
 
-def prefill(llm, mailbox):
-    (alone,) = score(llm, [PROMPT], REPLY, whole=False)
-    output = generate(llm, 1, {"do_remote_decode": True, "do_remote_prefill": False})
-    (mailbox / "draft").write_bytes(pickle.dumps(output.kv_transfer_params))
-    (mailbox / "draft").rename(mailbox / "offer")
-    wait_for(mailbox / "done")
-    return alone
+def metric(port, name, **labels):
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    samples = (sample for family in families for sample in family.samples)
+    (value,) = (s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+    return value
 
 
-def decode(llm, mailbox):
-    wait_for(mailbox / "offer")
-    (model,), rows = llm.apply_model(lambda model: model), []
-    model.model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
-    (reply,) = generate(llm, REPLY, pickle.loads((mailbox / "offer").read_bytes())).outputs
-    (mailbox / "done").touch()
-    logprobs = [row[id_].logprob for row, id_ in zip(reply.logprobs, reply.token_ids, strict=True)]
-    return Scored([*PROMPT, *reply.token_ids], torch.tensor(logprobs)), rows
+def assert_the_cache_moved(prefill, decode):
+    def tokens(port, source):
+        return metric(port, "vllm:prompt_tokens_by_source_total", source=source)
+
+    assert tokens(prefill, "local_compute") >= len(PROMPT) - 1
+    assert tokens(decode, "external_kv_transfer") >= len(PROMPT) - 1
+    assert tokens(decode, "local_compute") <= 1
+    assert metric(decode, "vllm:nixl_bytes_transferred_sum") > 0
 
 
-def test_the_second_engine_continues_as_the_first_would(checkpoint, tmp_path):
-    engines = [
-        Engine(
-            scenario, checkpoint(), tmp_path, enable_prefix_caching=False,
-            kv_transfer_config={
-                "kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu",
-            },
-            env={
-                "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
-                "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
-                "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo",
-            },
-        )
-        for scenario, role in ((prefill, "kv_producer"), (decode, "kv_consumer"))
-    ]  # fmt: skip
-    alone, (moved, rows) = results(engines)
-    assert sum(rows) < len(PROMPT) // 2, "the second engine computed the prompt again"
+def test_the_pair_streams_what_one_engine_would(checkpoint, tmp_path):
+    port, log = free_ports(), tmp_path / "log"
+    command = [sys.executable, "-m", "vllm_dsv4_rocm", "split", checkpoint(), "--port", str(port)]
+    command += ["--served-model-name", "tiny", "--max-model-len", "2048", "--max-num-seqs", "8"]
+    command += ["--max-num-batched-tokens", "330", "--kv-cache-memory-bytes", str(1 << 28)]
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "VLLM_API_KEY": KEY}
+    with log.open("w") as output:
+        split = psutil.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT)
+    try:
+        wait_until(lambda: split.poll() is not None or "Verdict:" in log.read_text(), TIMEOUT)
+        assert split.poll() is None, log.read_text()[-12000:]
+        with pytest.raises(openai.AuthenticationError):
+            streamed(port, "another-key")
+        moved = streamed(port)
+        assert_the_cache_moved(port + 1, port + 2)
+        # Asked directly, the prefill server is a single engine.
+        alone = streamed(port + 1)
+        family = split.children(recursive=True)
+        sockets = [each for process in family for each in process.net_connections()]
+    finally:
+        if split.poll() is None:
+            split.terminate()
+        status = split.wait(TIMEOUT)
     assert moved.tokens == alone.tokens
     assert (moved.logprobs - alone.logprobs).abs().max() < MEAN_ERROR
     assert_agrees(checkpoint(), [moved], REPLY)
+    addresses = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert all(ipaddress.ip_address(address).is_loopback for address in addresses), addresses
+    assert status == 0 and KEY not in log.read_text()
+    wait_until(lambda: all(map(has_ended, family)))

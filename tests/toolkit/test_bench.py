@@ -89,6 +89,7 @@ def test_the_table_and_the_verdict_name_the_peer_and_the_losses(tmp_path):
     assert any(line.startswith("| Launches a layer, batch 1 | 18.0 |") for line in lines)
     assert any(line.endswith("| Triton, standing in for FlashMLA |") for line in lines)
     assert lines[-1].endswith("passed, and faster than the real peer in 7 of 8 rows.")
+    assert "dsv4-rocm tune" in verdict.next_step(run, None, tmp_path)
     assert results.load(tmp_path) == run
     assert report.chart(run, tmp_path).read_bytes().startswith(b"\x89PNG")
 
@@ -108,6 +109,7 @@ def test_an_engine_that_is_wrong_or_unfinished_fails(changes, problem):
     run = run_of(plan, figures(plan, 2, **changes), figures(plan, 3, model_class=PEER))
     (found,) = verdict.problems(run, None)
     assert problem in found and verdict.lines(run, None)[-1].startswith("Verdict: FAILED")
+    assert "dsv4-rocm doctor" in verdict.next_step(run, None, FORMAT_1)
     assert (run.results[-1].ours_us is None) == ("drift" in changes)
 
 

@@ -31,6 +31,8 @@ def test_it_goes_on_after_a_fault_and_names_each_flag_and_no_secret():
     assert "ended with SIGABRT. Avoid it with VLLM_DSV4_ROCM_KV_INSERT=reference" in summary
     assert "failed: mhc_post: ragged [triton]" in summary
     assert "VLLM_DSV4_ROCM_MHC=reference" in summary
+    verdict, step = summary.splitlines()[-2:]
+    assert verdict.startswith("Verdict: FAILED") and step.startswith("Next: Serve with the flag")
 
 
 def test_json_stays_whole_and_progress_goes_to_stderr():

@@ -70,8 +70,8 @@ def check_regular(path: Path) -> int:
     return status.st_size
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file."""
+def read_json(path: Path, allow_mark: bool = False) -> dict[str, Any]:
+    """The JSON object in a file. `allow_mark` is for our own files, which vLLM never reads."""
     try:
         if (size := check_regular(path)) > MAX_BYTES:
             raise SetupError(
@@ -80,4 +80,4 @@ def read_json(path: Path) -> dict[str, Any]:
         text = path.read_bytes()
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    return parse_json(text, str(path))
+    return parse_json(text.removeprefix(codecs.BOM_UTF8) if allow_mark else text, str(path))

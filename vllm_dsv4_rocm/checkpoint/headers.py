@@ -1,19 +1,24 @@
 """Check a checkpoint's shards against its config from their headers alone."""
 
-import json
 import math
+import os
+import re
 import struct
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vllm_dsv4_rocm.checkpoint import schema
-from vllm_dsv4_rocm.checkpoint.files import read_json
+from vllm_dsv4_rocm.checkpoint import files, schema
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
 
+# Pro has about 145,000 tensors of up to two dimensions.
+MAX_SHARDS = 10_000
+MAX_TENSORS = 1_000_000
+MAX_DIMENSIONS = 16
+
 _INDEX = "model.safetensors.index.json"
-_LARGEST_HEADER = 100_000_000  # The format's own limit.
-_POINTER = b"version https://git-lfs"
+_SHARDED_STATE = re.compile(r"model-rank-\d+-part-\d+\.safetensors")
 _AGAIN = "Download it again."
 
 
@@ -22,20 +27,39 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
 
 
-def _entry(entry: Any) -> tuple[Stored, int, int]:
-    dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-    if not isinstance(dtype, str) or any(type(n) is not int or n < 0 for n in (*shape, start, end)):
-        raise ValueError(entry)
-    return Stored(dtype, shape), start, end
+class Findings(NamedTuple):
+    problems: list[str]
+    notes: list[str]
+    """What was left unchecked, or what vLLM will ignore."""
+
+
+def _is_name(text: Any) -> bool:
+    """Names go into messages, which must stay one short line."""
+    return isinstance(text, str) and len(text) <= 1024 and text.isprintable()
+
+
+def _entry(name: str, entry: Any) -> tuple[Stored, int, int]:
+    dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+    if not (_is_name(name) and _is_name(dtype) and isinstance(shape, list)):
+        raise ValueError(name)
+    numbers = (*shape, start, end)
+    if len(shape) > MAX_DIMENSIONS or any(type(n) is not int or n >> 64 for n in numbers):
+        raise ValueError(name)
+    return Stored(dtype, tuple(shape)), start, end
 
 
 def parse_header(text: bytes, data_bytes: int, shard: str) -> dict[str, Stored]:
     """The tensors of a header that is followed by `data_bytes` of data."""
+    content = files.parse_json(text, f"{shard} has a header that")
+    metadata = content.pop("__metadata__", None)
     try:
-        content = json.loads(text)
-        entries = {name: _entry(item) for name, item in content.items() if name != "__metadata__"}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        entries = {name: _entry(name, item) for name, item in content.items()}
+    except (ValueError, TypeError, KeyError):
         raise SetupError(f"{shard} has a damaged header. {_AGAIN}") from None
+    if metadata is not None and not (
+        isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values())
+    ):
+        raise SetupError(f"{shard} has __metadata__ other than strings. {_AGAIN}")
     reached = 0
     for name, (stored, start, end) in sorted(entries.items(), key=lambda item: item[1][1:]):
         size = schema.ITEM_BYTES.get(stored.dtype)
@@ -56,12 +80,13 @@ def parse_header(text: bytes, data_bytes: int, shard: str) -> dict[str, Stored]:
 
 def read_header(path: Path) -> dict[str, Stored]:
     try:
+        size = files.check_regular(path)
         with path.open("rb") as file:
-            start, size = file.read(len(_POINTER)), path.stat().st_size
-            if start == _POINTER:
+            start = file.read(len(files.LFS_POINTER))
+            if start == files.LFS_POINTER:
                 raise SetupError(f"{path.name} is a Git LFS pointer. Run `git lfs pull`.")
             (length,) = struct.unpack("<Q", start[:8].ljust(8, b"\0"))
-            if length > _LARGEST_HEADER:
+            if length > files.MAX_BYTES:
                 raise SetupError(f"{path.name} claims a header of over 100 MB. {_AGAIN}")
             if size < 8 + length:
                 raise SetupError(f"{path.name} is cut short within its header. {_AGAIN}")
@@ -73,33 +98,98 @@ def read_header(path: Path) -> dict[str, Stored]:
         raise SetupError(f"Cannot read {path.name}: {error.strerror}.") from None
 
 
-def _shards(folder: Path) -> list[Path]:
-    if not (folder / _INDEX).exists():
-        return sorted(folder.glob("*.safetensors"))
-    places = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+def _visible(folder: Path, pattern: str) -> list[Path]:
+    """vLLM's search skips hidden files, such as the ._ twins that macOS leaves."""
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+
+
+def _indexed(folder: Path) -> list[Path]:
+    places = files.read_json(folder / _INDEX).get("weight_map")
+    if not places or not isinstance(places, dict) or not all(map(_is_name, places.values())):
         raise SetupError(f"{_INDEX} has no weight_map of file names. {_AGAIN}")
-    return [folder / name for name in sorted(set(places.values()))]
+    names = set(places.values())
+    _check_count(folder, len(names), MAX_SHARDS, "shards")
+    # Links stay unresolved, since those of a hub snapshot lead out of it.
+    root = Path(os.path.normpath(folder.absolute()))
+    shards = sorted({Path(os.path.normpath(root / name)) for name in names})
+    if outside := [shard for shard in shards if not shard.is_relative_to(root)]:
+        raise SetupError(
+            f"{_INDEX} lists {outside[0]}, and vLLM refuses a file outside the folder. "
+            "Link to it from inside."
+        )
+    return shards
 
 
-def problems(folder: Path, spec: ModelSpec) -> list[str]:
-    """Damaged shards first. Tensors are called missing only when every shard could be read."""
-    shards, found = _shards(folder), []
-    if not shards:
-        return [f"{folder} holds no .safetensors file. Download the weights."]
-    tensors: dict[str, Stored] = {}
+def _check_count(folder: Path, count: int, limit: int, things: str) -> None:
+    if count > limit:
+        raise SetupError(f"{folder} has over {limit:,} {things}, the limit. Check the folder.")
+
+
+def _read_all(folder: Path, shards: list[Path]) -> tuple[dict[Path, dict[str, Stored]], list[str]]:
+    """Each whole shard's tensors, and a line for each other shard."""
+    _check_count(folder, len(shards), MAX_SHARDS, "shards")
+    read, damage, count = {}, [], 0
     for shard in shards:
         try:
-            tensors |= read_header(shard)
+            read[shard] = read_header(shard)
         except SetupError as error:
-            found.append(str(error))
+            damage.append(str(error))
+        count += len(read.get(shard, ()))
+        _check_count(folder, count, MAX_TENSORS, "tensors")
+    return read, damage
+
+
+def _merged(read: Mapping[Path, Mapping[str, Stored]]) -> dict[str, Stored]:
+    """By released name. Of two copies, vLLM would silently keep whichever it read last."""
+    tensors: dict[str, Stored] = {}
+    homes: dict[str, Path] = {}
+    for shard, held in read.items():
+        for spelled, stored in held.items():
+            if (name := schema.canonical_name(spelled)) in homes:
+                raise SetupError(
+                    f"Tensor {name} is stored twice, in {homes[name].name} and in {shard.name}. "
+                    "If the folder holds a second checkpoint, move that out."
+                )
+            tensors[name], homes[name] = stored, shard
+    return tensors
+
+
+def _disagreements(tensors: Mapping[str, Stored], spec: ModelSpec, is_whole: bool) -> list[str]:
+    """Tensors are called missing only when every shard could be read."""
     # A checkpoint may leave its draft out.
     has_draft = any(name.startswith("mtp.") for name in tensors)
     expected = schema.target(spec) | (schema.draft(spec) if has_draft else {})
-    missing = [] if found else [name for name in expected if name not in tensors]
+    found = []
     for name, stored in tensors.items():
         if name not in expected:
             found.append(f"Tensor {name} is not implied by the config.")
         elif mismatch := expected[name].mismatch(name, *stored):
             found.append(mismatch)
+    missing = [name for name in expected if name not in tensors] if is_whole else []
     return found + [f"Tensor {name} is missing." for name in missing]
+
+
+def check(folder: Path, spec: ModelSpec | None) -> Findings:
+    """The files that vLLM would read, damaged ones first. With no `spec`, only their wholeness."""
+    present, notes = _visible(folder, "*.safetensors"), []
+    # vLLM's own script for saving these copies the source's index beside them.
+    if present and all(_SHARDED_STATE.fullmatch(shard.name) for shard in present):
+        shards, spec = present, None
+        notes.append(
+            "This is a save for --load-format sharded_state, "
+            "so its tensors were not compared with the config."
+        )
+    elif (folder / _INDEX).is_file():
+        shards = _indexed(folder)
+        if unlisted := sorted({path.name for path in present} - {path.name for path in shards}):
+            notes.append(f"vLLM ignores what {_INDEX} does not list, such as {unlisted[0]}.")
+    elif present:
+        shards = present
+    elif pickles := _visible(folder, "pytorch_model*.bin"):
+        return Findings([], [f"Pickled weights, such as {pickles[0].name}, were not checked."])
+    else:
+        return Findings([f"{folder} holds no .safetensors file. Download the weights."], [])
+    read, damage = _read_all(folder, shards)
+    if spec is None:
+        return Findings(damage, notes)
+    return Findings(damage + _disagreements(_merged(read), spec, not damage), notes)

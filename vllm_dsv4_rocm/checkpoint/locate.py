@@ -41,7 +41,9 @@ def _refuse_object_storage(model: str) -> None:
         )
 
 
-def config(model: str, revision: str | None = None) -> dict[str, Any]:
+def config(
+    model: str, revision: str | None = None, token: str | bool | None = None
+) -> dict[str, Any]:
     """For a hub id, this downloads config.json alone."""
     if local := folder(model):
         return read_json(local / "config.json")
@@ -49,7 +51,7 @@ def config(model: str, revision: str | None = None) -> dict[str, Any]:
     from huggingface_hub import hf_hub_download
 
     try:
-        path = hf_hub_download(model, "config.json", revision=revision)
+        path = hf_hub_download(model, "config.json", revision=revision, token=token)
     except Exception as error:  # The hub client raises its transport's errors as they come.
         raise SetupError(
             f"{model} is no folder here, and its config is not to be had from the hub "

@@ -5,13 +5,27 @@ import sys
 from collections.abc import Sequence
 
 from vllm_dsv4_rocm import settings
-from vllm_dsv4_rocm.cli import bench, demo, doctor, needle, recipes, serve, tiny
+from vllm_dsv4_rocm.cli import (
+    bench,
+    demo,
+    doctor,
+    needle,
+    recipes,
+    router,
+    serve,
+    split,
+    support,
+    tiny,
+)
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit import display
 
 _COMMANDS = {
     "demo": demo,
     "tiny": tiny,
     "serve": serve,
+    "split": split,
+    "router": router,
     "recipes": recipes,
     "doctor": doctor,
     "bench": bench,
@@ -19,9 +33,26 @@ _COMMANDS = {
 }
 
 
+class _Version(argparse.Action):
+    """argparse's own action needs its text at once, and ours costs an import of torch."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        found = support.versions()
+        print(f"dsv4-rocm {found.pop('vllm-dsv4-rocm')}")
+        for name, version in (found | {"rocm": support.rocm_version() or "none"}).items():
+            print(name, version)
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dsv4-rocm", description="Serve DeepSeek-V4 through vLLM on AMD GPUs."
+    )
+    parser.add_argument(
+        "--version",
+        action=_Version,
+        nargs=0,
+        help="print the versions of the plugin, vLLM, torch, Triton and ROCm",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
@@ -43,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         settings.load()
         for warning in settings.misspellings():
-            print(f"dsv4-rocm: warning: {warning}", file=sys.stderr)
+            display.warn(warning)
         return _COMMANDS[args.command].run(args)
     except SetupError as error:
         print(f"dsv4-rocm: error: {error}", file=sys.stderr)

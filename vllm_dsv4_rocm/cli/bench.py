@@ -5,7 +5,6 @@ With no WORK it times every op, and then `engine`: Flash's EP8 rank under a shor
 
 import argparse
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest import mock
@@ -13,6 +12,7 @@ from unittest import mock
 from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.cli.support import positive, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit import display
 from vllm_dsv4_rocm.toolkit.bench import plans, report, results, verdict
 
 if TYPE_CHECKING:
@@ -64,13 +64,9 @@ def _choose(args: argparse.Namespace) -> tuple[list["Workload"], list[plans.Plan
         message = f"No benchmark starts with {unknown}. Choose among {', '.join(choices)}."
         if not chosen and not names:
             raise SetupError(message)
-        _say(f"dsv4-rocm: warning: {message}")
+        display.warn(message)
     sizes = (args.layers, args.context, args.batch, args.max_model_len, args.drafted)
     return chosen, [plans.make(name, *sizes) for name in names]
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
 
 
 def _measure(args: argparse.Namespace, earlier: results.Run | None) -> results.Run:
@@ -96,20 +92,23 @@ def _measure(args: argparse.Namespace, earlier: results.Run | None) -> results.R
         with mock.patch.dict(os.environ, processes.served_environment(gpu) | level):
             from vllm_dsv4_rocm.toolkit.bench import ops
 
-            for done, work in enumerate(chosen):
-                _say(f"[{done + 1}/{len(chosen)}] {work.name}")
-                run.results.append(ops.benchmark(work, device, ceilings))
-                report.write(run, earlier, args.output, is_finished=False)
+            # A bar that drew itself from a thread would hold up the launches being timed.
+            with display.progress("Timing the ops.", len(chosen), animate=False) as advance:
+                for done, work in enumerate(chosen):
+                    display.note(f"[{done + 1}/{len(chosen)}] {work.name}")
+                    run.results.append(ops.benchmark(work, device, ceilings))
+                    report.write(run, earlier, args.output, is_finished=False)
+                    advance()
     if planned:
         timing.release_memory()
         free_bytes = 0 if args.one_at_a_time else torch.cuda.mem_get_info(device)[0]
         logs, op_results = args.output / report.LOGS, run.results
         options = engine.Options(logs, free_bytes, not args.ours_only, args.timeline)
-        _say(f"Engines take a few minutes. Their logs are in {logs}.")
-        for summaries in engine.benchmark(planned, gpu, ceilings, options, _say):
-            run.ranks = [rank for rank, _ in summaries]
-            run.results = op_results + [row for _, rows in summaries for row in rows]
-            report.write(run, earlier, args.output, is_finished=False)
+        with display.progress(f"Engines take a few minutes. Their logs are in {logs}."):
+            for summaries in engine.benchmark(planned, gpu, ceilings, options, display.note):
+                run.ranks = [rank for rank, _ in summaries]
+                run.results = op_results + [row for _, rows in summaries for row in rows]
+                report.write(run, earlier, args.output, is_finished=False)
     return run
 
 
@@ -120,10 +119,13 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError("Benchmarks need a GPU, and PyTorch sees none. Run `dsv4-rocm doctor`.")
     measured = _measure(args, earlier)
     written = report.write(measured, earlier, args.output, is_finished=True)
-    print(report.tables(measured, earlier))
+    display.markdown(report.tables(measured, earlier))
     if picture := report.chart(measured, args.output):
         print("Wrote", *written, picture)
     else:
         print("Wrote", *written, "\nInstall matplotlib to get a chart too.")
-    print(*verdict.lines(measured, earlier), sep="\n")
-    return int(bool(verdict.problems(measured, earlier)))
+    is_good = not verdict.problems(measured, earlier)
+    print(*verdict.summary(measured, earlier), sep="\n")
+    next_step = verdict.next_step(measured, earlier, args.output)
+    display.verdict(is_good, verdict.finding(measured, earlier), next_step)
+    return int(not is_good)

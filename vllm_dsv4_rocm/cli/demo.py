@@ -8,6 +8,7 @@ from pathlib import Path
 from vllm_dsv4_rocm import compat, cpu, settings
 from vllm_dsv4_rocm.cli.support import use_best_device
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit import display
 
 # Long enough to fill the window, compress rows at both ratios, and make the indexer choose.
 _PROMPT = "A plugin that serves DeepSeek-V4 on AMD GPUs should prove that it is right. " * 7
@@ -33,19 +34,15 @@ def _prepare(verbose: bool) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rich.console import Console
-    from rich.table import Table
-
-    console = Console(highlight=False, markup=False, soft_wrap=True)
     device = _prepare(args.verbose)
-    console.print(f"Starting vLLM on {device} with a tiny DeepSeek-V4. This takes about a minute.")
+    display.say(f"Starting vLLM on {device} with a tiny DeepSeek-V4. This takes about a minute.")
     from vllm import LLM
 
     from vllm_dsv4_rocm.checkpoint import tiny
     from vllm_dsv4_rocm.toolkit.evaluation import oracle
     from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
 
-    with tempfile.TemporaryDirectory() as folder:
+    with display.progress("Generating.", announce=False), tempfile.TemporaryDirectory() as folder:
         tiny.write(Path(folder), tiny.config())
         llm = LLM(
             folder,
@@ -61,13 +58,11 @@ def run(args: argparse.Namespace) -> int:
         expected = oracle.Oracle(Path(folder)).logprobs(scored.tokens)
     ((model, runtime),) = llm.apply_model(lambda model: (type(model), model.runtime))
     error = float((scored.logprobs - expected).abs().mean())
-    table = Table("op", "backend", "reason")
-    for row in runtime.rows():
-        table.add_row(*row)
-    console.print(f"Model class: {model.__module__}.{model.__name__}", table, sep="\n")
-    console.print("The weights are random, so the text is nonsense:")
-    console.print(f"  {tokenizer.decode(scored.tokens[-_REPLY:])!a}")
-    console.print(
+    display.say(f"Model class: {model.__module__}.{model.__name__}")
+    display.table(("op", "backend", "reason"), runtime.rows())
+    display.say("The weights are random, so the text is nonsense:")
+    display.say(f"  {tokenizer.decode(scored.tokens[-_REPLY:])!a}")
+    display.say(
         f"Mean log-probability error against transformers, over {len(expected)} tokens: "
         f"{error:.4f} (limit {oracle.MEAN_ERROR}; the scores' spread is {expected.std():.2f})"
     )

@@ -10,20 +10,23 @@ import functools
 import json
 import os
 import platform
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any
 
 from vllm_dsv4_rocm import compat, cpu, settings
-from vllm_dsv4_rocm.checkpoint import files, headers, locate, memory, spec
-from vllm_dsv4_rocm.cli.support import ARCHITECTURES, use_best_device, versions
+from vllm_dsv4_rocm.checkpoint import files, spec
+from vllm_dsv4_rocm.cli.support import ARCHITECTURES, rocm_version, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.doctor import supervisor
+from vllm_dsv4_rocm.toolkit import display
+from vllm_dsv4_rocm.toolkit.doctor import checkpoint, supervisor
 from vllm_dsv4_rocm.toolkit.recipes import book
 from vllm_dsv4_rocm.toolkit.recipes.plan import largest_tp_size
 
 _SHOWN = 20
+_REPORT = "Please send this output in a hardware report."
 _FIELDS = ("name", "vgprs", "spills", "lds_bytes", "matrix_instructions")
 # Only these are reported, since other variables may hold secrets.
 _OTHER_VARIABLES = (
@@ -36,6 +39,9 @@ _OTHER_VARIABLES = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="also check this checkpoint")
     parser.add_argument("--json", action="store_true", help="print only JSON")
+    parser.add_argument(
+        "--skip-tokenizer-init", action="store_true", help="MODEL need not hold a tokenizer"
+    )
     only = parser.add_mutually_exclusive_group()
     only.add_argument("--checkpoint-only", action="store_true", help="skip the ops")
     only.add_argument("--compile-for", choices=ARCHITECTURES, help="only compile; needs no GPU")
@@ -47,51 +53,30 @@ def _compile(architecture: str, as_json: bool) -> int:
     os.environ.update(cpu.ENVIRONMENT, VLLM_LOGGING_STREAM="ext://sys.stderr")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     del os.environ["TRITON_INTERPRET"]
-    print(f"Compiling for {architecture}. This takes a few minutes.", file=sys.stderr, flush=True)
-    from vllm_dsv4_rocm.toolkit.doctor import compile_gate
+    with display.progress(f"Compiling for {architecture}. This takes a few minutes."):
+        from vllm_dsv4_rocm.toolkit.doctor import compile_gate
 
-    kernels = compile_gate.build(architecture)
+        kernels = compile_gate.build(architecture)
+    problems = compile_gate.problems(architecture, kernels)
+    summary = f"{len(kernels)} kernels, {len(problems)} problems."
     if as_json:
         print(json.dumps({"kernels": [{f: getattr(k, f) for f in _FIELDS} for k in kernels]}))
+        print(*problems, summary, sep="\n", file=sys.stderr)
     else:
-        print(f"{'VGPRs':>6}{'spills':>8}{'LDS':>8}{'matrix':>8}  kernel")
-        for k in kernels:
-            print(f"{k.vgprs:6}{k.spills:8}{k.lds_bytes:8}{k.matrix_instructions:8}  {k.name}")
-    problems = compile_gate.problems(architecture, kernels)
-    print(
-        *problems, f"{len(kernels)} kernels, {len(problems)} problems.", sep="\n", file=sys.stderr
-    )
+        rows = [(k.vgprs, k.spills, k.lds_bytes, k.matrix_instructions, k.name) for k in kernels]
+        display.table(("VGPRs", "spills", "LDS", "matrix", "kernel"), rows, range(4))
+        for problem in problems:
+            display.note(problem)
+        next_step = _REPORT if problems else f"Run `dsv4-rocm doctor` on a {architecture}."
+        display.verdict(not problems, summary, next_step)
     return int(bool(problems))
-
-
-def _checkpoint(model: str) -> dict[str, Any]:
-    try:
-        folder = locate.folder(model) or locate.downloaded(model)
-        described = spec.parse(files.read_json(folder / "config.json"))
-        problems = headers.problems(folder, described)
-    except SetupError as error:
-        return {"problems": [str(error)]}
-    layouts = {f"TP{n}": (n, 1) for n in (1, 2, 4, 8) if described.o_groups % n == 0} | {
-        "DP8": (1, 8)
-    }
-    return {
-        "problems": problems,
-        "format": described.expert_format,
-        "layers": described.num_layers,
-        "weights_gib_a_rank": {
-            name: round(memory.weight_bytes(described, *ranks) / 2**30, 1)
-            for name, ranks in layouts.items()
-        },
-        "cache_gib_a_million_tokens": round(memory.cache_bytes(described, 1 << 20) / 2**30, 1),
-    }
 
 
 def _served_model(model: str | None) -> tuple[dict[str, Any], spec.ModelSpec]:
     """The config whose shapes are checked. The checkpoint's own report names what is wrong."""
     if model is not None:
         with contextlib.suppress(SetupError):
-            folder = locate.folder(model) or locate.downloaded(model)
-            content = files.read_json(folder / "config.json")
+            content = files.read_json(checkpoint.folder_of(model) / "config.json")
             return content, spec.parse(content)
     from vllm_dsv4_rocm.checkpoint import released
 
@@ -141,50 +126,74 @@ def _line(check: dict[str, str]) -> str:
     return "  {status}: {check} [{backend}]: {detail}".format(**check).removesuffix(": ")
 
 
-def _machine(model: str | None, progress: TextIO) -> dict[str, Any]:
+def _machine(model: str | None, as_json: bool) -> dict[str, Any]:
     """Each line is printed at once, so that a hang of the whole machine loses none."""
-    say = functools.partial(print, file=progress, flush=True)
+
+    def say(*lines: str) -> None:
+        # Looked up each time, since a progress bar puts its own streams in their place.
+        print(*lines, sep="\n", file=sys.stderr if as_json else sys.stdout, flush=True)
+
     flags = {settings.variable(flag): value for flag, value in settings.values().items()}
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     name = use_best_device()
-    import torch
-
     about, gpus = _describe(name)
     flags |= {name: os.environ[name] for name in _OTHER_VARIABLES if name in os.environ}
-    software = {"python": platform.python_version(), "rocm": str(torch.version.hip), **versions()}
+    software = {"python": platform.python_version(), "rocm": str(rocm_version()), **versions()}
     say(f"Device: {about}\nVersions: {_pairs(software)}\nFlags:")
-    say(*(f"  {name}={value}" for name, value in flags.items()), sep="\n")
-    say("Checking the ops. This takes a few minutes.")
+    say(*(f"  {name}={value}" for name, value in flags.items()))
     checks = []
-    for finding in _findings(name, gpus, model):
-        checks.append(finding._asdict())
-        say(_line(checks[-1]))
+    with display.progress("Checking the ops. This takes a few minutes."):
+        for finding in _findings(name, gpus, model):
+            checks.append(finding._asdict())
+            say(_line(checks[-1]))
     return {"device": about, "versions": software, "flags": flags, "checks": checks}
+
+
+def _print_checkpoint(found: dict[str, Any]) -> None:
+    problems = found["problems"]
+    display.say(f"Checkpoint: {len(problems) or 'no'} problem{'s' * (len(problems) != 1)}")
+    for problem in problems[:_SHOWN]:
+        display.say(f"  {problem}", "red")
+    if len(problems) > _SHOWN:
+        display.say(f"  ... and {len(problems) - _SHOWN} more, which --json lists.")
+    for note in found["notes"]:
+        display.say(f"  Note: {note}")
+    if "format" in found:
+        display.say(f"  {found['layers']} layers, {found['format']} experts")
+        weights = found["weights_gib_a_rank"]
+        display.table(
+            ("GiB a rank", *weights), [("Weights", *weights.values())], range(1, len(weights) + 1)
+        )
+        display.say(f"GiB of cache for a million tokens: {found['cache_gib_a_million_tokens']}")
+
+
+def _failures(report: dict[str, Any]) -> list[dict[str, str]]:
+    return [check for check in report.get("checks", ()) if check["status"] == "failed"]
+
+
+def _verdict(report: dict[str, Any], model: str | None) -> tuple[bool, str, str]:
+    if report.get("checkpoint", {}).get("problems"):
+        return False, "FAILED. The checkpoint is not fit to serve.", "Mend it, and run this again."
+    if failures := _failures(report):
+        return (
+            False,
+            f"FAILED. {len(failures)} of {len(report['checks'])} checks failed.",
+            f"Serve with the flag that each failure names. {_REPORT}",
+        )
+    passed = ["every check that ran has passed"] if "checks" in report else []
+    passed += ["no problem was found in the checkpoint"] if model is not None else []
+    next_step = f"dsv4-rocm plan {shlex.quote(model or 'MODEL')}"
+    return True, f"{', and '.join(passed)}.", next_step
 
 
 def _print(report: dict[str, Any]) -> None:
     if "checks" in report:
-        print("Checks:", _pairs(Counter(check["status"] for check in report["checks"])))
-        for check in report["checks"]:
-            if check["status"] == "failed":
-                print(_line(check))
-    if checkpoint := report.get("checkpoint"):
-        problems = checkpoint["problems"]
-        print(
-            "Checkpoint:",
-            f"{len(problems)} problems" if problems else "every tensor fits the config",
-        )
-        for problem in problems[:_SHOWN]:
-            print(f"  {problem}")
-        if len(problems) > _SHOWN:
-            print(f"  ... and {len(problems) - _SHOWN} more, which --json lists.")
-        if "format" in checkpoint:
-            print(f"  {checkpoint['layers']} layers, {checkpoint['format']} experts")
-            print(f"  GiB of weights a rank: {_pairs(checkpoint['weights_gib_a_rank'])}")
-            print(
-                f"  GiB of cache for a million tokens: {checkpoint['cache_gib_a_million_tokens']}"
-            )
+        display.say(f"Checks: {_pairs(Counter(check['status'] for check in report['checks']))}")
+        for check in _failures(report):
+            display.say(_line(check), "red")
+    if "checkpoint" in report:
+        _print_checkpoint(report["checkpoint"])
 
 
 def run(args: argparse.Namespace) -> int:
@@ -194,14 +203,14 @@ def run(args: argparse.Namespace) -> int:
         return _compile(args.compile_for, args.json)
     if args.checkpoint_only and args.model is None:
         raise SetupError("--checkpoint-only needs a MODEL.")
-    progress = sys.stderr if args.json else sys.stdout
-    report = {} if args.checkpoint_only else _machine(args.model, progress)
-    failed = any(check["status"] == "failed" for check in report.get("checks", ()))
+    report = {} if args.checkpoint_only else _machine(args.model, args.json)
     if args.model is not None:
-        report["checkpoint"] = _checkpoint(args.model)
-        failed |= bool(report["checkpoint"]["problems"])
+        with display.progress("Checking the checkpoint.", announce=False):
+            report["checkpoint"] = checkpoint.report(args.model, not args.skip_tokenizer_init)
+    is_good, finding, next_step = _verdict(report, args.model)
     if args.json:
-        print(json.dumps(report | {"ok": not failed}, indent=1))
+        print(json.dumps(report | {"ok": is_good}, indent=1))
     else:
         _print(report)
-    return int(failed)
+        display.verdict(is_good, finding, next_step)
+    return int(not is_good)

@@ -1,6 +1,7 @@
 """What several commands need before they import Triton or vLLM."""
 
 import argparse
+import importlib
 import os
 from importlib import metadata
 
@@ -8,6 +9,7 @@ from dsv4_kernels.gpus import AMD_GPUS
 from vllm_dsv4_rocm import cpu, settings
 
 ARCHITECTURES = tuple(AMD_GPUS)
+_ABSENT = "not installed"
 
 
 def positive(text: str) -> int:
@@ -27,14 +29,30 @@ def use_best_device() -> str:
     return "cpu"
 
 
-def versions() -> dict[str, str]:
-    import torch
-    import triton
+def _imported_version(name: str) -> str:
+    """ROCm's Triton is installed under several names, so only the module itself can tell."""
+    try:
+        return str(importlib.import_module(name).__version__)
+    except ModuleNotFoundError:
+        return _ABSENT
 
-    found = {"torch": str(torch.__version__), "triton": triton.__version__}
-    for package in ("vllm", "vllm-dsv4-rocm"):
-        try:
-            found[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            found[package] = "not installed"
-    return found
+
+def _installed_version(name: str) -> str:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return _ABSENT
+
+
+def versions() -> dict[str, str]:
+    found = {name: _imported_version(name) for name in ("torch", "triton")}
+    return found | {name: _installed_version(name) for name in ("vllm", "vllm-dsv4-rocm")}
+
+
+def rocm_version() -> str | None:
+    """The one that torch was built for, or None with another build."""
+    if _imported_version("torch") == _ABSENT:
+        return None
+    import torch
+
+    return getattr(torch.version, "rocm", None) or torch.version.hip

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TextIO
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
@@ -18,7 +18,7 @@ _PIPE_WIDTH = 10_000
 """So that each row of a table stays on one line, for grep."""
 _STYLES = {
     **dict.fromkeys(("ok", "passed", "yes"), "green"),
-    **dict.fromkeys(("MISSED", "ERROR", "failed", "no"), "bold red"),
+    **dict.fromkeys(("MISSED", "failed", "no"), "bold red"),
 }
 
 
@@ -29,9 +29,16 @@ def console(file: TextIO | None = None) -> Console:
     return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
 
 
+def _emit(out: Console, content: RenderableType, file: TextIO, soft_wrap: bool = False) -> None:
+    """Through `print`, since a running bar can keep clear only of what passes that way."""
+    with out.capture() as drawn:
+        out.print(content, soft_wrap=soft_wrap)
+    print(*(line.rstrip() for line in drawn.get().splitlines()), sep="\n", file=file, flush=True)
+
+
 def say(line: str, style: str | None = None, file: TextIO | None = None) -> None:
     """A line that is never broken, so that a command in it can be copied."""
-    console(file).print(line, style=style, soft_wrap=True)
+    _emit(console(file), Text(line, style or ""), file or sys.stdout, soft_wrap=True)
 
 
 def note(line: str) -> None:
@@ -56,9 +63,18 @@ def table(
     grid = Table(*columns, box=lines, show_edge=False, pad_edge=False)
     for row in rows:
         grid.add_row(*(Text(str(cell), _STYLES.get(str(cell), "")) for cell in row))
-    with out.capture() as drawn:
-        out.print(grid)
-    print(*(line.rstrip() for line in drawn.get().splitlines()), sep="\n", flush=True)
+    _emit(out, grid, sys.stdout)
+
+
+def markdown(text: str) -> None:
+    """Drawn on a terminal. A pipe gets the source, whose tables are already aligned."""
+    from rich.markdown import Markdown  # It takes a tenth of a second.
+
+    out = console()
+    if out.is_terminal:
+        out.print(Markdown(text))
+    else:
+        print(text)
 
 
 def verdict(is_good: bool, finding: str, next_step: str) -> None:
@@ -68,14 +84,18 @@ def verdict(is_good: bool, finding: str, next_step: str) -> None:
 
 
 @contextlib.contextmanager
-def progress(what: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+def progress(
+    what: str, total: int | None = None, announce: bool = True, animate: bool = True
+) -> Iterator[Callable[[], None]]:
     """Show that work goes on. Call what it yields after each of the `total` steps.
 
-    A terminal gets a bar below whatever else is printed, and a pipe gets `what` as one line.
+    A terminal gets a bar below whatever else is printed. A pipe gets `what` as one line, or
+    nothing without `announce`. Without `animate`, the bar is drawn only at each step.
     """
     out = console(sys.stderr)
     if not out.is_interactive:
-        note(what)
+        if announce:
+            note(what)
         yield lambda: None
         return
     count = [BarColumn(), TextColumn("{task.completed}/{task.total}")] if total else []
@@ -86,8 +106,9 @@ def progress(what: str, total: int | None = None) -> Iterator[Callable[[], None]
         TimeElapsedColumn(),
         console=out,
         transient=True,
+        auto_refresh=animate,
         # Otherwise rich would send a piped stdout to the terminal.
         redirect_stdout=sys.stdout.isatty(),
     ) as bar:
         task = bar.add_task(what, total=total)
-        yield lambda: bar.advance(task)
+        yield lambda: bar.update(task, advance=1, refresh=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from vllm_dsv4_rocm.checkpoint.files import read_json
 from vllm_dsv4_rocm.errors import SetupError, one_line
 
 FILE = "results.json"
@@ -13,6 +14,7 @@ FORMAT = 2
 """Format 1 has no `format` and no `ranks`, and its rows end at `note`."""
 MAX_DIFFERENCE = 0.2
 """Between two right runs' median log-probabilities. Flipped experts give about 0.1."""
+_REMEDY = "Name a folder that `bench` wrote."
 
 
 @dataclass
@@ -103,14 +105,15 @@ def load(folder: Path) -> Run:
     """What this release or an earlier one wrote to `folder`."""
     path = folder / FILE
     try:
-        content = json.loads(path.read_bytes())
+        content = read_json(path, allow_mark=True)
         if (version := content.get("format", 1)) > FORMAT:
             raise ValueError(f"its format is {version}, and this release reads up to {FORMAT}")
         if "vllm-dsv4-rocm" not in content["machine"]:
             raise ValueError("another program wrote it")
         results = [_result(row) for row in content["results"]]
         return Run(dict(content["machine"]), results, list(map(_rank, content.get("ranks", []))))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise SetupError(
-            f"Cannot read {path} ({one_line(error)}). Name a folder that `bench` wrote."
-        ) from None
+    except SetupError as error:
+        cause = str(error).rpartition(". ")[0]  # Its remedy is for a checkpoint's files.
+        raise SetupError(f"{cause}. {_REMEDY}") from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise SetupError(f"Cannot read {path} ({one_line(error)}). {_REMEDY}") from None

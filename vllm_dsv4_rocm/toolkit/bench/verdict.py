@@ -1,6 +1,8 @@
 """What a run comes to, in a few sentences."""
 
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from vllm_dsv4_rocm.toolkit.bench import compare
 from vllm_dsv4_rocm.toolkit.bench.results import MAX_DIFFERENCE, Result, Run
@@ -33,8 +35,8 @@ def _race(subject: str, peer: str, results: Sequence[Result]) -> str:
     return f"{wins} Slower in {'; '.join(losses)}." if losses else wins
 
 
-def lines(run: Run, earlier: Run | None) -> list[str]:
-    """The last line is the verdict."""
+def summary(run: Run, earlier: Run | None) -> list[str]:
+    """A line for the ops, for each deployment, and for the comparison."""
     found, names = [], {rank.name for rank in run.ranks}
     if ops := [result for result in run.results if result.group not in names]:
         found.append(_race("Ops", "vLLM's kernels", ops))
@@ -45,8 +47,32 @@ def lines(run: Run, earlier: Run | None) -> list[str]:
         judged = [change for change in compare.changes(run, earlier) if change.is_same_work]
         regressed = sum(change.is_regression for change in judged)
         found.append(f"Against the earlier run: {regressed} of {len(judged)} like rows regressed.")
+    return found
+
+
+def _gains(run: Run) -> list[float]:
+    return [r.speed_up for r in run.results if r.speed_up and not r.stands_in_for]
+
+
+def finding(run: Run, earlier: Run | None) -> str:
     if failed := problems(run, earlier):
-        return [*found, f"Verdict: FAILED. {'; '.join(failed)}."]
-    gains = [r.speed_up for r in run.results if r.speed_up and not r.stands_in_for]
+        return f"FAILED. {'; '.join(failed)}."
+    gains = _gains(run)
     race = f"faster than the real peer in {sum(g >= 1 for g in gains)} of {len(gains)} rows"
-    return [*found, f"Verdict: every check passed, and {race if gains else 'no peer was timed'}."]
+    return f"every check passed, and {race if gains else 'no peer was timed'}."
+
+
+def next_step(run: Run, earlier: Run | None, folder: Path) -> str:
+    if problems(run, None):
+        return f"Read the notes and logs in {folder}, and run `dsv4-rocm doctor`."
+    if problems(run, earlier):
+        return "Repeat the run on an idle GPU, and compare the two folders' versions."
+    if any(gain < 1 for gain in _gains(run)):
+        again = f"--compare {shlex.quote(str(folder))}"
+        return f"Run `dsv4-rocm tune`, and then this again with {again}."
+    return "Serve the model, and accept it with `dsv4-rocm needle URL`."
+
+
+def lines(run: Run, earlier: Run | None) -> list[str]:
+    """The last line is the verdict."""
+    return [*summary(run, earlier), f"Verdict: {finding(run, earlier)}"]

@@ -2,11 +2,12 @@
 
 import multiprocessing
 import os
-import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import NamedTuple
+
+from vllm_dsv4_rocm.errors import ending
 
 
 class Finding(NamedTuple):
@@ -60,10 +61,6 @@ def _messages(child: Connection) -> Iterator[object]:
             return
 
 
-def _ending(status: int | None) -> str:
-    return signal.Signals(-status).name if status and status < 0 else f"status {status}"
-
-
 def run(list_jobs: Callable[[], Sequence[Job]]) -> Iterator[Finding]:
     """`list_jobs` is pickled, and must give the same jobs in each process."""
     # A forked process cannot use the GPU.
@@ -80,7 +77,7 @@ def run(list_jobs: Callable[[], Sequence[Job]]) -> Iterator[Finding]:
         process.join()
         if last == _DONE:
             return
-        how = _ending(process.exitcode)
+        how = ending(process.exitcode)
         if not isinstance(last, _Started):
             yield Finding("the other checks", "", "failed", f"The process ended with {how}.")
             return

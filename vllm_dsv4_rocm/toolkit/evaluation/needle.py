@@ -4,24 +4,37 @@ Past 4,096 tokens the indexer discards rows, so only a working one finds the pas
 """
 
 import random
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from vllm_dsv4_rocm.errors import SetupError, one_line
 
 THRESHOLD = 4096
 """Up to here Pro's indexer keeps every row. Flash's keeps them up to half of that."""
+MAX_LENGTH = 1 << 24
 REPLY = 16
 
 _WHO = ("ferryman", "baker", "surveyor", "night nurse", "beekeeper", "archivist", "tailor")
 _DID = ("painted", "counted", "repaired", "borrowed", "measured", "forgot", "polished", "sold")
 _WHAT = ("a lantern", "the ladders", "an old map", "some barrels", "the east gate", "a violin")
 _WHEN = ("at dawn", "before the storm", "on market day", "after supper", "in late spring")
+_QUESTION = "\n\nQuestion: What is the passcode of the vault?\nAnswer: The passcode is"
+_FEWEST_TOKENS = 4
+"""For a sentence, which has seven words or more."""
+_WHOLE = 0.8
+"""The least share of the expected tokens that a server counts in a prompt that it has not cut."""
+
+_Answer = TypeVar("_Answer")
 
 
 class Trial(NamedTuple):
     found: bool
     tokens: int
+    """As the server counted them."""
     reply: str
+    is_whole: bool
+    """False if the server read much less than was sent."""
 
 
 def _filler(sentences: int, source: random.Random) -> list[str]:
@@ -29,50 +42,86 @@ def _filler(sentences: int, source: random.Random) -> list[str]:
     return [f"The {' '.join(map(source.choice, parts))}." for _ in range(sentences)]
 
 
-class Server:
-    def __init__(self, url: str, key: str, timeout: float) -> None:
-        import openai
+def repeats(reply: str, code: str) -> bool:
+    """Models also write 1234567 as 1,234,567 or 123 4567."""
+    digits = r"[\s,.'_-]?".join(code)
+    return re.search(rf"(?<!\d){digits}(?!\d)", reply) is not None
 
-        self.url = url.rstrip("/").removesuffix("/v1") + "/v1"
+
+def _count(value: Any) -> int | None:
+    return value if type(value) is int and value > 0 else None
+
+
+class Server:
+    def __init__(self, url: str, key: str | None, timeout: float) -> None:
         if not url.startswith(("http://", "https://")):
             raise SetupError(f"{url!r} is not a URL. Write it as http://127.0.0.1:8000.")
+        import openai
+
+        self.url, self._key = url.rstrip("/").removesuffix("/v1") + "/v1", key
         self._client = self._ask(
-            openai.OpenAI, base_url=self.url, api_key=key, timeout=timeout, max_retries=0
+            lambda: openai.OpenAI(
+                base_url=self.url, api_key=key or "none", timeout=timeout, max_retries=0
+            )
         )
 
-    def _ask(self, call: Any, **arguments: Any) -> Any:
+    def _ask(self, call: Callable[[], _Answer]) -> _Answer:
+        import openai
+
         try:
-            return call(**arguments)
+            return call()
+        except (openai.AuthenticationError, openai.PermissionDeniedError):
+            message = "refused the key. Set VLLM_API_KEY to the server's."
+        except openai.APITimeoutError:
+            message = "did not answer in time. Raise --timeout, or read the server's log."
+        except openai.APIStatusError as error:
+            message = f"answered with an error ({one_line(error)}). Read the server's log."
         except Exception as error:  # The client lets its parser's and transport's errors through.
-            raise SetupError(
-                f"{self.url} did not answer as vLLM does ({one_line(error)}). "
-                "Check the URL, and VLLM_API_KEY if the server wants one."
-            ) from None
+            message = f"did not answer as vLLM does ({one_line(error)}). Check the URL."
+        # An error may quote the request's headers.
+        if self._key:
+            message = re.sub(rf"(?<!\w){re.escape(self._key)}(?!\w)", "REDACTED", message)
+        raise SetupError(f"{self.url} {message}")
 
-    def models(self) -> dict[str, int | None]:
-        """Each served model's context limit, where the server tells it."""
-        return self._ask(
-            lambda: {m.id: getattr(m, "max_model_len", None) for m in self._client.models.list()}
-        )
+    def models(self) -> dict[str, int | None] | None:
+        """Each model's context limit, where the server tells it. None if it lists no models."""
+        import openai
+
+        def call() -> dict[str, int | None] | None:
+            try:
+                listed = self._client.models.list().data
+            except openai.APIStatusError as error:
+                if error.status_code in (404, 405, 501):
+                    return None
+                raise
+            return {model.id: _count(getattr(model, "max_model_len", None)) for model in listed}
+
+        return self._ask(call) or None
 
     def _complete(self, model: str, prompt: str, most: int) -> tuple[int, str]:
         def call() -> tuple[int, str]:
             reply = self._client.completions.create(
                 model=model, prompt=prompt, max_tokens=most, temperature=0
             )
-            return reply.usage.prompt_tokens, reply.choices[0].text
+            if (tokens := _count(reply.usage and reply.usage.prompt_tokens)) is None:
+                raise ValueError("its reply does not count the prompt's tokens")
+            if not reply.choices or not isinstance(reply.choices[0].text, str):
+                raise ValueError("its reply has no text")
+            return tokens, reply.choices[0].text
 
         return self._ask(call)
 
     def trial(self, model: str, length: int, depth: int) -> Trial:
         """A prompt of just under `length` tokens, with the passcode at `depth` percent."""
         sample = _filler(min(length // 64 + 1, 400), random.Random(0))
-        each = self._complete(model, " ".join(sample), 1)[0] / len(sample)
+        counted, _ = self._complete(model, " ".join(sample), 1)
+        # A count that is too low must not blow the prompt up. It shows in `is_whole`.
+        each = max(counted / len(sample), _FEWEST_TOKENS)
         source = random.Random(f"{length} {depth}")
         code = str(source.randrange(10**6, 10**7))
         # The margin covers the question, the reply and the sample's error.
         text = _filler(max(int(0.96 * length / each) - 8, 0), source)
+        expected = each * len(text)
         text.insert(len(text) * depth // 100, f"The passcode of the vault is {code}.")
-        question = "\n\nQuestion: What is the passcode of the vault?\nAnswer: The passcode is"
-        tokens, reply = self._complete(model, " ".join(text) + question, REPLY)
-        return Trial(code in reply, tokens, reply)
+        tokens, reply = self._complete(model, " ".join(text) + _QUESTION, REPLY)
+        return Trial(repeats(reply, code), tokens, reply, tokens >= _WHOLE * expected)

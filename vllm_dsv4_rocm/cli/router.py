@@ -1,0 +1,19 @@
+"""Run vLLM's router in front of prefill and decode servers on other machines.
+
+Give --prefill URL and --decode URL, once for each server. All flags go to `vllm-router`.
+If VLLM_API_KEY is set, clients need the servers' key.
+"""
+
+import argparse
+import os
+
+from vllm_dsv4_rocm.toolkit.split import router
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(vllm_flags=[])
+
+
+def run(args: argparse.Namespace) -> int:
+    router.run(args.vllm_flags, os.environ.get("VLLM_API_KEY"))
+    return 0

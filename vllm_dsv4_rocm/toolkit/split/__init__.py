@@ -1,0 +1,1 @@
+"""Prefill and decode on separate servers, behind vLLM's router."""
