@@ -230,3 +230,17 @@ def test_a_failed_engine_gives_its_error(tmp_path):
     *_, [(rank, rows)] = engine.benchmark([plan], gpus.INTERPRETER, H100, options, print)
     assert "Error" in rank.ours.error and rows[0].note == rank.ours.error
     assert "Traceback" in (tmp_path / "flash-tp8-ours.log").read_text()
+
+
+@pytest.mark.parametrize(("drift", "status"), [(0.01, 0), (0.3, 1)])
+def test_the_command_ends_with_a_verdict_and_a_step(drift, status, tmp_path, capsys, monkeypatch):
+    plan = plans.make("flash-ep8", layers=2)
+    run = run_of(plan, figures(plan, 2, drift=drift), figures(plan, 3, model_class=PEER))
+    monkeypatch.setattr(bench, "use_best_device", lambda: "cuda:0")
+    monkeypatch.setattr(bench, "_measure", lambda *_: run)
+    assert cli.main(["bench", "--output", str(tmp_path)]) == status
+    out = capsys.readouterr().out
+    assert out.startswith(report.tables(run))
+    finding, step = out.splitlines()[-2:]
+    assert finding == verdict.lines(run, None)[-1] and step.startswith("Next: ")
+    assert ("doctor" in step) == bool(status)
