@@ -36,6 +36,7 @@ def published(sequences):
     return {"env": VARIABLES, "argv": ["vllm", "serve", MODEL, *flags.split()]}
 
 
+@pytest.mark.usefixtures("hub")
 @pytest.mark.parametrize("clients", SEQUENCES)
 def test_mi355x_equals_the_published_commands(clients, capsys, monkeypatch):
     for name in VARIABLES:

@@ -10,6 +10,7 @@ from vllm_dsv4_rocm.cli import (
     demo,
     doctor,
     needle,
+    plan,
     recipes,
     router,
     serve,
@@ -23,6 +24,7 @@ from vllm_dsv4_rocm.toolkit import display
 _COMMANDS = {
     "demo": demo,
     "tiny": tiny,
+    "plan": plan,
     "serve": serve,
     "split": split,
     "router": router,

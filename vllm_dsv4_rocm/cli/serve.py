@@ -1,47 +1,86 @@
 """Check a deployment, set its environment, and become `vllm serve`.
 
-Flags that are not listed here go to vLLM, after MODEL.
+MODEL is a folder or a hub id. Flags that are not listed here go to vLLM.
 They and your variables win over the recipe's.
 """
 
 import argparse
+import dataclasses
 import os
 import shutil
 import sys
 import sysconfig
+from pathlib import Path
 
-from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive
 from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.recipes import book, plan
-from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
+from vllm_dsv4_rocm.toolkit import display
+from vllm_dsv4_rocm.toolkit.recipes import book, docker, machine, plan, session
+from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder or a hub id")
+    # vLLM's parser finds MODEL, since only it knows which words are the values of its flags.
+    parser.usage = "%(prog)s MODEL [options] [vllm serve flags]"
     parser.add_argument("--recipe", choices=book.load(), help="tp, or cpu if there is no GPU")
     parser.add_argument("--concurrency", type=positive, metavar="N", help="clients at once")
-    parser.add_argument("--arch", choices=ARCHITECTURES, help="plan for a node of eight of these")
+    named = parser.add_mutually_exclusive_group()
+    named.add_argument("--arch", choices=ARCHITECTURES, help="plan for a node of eight of these")
+    named.add_argument(
+        "--gpu", choices=machine.CARDS, type=str.lower, metavar="CARD", help="or of %(choices)s"
+    )
+    parser.add_argument("--gpus", type=positive, metavar="N", help="how many a node has")
     parser.add_argument("--dry-run", action="store_true", help="print the command and stop")
     parser.add_argument("--json", action="store_true", help="a dry run that prints JSON")
     parser.add_argument("--docker", action="store_true", help="use the container image")
+    parser.add_argument(
+        "--force", action="store_true", help="try even if it should not fit, or vLLM should refuse"
+    )
     parser.set_defaults(vllm_flags=[])
 
 
-def _machine(architecture: str | None, dry: bool) -> plan.Machine:
-    if architecture and dry:
-        return plan.Machine(architecture)
-    import torch
+def _machine(args: argparse.Namespace, dry: bool) -> Machine:
+    """Its memory is unknown unless the card is named or present."""
+    if args.gpu:
+        found = machine.of_cards(args.gpu)
+    elif (args.arch and dry) or (here := machine.present()) is None:
+        found = Machine(args.arch)
+    else:
+        found = dataclasses.replace(here, architecture=args.arch or here.architecture)
+    return dataclasses.replace(found, gpus=args.gpus or found.gpus)
 
-    if settings.load().cpu or not torch.cuda.is_available():
-        return plan.Machine(architecture)
-    from dsv4_kernels.device import detect
 
-    gpu, memory = detect(torch.device("cuda", 0)), torch.cuda.get_device_properties(0).total_memory
-    return plan.Machine(
-        architecture or gpu.name, torch.cuda.device_count(), gpu.compute_units, memory
-    )
+def _problem(launch: plan.Launch, gpus: Machine) -> tuple[str, bool] | None:
+    """Why the launch should fail, and whether that is sure enough to stop it."""
+    from vllm_dsv4_rocm.toolkit.plan import engine, layouts, report
+
+    cards = [] if gpus.memory_bytes else machine.cards_of(gpus.architecture or "gfx950")
+    assumed = machine.of_cards(cards[0]) if cards else gpus
+    try:
+        budget = layouts.budget(launch, assumed)
+    except (engine.Rejected, engine.Unchecked) as error:
+        return str(error), isinstance(error, engine.Rejected)
+    if gpus.architecture is None or budget.fits(budget.shape):
+        return None
+    if len(cards) > 1:
+        return f"{report.shortfall(budget)} If yours is another card, name it with --gpu.", False
+    return report.shortfall(budget), True
+
+
+def _check(launch: plan.Launch, gpus: Machine, force: bool) -> None:
+    if launch.unchecked:
+        display.warn(f"{launch.unchecked} It is taken for DeepSeek-V4, and nothing is checked.")
+    if launch.content is None:
+        return
+    with session.waiting("Checking that it fits"), session.with_vllm():
+        found = _problem(launch, gpus)
+    if found is None:
+        return
+    problem, is_certain = found
+    if is_certain and not force:
+        raise SetupError(f"{problem} Add --force to try anyway.")
+    display.warn(problem)
 
 
 def _become(command: plan.Command) -> int:
@@ -55,20 +94,25 @@ def _become(command: plan.Command) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
+    plan.check_inputs(args.vllm_flags)
     dry, recipes = args.dry_run or args.json, book.load()
     on_cpu = args.recipe and recipes[args.recipe].on_cpu
-    machine = plan.Machine("a CPU") if on_cpu else _machine(args.arch, dry)
-    recipe = recipes[args.recipe or ("tp" if machine.architecture else "cpu")]
-    flags = Flags(args.vllm_flags)
-    command = plan.plan(recipe, args.model, flags, os.environ, machine, args.concurrency)
+    gpus = Machine("a CPU") if on_cpu else _machine(args, dry)
+    recipe = recipes[args.recipe or ("tp" if gpus.architecture else "cpu")]
+    with session.waiting("Reading the flags"):
+        model, user = plan.read(args.vllm_flags)
+        launch = plan.plan(recipe, model, user, os.environ, gpus, args.concurrency)
+    if not recipe.on_cpu:
+        _check(launch, gpus, args.force)
+    command = launch.command
     if args.docker:
-        command = plan.in_container(command, recipe, os.environ)
+        has_rdma = dry or Path(docker.RDMA_DEVICES).exists()
+        command = docker.in_container(launch, recipe, os.environ, has_rdma)
     if dry:
         print(command.as_json() if args.json else command.as_shell())
         return 0
     if not args.docker:
-        if machine.compute_units is None and not recipe.on_cpu:
+        if not recipe.on_cpu and machine.present() is None:
             raise SetupError("PyTorch sees no GPU. Use --recipe cpu, or --dry-run.")
-        compat.require_supported_vllm()
-        deepep.check_library(Flags(command.argv[3:]).text("all2all-backend"))
+        deepep.check_library(launch.flags.args.all2all_backend)
     return _become(command)

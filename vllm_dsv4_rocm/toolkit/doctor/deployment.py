@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from dsv4_kernels.gpus import Gpu
@@ -21,13 +24,21 @@ from vllm_dsv4_rocm.toolkit.doctor import op_checks
 from vllm_dsv4_rocm.toolkit.doctor.supervisor import Job
 
 
+def _batched_tokens(tp_size: int) -> int:
+    """What `vllm serve` chooses for this GPU's memory, as `plan` assumes too."""
+    current_platform.pre_register_and_update()
+    return EngineArgs.get_batch_defaults(tp_size)[0][UsageContext.OPENAI_API_SERVER]
+
+
 class Deployment:
     def __init__(
         self, content: dict[str, Any], tp_size: int, device: torch.device, gpu: Gpu
     ) -> None:
         """The model of a config.json with this `content`, tensor parallel over `tp_size`."""
         flags, self._spec = settings.load(), parse(content)
-        self._config = unstarted.engine_config(content, tensor_parallel_size=tp_size)
+        self._config = unstarted.engine_config(
+            content, tensor_parallel_size=tp_size, max_num_batched_tokens=_batched_tokens(tp_size)
+        )
         memory = torch.cuda.get_device_properties(0).total_memory
         self.launches = unstarted.launches(self._config, flags, gpu, memory)
         choices = dict.fromkeys(flags.backends, Choice("triton", "beside what is being checked"))

@@ -1,46 +1,23 @@
-"""Read `vllm serve` flags without importing vLLM, and lay a user's over a recipe's."""
+"""A user's `vllm serve` flags, as vLLM's own parser reads them, laid over a recipe's."""
 
+import argparse
 import json
-import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from vllm_dsv4_rocm.errors import SetupError, one_line
+from vllm_dsv4_rocm.compat import vllm_parser
+from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit.recipes import config_file, secrets, session
 
-_ALIASES = {
-    "tp": "tensor-parallel-size",
-    "pp": "pipeline-parallel-size",
-    "dp": "data-parallel-size",
-    "dpl": "data-parallel-size-local",
-    "dpr": "data-parallel-start-rank",
-    "dpa": "data-parallel-address",
-    "dpp": "data-parallel-rpc-port",
-    "dcp": "decode-context-parallel-size",
-    "pcp": "prefill-context-parallel-size",
-    "ep": "enable-expert-parallel",
-    "asc": "api-server-count",
-    "cc": "compilation-config",
-    "sc": "speculative-config",
+# Settings that are both a flag and a key of a JSON flag.
+_TWINS = {
+    "monokernel": ("kernel_config", "monokernel"),
+    "moe_backend": ("kernel_config", "moe_backend"),
+    "spec_method": ("speculative_config", "method"),
+    "spec_model": ("speculative_config", "model"),
+    "spec_tokens": ("speculative_config", "num_speculative_tokens"),
 }
-_FLAG = re.compile(r"--?([A-Za-z][\w-]*)(?:\.([^=]+))?(?:=(.*))?", re.DOTALL)
-_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?(?=k)|[0-9]+)([kK]?)")
-
-
-def _setting(name: str, value: str | bool) -> tuple[str, str | bool]:
-    name = name.replace("_", "-")
-    if name.startswith("no-"):
-        return name[3:], not value
-    return _ALIASES.get(name, name), value
-
-
-def _from_file(path: str) -> dict[str, str | bool]:
-    import yaml
-
-    try:
-        content = dict(yaml.safe_load(Path(path).read_bytes()) or {})
-    except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
-        raise SetupError(f"Cannot read --config {path} ({one_line(error)}).") from None
-    return dict(_setting(str(k), v if isinstance(v, bool) else str(v)) for k, v in content.items())
+_UNKNOWN = "unrecognized arguments:"
 
 
 def _with_config_apart(words: Sequence[str]) -> list[str]:
@@ -51,60 +28,114 @@ def _with_config_apart(words: Sequence[str]) -> list[str]:
     return result
 
 
+def check_files(words: Sequence[str]) -> None:
+    """This needs no vLLM, so it can refuse at once."""
+    words = _with_config_apart(words)
+    for flag, path in zip(words, words[1:], strict=False):
+        if flag == "--config":
+            config_file.check(path)
+
+
+def _refusal(error: Exception, words: Sequence[str]) -> SetupError:
+    reason = session.cause(error)
+    if reason.startswith(_UNKNOWN):
+        # What follows a misspelt --api-key is still a key.
+        unknown = [word.partition("=")[0] for word in reason.split() if word.startswith("-")]
+        reason = f"it has no {' or '.join(unknown)}" if unknown else "it takes only one MODEL"
+    elif isinstance(error, IndexError):
+        reason = "the last flag lacks its value"
+    return SetupError(f"vLLM cannot read these flags: {secrets.scrubbed(reason, words)}.")
+
+
+def _read(words: Sequence[str]) -> tuple[argparse.Namespace, dict[str, list[str]]]:
+    with session.with_vllm():
+        try:
+            return vllm_parser.parse(words), vllm_parser.given(words)
+        except (ValueError, TypeError, IndexError, AssertionError, RecursionError) as error:
+            raise _refusal(error, words) from None
+
+
+def _without_model(words: list[str], model: str) -> Iterator[list[str]]:
+    """Each way to take it out. The same word may also be a flag's value."""
+    for index, word in enumerate(words):
+        if word in (model, f"--model={model}"):
+            is_flag = word == model and words[:index][-1:] == ["--model"]
+            yield words[: index - is_flag] + words[index + 1 :]
+
+
 class Flags:
     def __init__(self, words: Sequence[str]) -> None:
-        self.words = words = _with_config_apart(words)
-        self._values: dict[str, str | bool] = {}
-        self._keys: dict[str, set[str]] = {}
-        """For JSON flags, the keys that were given one by one, as in --flag.key=value."""
-        self._spellings: dict[str, str] = {}
-        for word, following in zip(words, [*words[1:], None], strict=False):
-            if not (flag := _FLAG.fullmatch(word)):
-                continue
-            given: str | bool = True
-            if flag[3] is not None:
-                given = flag[3]
-            elif following is not None and not _FLAG.fullmatch(following):
-                given = following
-            name, value = _setting(flag[1], given)
-            if flag[2]:
-                self._keys.setdefault(name, set()).add(flag[2].partition(".")[0])
-                self._spellings[name] = word.partition(".")[0]
-            else:
-                self._values[name] = value
-        if path := self.text("config"):
-            self._values = _from_file(path) | self._values
+        """What follows `vllm serve`. MODEL may stand anywhere that vLLM allows, or be absent."""
+        check_files(words)
+        self.words = _with_config_apart(words)
+        """All but MODEL."""
+        self.args, self._given = _read(self.words)
+        self.model: str | None = self.args.model_tag or self._given.get("model", [None])[0]
+        if self.args.config:
+            raise SetupError("vLLM would ignore an abbreviated --config. Spell it out.")
+        if self.args.model_tag is not None:
+            self.words = next(filter(self._reads_alike, _without_model(self.words, self.model)))
 
-    def on(self, name: str) -> bool:
-        return self._values.get(name) is True
+    def _reads_alike(self, words: list[str]) -> bool:
+        if [self.model, *words] == self.words:
+            return True
+        try:
+            given = _read([str(self.model), *words])[1]
+        except SetupError:
+            return False
+        return given | {"model": []} == self._given | {"model": []}
 
-    def text(self, name: str, default: str = "") -> str:
-        value = self._values.get(name)
-        return value if isinstance(value, str) else default
+    def has(self, name: str) -> bool:
+        """Whether the setting of this name in `args` was given, in any spelling or by a file."""
+        if name in _TWINS:
+            whole, key = _TWINS[name]
+            return name in self._given or key in self.keys(whole)
+        return name in self._given
 
-    def number(self, name: str, default: int, least: int = 1) -> int:
-        """As in vLLM, 1k is 1,000 and 1K is 1,024."""
-        if name not in self._values:
-            return default
-        if size := _SIZE.fullmatch(self.text(name)):
-            value = int(float(size[1]) * {"": 1, "k": 1000, "K": 1024}[size[2]])
-            if value >= least:
-                return value
-        raise SetupError(f"--{name} needs a whole number from {least} up, not {self.text(name)!r}.")
+    def keys(self, name: str) -> dict[str, Any]:
+        """What was given for a JSON flag, before vLLM added its defaults."""
+        try:
+            content = json.loads(self._given.get(name, ["{}"])[0])
+        except ValueError:
+            return {}  # A few of vLLM's JSON flags also take a plain word.
+        is_object = isinstance(content, dict)
+        return {key.replace("-", "_"): item for key, item in content.items()} if is_object else {}
 
-    def over(self, defaults: Mapping[str, str | bool]) -> "Flags":
+    def value(self, name: str) -> Any:
+        """That of a setting which a key of a JSON flag can also give."""
+        whole, key = _TWINS[name]
+        plain = getattr(self.args, name)
+        return plain if name in self._given and plain else self.keys(whole).get(key, plain)
+
+    def _dotted_spelling(self, name: str) -> str | None:
+        """As in `-sc` for `-sc.method=mtp`, if the JSON flag was given key by key."""
+        for word in self.words:
+            flag, dot, _ = word.partition("=")[0].partition(".")
+            is_flag = dot and flag.startswith("-") and flag.lstrip("-")[:1].isalpha()
+            if is_flag and name in _read([flag, "{}"])[1]:
+                return flag
+        return None
+
+    def _json_default(self, flag: str, name: str, default: str) -> list[str]:
+        content = json.loads(default)
+        taken = {
+            key for twin, (whole, key) in _TWINS.items() if whole == name and self.has(twin)
+        } | set(self.keys(name))
+        kept = {key: item for key, item in content.items() if key not in taken}
+        if not self.has(name):
+            return [f"--{flag}", json.dumps(kept, separators=(",", ":"))]
+        # A whole value replaces the recipe's. vLLM joins only keys whose flag is spelled alike.
+        spelling = self._dotted_spelling(name)
+        pairs = [(f"{spelling}.{key}", str(item)) for key, item in kept.items() if spelling]
+        return [word for pair in pairs for word in pair]
+
+    def over(self, defaults: Mapping[str, str | bool], model: str) -> "Flags":
         """Those `defaults` that these flags leave alone, and then these flags."""
         words = []
-        for spelled, value in defaults.items():
-            name, _ = _setting(spelled, value)
-            if name in self._values:
-                continue
-            if name in self._keys:
-                # vLLM drops a whole JSON value once any key is given alone, and joins only
-                # keys whose flag is spelled alike.
-                for key, item in json.loads(str(value)).items():
-                    if key not in self._keys[name]:
-                        words += [f"{self._spellings[name]}.{key}", str(item)]
-            else:
-                words += [f"--{spelled}"] if value is True else [f"--{spelled}", str(value)]
-        return Flags(words + self.words)
+        for flag, default in defaults.items():
+            name = flag.removeprefix("no-").replace("-", "_")
+            if isinstance(default, str) and default.startswith("{"):
+                words += self._json_default(flag, name, default)
+            elif not self.has(name):
+                words += [f"--{flag}"] if default is True else [f"--{flag}", str(default)]
+        return Flags([model, *words, *self.words])

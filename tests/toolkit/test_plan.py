@@ -1,0 +1,157 @@
+"""`dsv4-rocm plan`, and `serve` on what it says."""
+
+import json
+import shlex
+
+import pytest
+
+from tests.toolkit.commands import FLASH, PRO, PRO_0813, dry_run, parse, refusal, run
+from vllm_dsv4_rocm.toolkit.recipes import machine
+
+pytestmark = pytest.mark.usefixtures("hub")
+
+
+@pytest.fixture
+def plan(capsys):
+    def report(model, card, gpus, *flags):
+        status, out, err = run(
+            capsys, "plan", model, "--gpu", card, "--gpus", gpus, *flags, "--json"
+        )
+        found = json.loads(out)
+        assert (status, err) == (int(not found["fits"]), "")
+        return found
+
+    return report
+
+
+def test_it_compares_the_layouts_and_recommends_one(plan):
+    found = plan(PRO, "mi300x", 8)
+    layouts = {each["layout"]: each for each in found["layouts"]}
+    assert list(layouts) == ["TP8", "TP4 PP2", "TP2 PP4", "PP8", "DP8, deepep-ll", "DP8, deepep-ht"]
+    assert (found["layout"], found["fits"], found["remedies"]) == ("TP8", True, [])
+    assert (round(found["weights_gib"]), round(found["cache_gib_for_one_request"], 1)) == (
+        102,
+        23.3,
+    )
+    # Twice DeepEP's hint for Pro at 256 tokens, and vLLM's buffer.
+    assert layouts["DP8, deepep-ll"]["deepep_gib"] == round(11_286_884_608 / machine.GIB + 1, 2)
+    assert layouts["DP8, deepep-ht"]["graphs_gib"] == found["draft_gib"] == 0
+
+
+@pytest.mark.parametrize(("card", "gpus"), [("mi300x", 8), ("mi250", 16), ("mi355x", 6)])
+def test_serve_takes_each_command_exactly_if_it_fits(card, gpus, plan, capsys):
+    for layout in plan(PRO, card, gpus)["layouts"]:
+        words = [*shlex.split(layout["command"])[1:], "--gpu", card, "--json"]
+        if layout["fits"]:
+            args = parse(dry_run(capsys, *words[1:]))
+            sizes = (
+                args.tensor_parallel_size,
+                args.pipeline_parallel_size,
+                args.data_parallel_size,
+            )
+            assert sizes[0] * sizes[1] * sizes[2] == gpus
+        else:
+            assert "GiB short" in refusal(capsys, *words)
+
+
+@pytest.mark.parametrize(
+    ("model", "card", "gpus", "flags", "nearest"),
+    [
+        (PRO, "mi250", 8, "", "16 GPUs on 2 nodes"),
+        (PRO, "mi300x", 1, "", "8 GPUs"),
+        (FLASH, "r9700", 4, "", "8 GPUs"),
+        (PRO, "mi300x", 8, "--recipe deepep-ht", "fewer batched tokens"),
+        (FLASH, "7900xtx", 8, "-tp 8 --enforce-eager", "a shorter context"),
+    ],
+)
+def test_every_remedy_for_a_shortfall_fits(model, card, gpus, flags, nearest, plan):
+    found = plan(model, card, gpus, *flags.split())
+    assert not found["fits"] and found["shortfall_gib"] > 0 and found["weights_gib"] > 0
+    assert found["remedies"][0]["change"] == nearest
+    for remedy in found["remedies"]:
+        assert plan(model, card, remedy["gpus"] or gpus, *flags.split(), *remedy["flags"])["fits"]
+
+
+def test_a_gpu_that_shares_the_hosts_memory_is_not_told_to_offload(plan):
+    assert [each["gpus"] for each in plan(FLASH, "strix-halo", 1)["remedies"]] == [2]
+
+
+def test_the_longest_context_is_the_last_that_fits(plan):
+    words = (PRO, "mi300x", 8, "--recipe", "deepep-ht")
+    longest = plan(*words)["longest_context"]
+    assert plan(*words, "--max-model-len", longest)["fits"]
+    assert not plan(*words, "--max-model-len", longest + 1)["fits"]
+    assert plan(*words, "--max-model-len", "auto")["settings"]["max_model_len"] == longest
+
+
+def test_requests_are_counted_against_the_cache_and_the_sequences(plan):
+    def count(length, *flags):
+        found = plan(FLASH, "mi300x", 8, "-tp", 8, "--request-length", length, *flags)
+        return found["requests"][str(length)]
+
+    # Flash keeps 3.8 GiB for a million tokens, beside 12.5 for the batches in flight.
+    assert count(1 << 20, "--kv-cache-memory-bytes", 52 * machine.GIB) == 10
+    assert count(1024, "--concurrency", 16) == 32
+    assert count(8192, "--max-model-len", 4096) == 0
+
+
+def test_a_fixed_cache_must_hold_a_request_and_fit_the_gpu(plan):
+    for size, fits in ((16, False), (17, True), (190, False)):
+        flags = ("-tp", 8, "--kv-cache-memory-bytes", size * machine.GIB)
+        assert plan(FLASH, "mi300x", 8, *flags)["fits"] == fits
+
+
+def test_the_draft_is_counted(plan):
+    found = plan(PRO_0813, "mi355x", 8, "--recipe", "mi355x-agentx")
+    # Three layers like the target's 61, and the Markov head.
+    assert found["draft_gib"] == pytest.approx(found["weights_gib"] * 3 / 61 + 0.5, rel=0.1)
+
+
+def test_piped_output_is_plain_and_ends_with_a_verdict_and_the_next_step(capsys):
+    status, out, err = run(capsys, "plan", FLASH, "--gpu", "MI300X", "--api-key", "sesame")
+    assert (status, err) == (0, "") and out.isascii() and "\x1b" not in out and "sesame" not in out
+    verdict, step = out.splitlines()[-2:]
+    assert verdict.startswith("Verdict: It fits on 8 x MI300X as TP8")
+    assert step.startswith(f"Next: dsv4-rocm serve {FLASH} --tensor-parallel-size 8")
+    status, out, _ = run(capsys, "plan", PRO, "--gpu", "mi300x", "--recipe", "deepep-ht")
+    assert status == 1 and "GiB short" in out.splitlines()[-2]
+    assert "--max-num-batched-tokens" in out.splitlines()[-1]
+
+
+def test_the_card_defaults_to_this_machines(capsys, monkeypatch):
+    monkeypatch.setattr(machine, "present", lambda: machine.of_cards("mi325x", 2))
+    found = json.loads(run(capsys, "plan", FLASH, "--json")[1])
+    assert (found["gpu"], found["gpus"], found["memory_gib"]) == ("MI325X", 2, 256)
+    assert "Add --force" in refusal(capsys, "serve", PRO)
+    monkeypatch.setattr(machine, "present", lambda: None)
+    assert "Name one with --gpu" in refusal(capsys, "plan", FLASH)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "Name a MODEL"),
+        (f"{FLASH} --gpus 12", "equal nodes of 8"),
+        (f"{FLASH} --gpus 2 -tp 4", "4 ranks on a node of 2 GPUs"),
+        ("s3://bucket/flash", "object storage"),
+        (f"{FLASH} --block-size 16", "--block-size 256"),
+    ],
+)
+def test_what_cannot_be_planned_gets_one_line(words, message, capsys):
+    assert message in refusal(capsys, "plan", "--gpu", "mi300x", *words.split())
+
+
+@pytest.mark.parametrize(
+    ("words", "stops"),
+    [
+        (f"{PRO} --gpu mi250", True),
+        (f"{PRO} --gpu mi300x --gpus 1", True),
+        (f"{FLASH} --arch gfx1201 -tp 4", True),
+        (f"{FLASH} --arch gfx1201 -tp 4 --force", False),
+        (f"{PRO} --arch gfx942 -tp 1", False),
+    ],
+)
+def test_serve_stops_what_cannot_fit_once_the_card_is_settled(words, stops, capsys):
+    status, out, err = run(capsys, "serve", *words.split(), "--dry-run")
+    assert (status, "vllm serve" in out, err.count("\n")) == (stops, not stops, 1)
+    assert "GiB short" in err and "It would fit with" in err and ("warning" in err) != stops

@@ -1,0 +1,61 @@
+"""Say whether a model fits some GPUs, in which layout, and with what command.
+
+It needs only the model's config, and no GPU. Flags that are not listed here are those of
+`vllm serve`. With no recipe and no parallel flags it compares the layouts.
+"""
+
+import argparse
+import json
+
+from vllm_dsv4_rocm.cli.support import positive
+from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit.recipes import book, machine, plan, session
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # vLLM's parser finds MODEL, since only it knows which words are the values of its flags.
+    parser.usage = "%(prog)s MODEL [--gpu CARD] [--gpus N] [options] [vllm serve flags]"
+    parser.add_argument(
+        "--gpu",
+        choices=machine.CARDS,
+        type=str.lower,
+        metavar="CARD",
+        help="%(choices)s; by default, this machine's",
+    )
+    parser.add_argument(
+        "--gpus",
+        type=positive,
+        metavar="N",
+        help="in all; each of the two dies of an MI250 or MI250X counts as one",
+    )
+    recipes = [name for name, recipe in book.load().items() if not recipe.on_cpu]
+    parser.add_argument("--recipe", choices=recipes, help="plan only this one")
+    parser.add_argument("--concurrency", type=positive, metavar="N", help="clients at once")
+    parser.add_argument(
+        "--request-length", type=positive, metavar="TOKENS", help="count requests of this length"
+    )
+    parser.add_argument("--json", action="store_true", help="print only JSON")
+    parser.set_defaults(vllm_flags=[])
+
+
+def _machine(card: str | None, count: int | None) -> machine.Machine:
+    if card is not None:
+        return machine.of_cards(card, count)
+    if (here := machine.present()) is None:
+        raise SetupError(f"PyTorch sees no GPU. Name one with --gpu: {', '.join(machine.CARDS)}.")
+    return machine.spread(here, count or here.gpus)
+
+
+def run(args: argparse.Namespace) -> int:
+    plan.check_inputs(args.vllm_flags)
+    gpus = _machine(args.gpu, args.gpus)
+    with session.waiting("Asking vLLM"), session.with_vllm():
+        from vllm_dsv4_rocm.toolkit.plan import layouts, report
+
+        model, user = plan.read(args.vllm_flags)
+        found = layouts.compare(model, user, gpus, args.recipe, args.concurrency)
+    if args.json:
+        print(json.dumps(report.as_dict(found, args.request_length), indent=1))
+    else:
+        report.show(found, args.request_length)
+    return int(not layouts.best(found).fits)

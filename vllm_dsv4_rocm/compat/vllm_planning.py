@@ -1,0 +1,41 @@
+"""Have vLLM build and validate its config for a GPU that this process does not have.
+
+Remove when vLLM's ROCm platform can be imported with no GPU, and told which one to assume.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+
+def _always(value: Any) -> Any:
+    return classmethod(lambda *_, **__: value)
+
+
+@contextlib.contextmanager
+def as_gpu(name: str, memory_bytes: int, models: Mapping[str, type]) -> Iterator[None]:
+    """In the block, vLLM's platform answers the config's questions as `RocmPlatform` does.
+
+    Modules hold the platform object itself, so it changes its class. `models` are the classes of
+    architectures, which vLLM would otherwise inspect in a new process each.
+    """
+    from vllm import ModelRegistry
+    from vllm.platforms import Platform, PlatformEnum, current_platform
+
+    class Planned(Platform):
+        _enum = PlatformEnum.OOT
+        device_name, device_type = "rocm", "cuda"
+        get_device_name = _always(name)
+        get_device_total_memory = _always(memory_bytes)
+        is_cuda_alike = is_sleep_mode_available = is_cumem_allocator_available = _always(True)
+        support_hybrid_kv_cache = support_static_graph_mode = supports_eplb = _always(True)
+
+    real, current_platform.__class__ = type(current_platform), Planned
+    try:
+        with mock.patch.dict(ModelRegistry.models):
+            for architecture, model in models.items():
+                ModelRegistry.register_model(architecture, model)
+            yield
+    finally:
+        current_platform.__class__ = real

@@ -1,0 +1,1 @@
+"""Whether a deployment starts and fits its GPUs, from the model's config alone."""

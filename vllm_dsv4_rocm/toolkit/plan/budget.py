@@ -1,0 +1,251 @@
+"""Where each rank's memory goes, for a deployment and for changes to it."""
+
+import bisect
+import dataclasses
+import math
+import os
+from dataclasses import dataclass
+
+from vllm.config import CUDAGraphMode, VllmConfig
+
+from dsv4_kernels.dims import HC_MULT
+from vllm_dsv4_rocm import settings
+from vllm_dsv4_rocm.checkpoint import memory
+from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec, parse
+from vllm_dsv4_rocm.deployment import deepep
+from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit.plan import working
+from vllm_dsv4_rocm.toolkit.plan.cache import Cache, Stage
+from vllm_dsv4_rocm.toolkit.recipes import configs
+from vllm_dsv4_rocm.toolkit.recipes.machine import GIB, Machine
+from vllm_dsv4_rocm.toolkit.recipes.plan import Launch
+
+_HEAP, _BUFFER = "ROCSHMEM_HEAP_SIZE", "VLLM_DEEPEP_BUFFER_SIZE_MB"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The settings that decide whether a deployment fits, under vLLM's names."""
+
+    tensor_parallel_size: int
+    pipeline_parallel_size: int
+    data_parallel_size: int
+    enable_expert_parallel: bool
+    max_model_len: int
+    max_num_batched_tokens: int
+    max_num_seqs: int
+    gpu_memory_utilization: float
+    cpu_offload_gb: float
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Bytes, on a rank of one pipeline stage."""
+
+    allowed: int
+    weights: int
+    draft: int
+    offloaded: int
+    activations: int
+    block_tables: int
+    graphs: int
+    runtime: int
+    deepep: int
+    block_bytes: int
+    request: int
+    """The cache that vLLM demands: that of one request at the maximum length."""
+    fixed_cache: int | None
+    """The cache's size, if a flag sets it."""
+
+    @property
+    def left(self) -> int:
+        """For the cache. It is negative if even the rest does not fit."""
+        held = self.weights + self.draft - self.offloaded + self.deepep + self.runtime
+        return self.allowed - held - self.activations - self.block_tables - self.graphs
+
+    @property
+    def cache(self) -> int:
+        return max(0, self.left) if self.fixed_cache is None else self.fixed_cache
+
+    @property
+    def shortfall(self) -> int:
+        """Negative if there is room to spare. vLLM holds one block back."""
+        needed = self.request + self.block_bytes
+        if self.fixed_cache is None:
+            return needed - self.left
+        return max(needed - self.fixed_cache, self.fixed_cache - self.left)
+
+
+def _has_mxfp4_keys(config: VllmConfig, machine: Machine) -> bool:
+    """vLLM's choice on gfx950 with AITER, which our model follows."""
+    asked, flags = config.attention_config.indexer_kv_dtype, settings.load()
+    has_aiter = os.environ.get("VLLM_ROCM_USE_AITER", "").lower() in ("1", "true")
+    is_allowed = flags.backends["indexer"] in ("auto", "aiter")
+    return machine.architecture == "gfx950" and has_aiter and is_allowed and asked != "fp8"
+
+
+def _draft_spec(config: VllmConfig, launch: Launch, target: ModelSpec) -> ModelSpec | None:
+    if config.speculative_config is None:
+        return None
+    if config.speculative_config.method not in ("mtp", "dspark"):
+        return None
+    return configs.describe(launch.draft_content) if launch.draft_content else target
+
+
+class Budget:
+    """Make one inside `engine.configured`. Its methods work anywhere."""
+
+    def __init__(self, config: VllmConfig, launch: Launch, machine: Machine) -> None:
+        self._config, self._deepep, self.machine = config, launch.deepep, machine
+        self._environment = dict(os.environ)
+        self.spec = spec = parse(config.model_config.hf_config.to_dict())
+        self._draft = _draft_spec(config, launch, spec)
+        self._copies_wo_a = not settings.load().woa_bmm
+        draft_layers = memory.draft_layers(self._draft) if self._draft else 0
+        self._cache = Cache(config, spec, draft_layers, _has_mxfp4_keys(config, machine))
+        parallel, scheduler = config.parallel_config, config.scheduler_config
+        if parallel.pipeline_parallel_size > spec.num_layers:
+            raise SetupError(f"{spec.num_layers} layers cannot fill so many pipeline stages.")
+        self.shape = Shape(
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+            parallel.data_parallel_size,
+            parallel.enable_expert_parallel,
+            config.model_config.max_model_len,
+            scheduler.max_num_batched_tokens,
+            scheduler.max_num_seqs,
+            config.cache_config.resolved_gpu_memory_utilization,
+            config.offload_config.uva.cpu_offload_gb,
+        )
+        if config.model_config.original_max_model_len == -1:  # --max-model-len auto
+            length = max(1, self.longest_context(self.shape))
+            self.shape = dataclasses.replace(self.shape, max_model_len=length)
+
+    def _sharding(self, shape: Shape) -> memory.Sharding:
+        return memory.Sharding(
+            shape.tensor_parallel_size,
+            shape.data_parallel_size,
+            shape.enable_expert_parallel,
+            self._copies_wo_a,
+        )
+
+    def work(self, shape: Shape) -> working.Work:
+        speculation, states = self._config.speculative_config, 0
+        if self._draft is not None:  # The target's output, and the draft's copy of it.
+            states = 2 * (len(self._draft.dspark_layers) or HC_MULT)
+        return working.Work(
+            self.spec,
+            self._sharding(shape),
+            self._config.parallel_config.all2all_backend,
+            shape.max_model_len,
+            shape.max_num_seqs,
+            speculation.num_speculative_tokens if speculation else 0,
+            states,
+        )
+
+    def _deepep_bytes(self, shape: Shape) -> int:
+        """rocSHMEM's heap, and the buffer for peers on the same node."""
+        if self._deepep is None:
+            return 0
+        changed = dataclasses.replace(
+            self._deepep,
+            dp_size=shape.data_parallel_size,
+            max_num_batched_tokens=shape.max_num_batched_tokens,
+        )
+        environment = self._environment
+        heap = deepep.variables(changed, environment).get(_HEAP, "0")
+        if _HEAP in environment and changed == self._deepep:
+            heap = environment[_HEAP]  # It may be the user's.
+        return int(heap) + (int(environment.get(_BUFFER, 1024)) << 20)
+
+    def _capture_sizes(self, shape: Shape) -> list[int]:
+        graphs = self._config.compilation_config
+        has_none = self._deepep is not None and self._deepep.backend == deepep.HIGH_THROUGHPUT
+        if has_none or graphs.cudagraph_mode == CUDAGraphMode.NONE:
+            return []
+        sizes = graphs.cudagraph_capture_sizes or []
+        return [size for size in sizes if size <= shape.max_num_batched_tokens]
+
+    def _offloaded(self, shape: Shape, layer_bytes: int) -> int:
+        """vLLM offloads only decoder layers: a number of bytes, or some layers of each group."""
+        prefetch = self._config.offload_config.prefetch
+        if prefetch.offload_group_size:
+            return layer_bytes * prefetch.offload_num_in_group // prefetch.offload_group_size
+        return min(layer_bytes, int(shape.cpu_offload_gb * GIB))
+
+    def _rank(self, shape: Shape, stage: Stage, request_blocks: int) -> Rank:
+        config, spec, cache = self._config, self.spec, self._config.cache_config
+        sharding, work = self._sharding(shape), self.work(shape)
+        layers = [spec.layers[index] for index in stage.layers]
+        positions = config.model_config.hf_config.max_position_embeddings
+        tables, draft = memory.rope_bytes(layers, positions), 0
+        if self._draft is not None and stage.layers.stop == spec.num_layers:
+            draft = memory.draft_bytes(self._draft, sharding)
+            draft += memory.rope_bytes([*layers, LayerSpec()], positions) - tables
+            draft += memory.embedding_bytes(spec, sharding) if stage.layers.start else 0
+        fixed_cache = cache.kv_cache_memory_bytes
+        if cache.num_gpu_blocks_override is not None:
+            fixed_cache = cache.num_gpu_blocks_override * stage.block_bytes
+        assert self.machine.memory_bytes is not None
+        share = shape.gpu_memory_utilization if fixed_cache is None else 1
+        return Rank(
+            allowed=math.ceil(self.machine.memory_bytes * share),
+            weights=memory.stage_bytes(spec, sharding, stage.layers) + tables,
+            draft=draft,
+            offloaded=self._offloaded(
+                shape, sum(memory.layer_bytes(spec, layer, sharding) for layer in layers)
+            ),
+            activations=work.activation_bytes(shape.max_num_batched_tokens),
+            block_tables=shape.max_num_seqs * self._cache.table_bytes(shape.max_model_len),
+            graphs=work.graph_bytes(self._capture_sizes(shape), len(layers)),
+            runtime=working.runtime_bytes(shape.gpus),
+            deepep=self._deepep_bytes(shape),
+            block_bytes=stage.block_bytes,
+            request=request_blocks * stage.block_bytes,
+            fixed_cache=fixed_cache,
+        )
+
+    def ranks(self, shape: Shape) -> list[Rank]:
+        """One for each pipeline stage."""
+        pp_size = shape.pipeline_parallel_size
+        blocks = self._cache.request_blocks(
+            pp_size, shape.max_model_len, shape.max_num_batched_tokens
+        )
+        return [self._rank(shape, stage, blocks) for stage in self._cache.stages(pp_size)]
+
+    def fullest(self, shape: Shape) -> Rank:
+        return max(self.ranks(shape), key=lambda rank: rank.shortfall)
+
+    def fits(self, shape: Shape) -> bool:
+        return self.fullest(shape).shortfall <= 0
+
+    def longest_context(self, shape: Shape) -> int:
+        """The largest --max-model-len that fits, up to the model's own limit, or 0."""
+        model = self._config.model_config
+        limit = max(model.hf_config.max_position_embeddings, model.max_model_len)
+
+        def is_too_long(length: int) -> bool:
+            return not self.fits(dataclasses.replace(shape, max_model_len=length))
+
+        return bisect.bisect_left(range(1, limit + 1), True, key=is_too_long)
+
+    def requests(self, shape: Shape, length: int) -> int:
+        """How many of this length the whole deployment holds at once.
+
+        vLLM's logged figure is lower, as it gives every request all the batches in flight.
+        """
+        if length > shape.max_model_len or not self.fits(shape):
+            return 0
+        pp_size, tokens = shape.pipeline_parallel_size, shape.max_num_batched_tokens
+        blocks = min(rank.cache // rank.block_bytes for rank in self.ranks(shape)) - 1
+        speculation = self._config.speculative_config
+        step = 1 + (speculation.num_speculative_tokens if speculation else 0)
+        longest = shape.max_model_len
+        in_flight = self._cache.request_blocks(pp_size, longest, tokens)
+        in_flight -= self._cache.request_blocks(pp_size, longest, step)
+        count = (blocks - in_flight) // self._cache.request_blocks(pp_size, length, step)
+        return shape.data_parallel_size * max(1, min(count, shape.max_num_seqs))

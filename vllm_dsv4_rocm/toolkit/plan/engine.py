@@ -1,0 +1,83 @@
+"""The config that vLLM would build for a command, after its own validation."""
+
+import contextlib
+import copy
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common.cli_args import validate_parsed_serve_args
+from vllm.exceptions import VLLMValidationError
+from vllm.usage.usage_lib import UsageContext
+
+from vllm_dsv4_rocm.compat import vllm_planning
+from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.models.dspark import DSparkDraft
+from vllm_dsv4_rocm.models.mtp import MtpDraft
+from vllm_dsv4_rocm.models.target import DeepseekV4ForCausalLM
+from vllm_dsv4_rocm.toolkit.recipes import secrets, session
+from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
+from vllm_dsv4_rocm.toolkit.recipes.plan import Launch
+
+_MODELS = {
+    "DeepseekV4ForCausalLM": DeepseekV4ForCausalLM,
+    "DeepSeekV4MTPModel": MtpDraft,
+    "DSparkDraftModel": DSparkDraft,
+}
+_REFUSALS = (ValueError, TypeError, AssertionError, NotImplementedError, VLLMValidationError)
+
+
+class Rejected(SetupError):
+    """vLLM's validation failed."""
+
+
+class Unchecked(SetupError):
+    """vLLM's validation needs what is not here, such as a library or the real GPU."""
+
+
+@contextlib.contextmanager
+def _folder(content: dict[str, Any] | None) -> Iterator[str]:
+    """A config alone, so that vLLM fetches nothing and runs none of the checkpoint's code."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(content))
+        yield folder
+
+
+def _create(launch: Launch) -> VllmConfig:
+    args = copy.deepcopy(launch.flags.args)
+    validate_parsed_serve_args(args)
+    with _folder(launch.content) as target, _folder(launch.draft_content) as draft:
+        args.model, args.skip_tokenizer_init, args.trust_remote_code = target, True, False
+        args.tokenizer = args.hf_config_path = args.revision = args.tokenizer_revision = None
+        # These need the tokenizer, or other files of the real server.
+        args.reasoning_parser, args.reasoning_config = "", None
+        args.structured_outputs_config.reasoning_parser = ""
+        args.generation_config, args.logging_config = "vllm", None
+        if launch.draft_content is not None and args.spec_model:
+            args.spec_model = draft
+        elif launch.draft_content is not None:
+            args.speculative_config["model"] = draft
+        engine_args = AsyncEngineArgs.from_cli_args(args)
+        return engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, args.headless)
+
+
+@contextlib.contextmanager
+def configured(launch: Launch, machine: Machine) -> Iterator[VllmConfig]:
+    """In the block, vLLM has the launch's variables and believes in the machine's GPU."""
+    assert machine.memory_bytes is not None and launch.content is not None
+    with (
+        session.with_vllm(launch.env),
+        vllm_planning.as_gpu(machine.title, machine.memory_bytes, _MODELS),
+    ):
+        try:
+            config = _create(launch)
+        except Exception as error:
+            reason = secrets.scrubbed(session.cause(error), launch.flags.words)
+            if isinstance(error, _REFUSALS):
+                raise Rejected(f"vLLM would refuse this command: {reason}.") from error
+            raise Unchecked(f"vLLM cannot check this command here: {reason}.") from error
+        yield config

@@ -1,0 +1,101 @@
+"""What would stop a command after its weights had loaded, or leave it waiting for ever."""
+
+from typing import Any
+
+from dsv4_kernels import dims, gpus
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.deployment import rules
+from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit.recipes.blanks import uses_ray
+from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
+from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
+
+
+def uses_monokernel(flags: Flags) -> bool:
+    by_another_name = flags.keys("additional_config").get("decode_backend") == "latency_specialized"
+    return bool(flags.value("monokernel")) or by_another_name
+
+
+def options(flags: Flags, foreign_format: str | None) -> rules.Options:
+    args = flags.args
+    return rules.Options(
+        foreign_format=foreign_format,
+        monokernel=uses_monokernel(flags),
+        moe_backend=flags.value("moe_backend"),
+        all2all_backend=args.all2all_backend,
+        block_size=dims.BLOCK_SIZE if args.block_size is None else args.block_size,
+        kv_cache_dtype=args.kv_cache_dtype,
+        dtype=args.dtype,
+        enable_eplb=args.enable_eplb,
+        enable_dbo=args.enable_dbo or args.ubatch_size > 1,
+        decode_context_parallel_size=args.decode_context_parallel_size,
+        prefill_context_parallel_size=args.prefill_context_parallel_size,
+        expert_placement_strategy=args.expert_placement_strategy,
+    )
+
+
+def kernels(flags: Flags, architecture: str | None) -> None:
+    """vLLM checks these only as it builds the layers."""
+    args = flags.args
+    lacks_aiter = architecture is not None and not gpus.find(architecture).aiter_families
+    if lacks_aiter and flags.value("moe_backend") == "aiter":
+        raise SetupError(
+            f"AITER has no experts for {architecture}. Use --recipe tp, without --moe-backend aiter."
+        )
+    if lacks_aiter and args.enable_expert_parallel and args.all2all_backend.startswith("mori"):
+        raise SetupError(
+            f"vLLM runs MoRI only with AITER, which {architecture} lacks. Use --recipe tp."
+        )
+    if not uses_monokernel(flags):
+        return
+    needs = {
+        f"gfx950, not {architecture}": architecture not in ("gfx950", None),
+        "--tensor-parallel-size 8": args.tensor_parallel_size != 8,
+        "no expert or data parallelism": args.enable_expert_parallel or args.data_parallel_size > 1,
+    }
+    for need, is_unmet in needs.items():
+        if is_unmet:
+            raise SetupError(f"vLLM's --monokernel needs {need}. Add --no-monokernel.")
+
+
+def draft(method: str | None, spec: ModelSpec) -> None:
+    """`spec` is of the checkpoint that should hold the draft."""
+    held = "dspark" if spec.dspark_layers else "mtp" if spec.mtp_layers else None
+    if method in ("dspark", "mtp") and method != held:
+        name = "DSpark" if method == "dspark" else "MTP"
+        remedy = f'Use "method": "{held}"' if held else "Serve it with no draft"
+        raise SetupError(f"This checkpoint has no {name} draft. {remedy}.")
+
+
+def _ranks_here(args: Any) -> int:
+    replica = args.tensor_parallel_size * args.pipeline_parallel_size
+    if args.nnodes > 1:
+        return dims.cdiv(replica * args.data_parallel_size, args.nnodes)
+    if args.data_parallel_external_lb or args.data_parallel_rank is not None:
+        return replica
+    local = args.data_parallel_size_local
+    return replica * (args.data_parallel_size if local is None else local)
+
+
+def nodes(flags: Flags, machine: Machine) -> None:
+    args = flags.args
+    if args.headless and args.api_server_count:
+        raise SetupError("A --headless node has no API servers. Drop --api-server-count.")
+    if uses_ray(args):
+        return
+    if (ranks := _ranks_here(args)) > machine.gpus:
+        raise SetupError(
+            f"These flags put {ranks} ranks on a node of {machine.gpus} GPUs. "
+            "Lower the parallel sizes, or add nodes with --nnodes."
+        )
+    if args.nnodes > 1 and not flags.has("master_addr"):
+        raise SetupError(
+            f"The ranks span {args.nnodes} nodes. Give the first one's address with --master-addr."
+        )
+    local = args.data_parallel_size_local
+    is_spread = local is not None and local < args.data_parallel_size
+    if is_spread and not (args.data_parallel_address or flags.has("master_addr")):
+        raise SetupError(
+            f"{args.data_parallel_size * args.tensor_parallel_size} ranks span several nodes. "
+            "Give the first node's address with --data-parallel-address."
+        )

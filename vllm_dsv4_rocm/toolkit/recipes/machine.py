@@ -1,0 +1,98 @@
+"""The cards that can be planned for, and the machine that a command is for."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from dsv4_kernels.gpus import AMD_GPUS, GPUS_PER_NODE
+from vllm_dsv4_rocm import settings
+from vllm_dsv4_rocm.errors import SetupError
+
+GIB = 1 << 30
+
+
+class Card(NamedTuple):
+    """One GPU as ROCm lists it. An MI250 or MI250X has two dies, and each is a GPU."""
+
+    title: str
+    architecture: str
+    memory_gib: int
+    max_per_node: int = GPUS_PER_NODE
+    shares_host_memory: bool = False
+
+
+CARDS = {
+    "mi250": Card("MI250", "gfx90a", 64),
+    "mi250x": Card("MI250X", "gfx90a", 64),
+    "mi300x": Card("MI300X", "gfx942", 192),
+    "mi325x": Card("MI325X", "gfx942", 256),
+    "mi355x": Card("MI355X", "gfx950", 288),
+    "7900xtx": Card("RX 7900 XTX", "gfx1100", 24),
+    "r9700": Card("R9700", "gfx1201", 32),
+    # What the firmware can set aside of 128 GB.
+    "strix-halo": Card("Strix Halo", "gfx1151", 96, max_per_node=1, shares_host_memory=True),
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    architecture: str | None = None
+    """None if there is no GPU to ask and none was named."""
+    gpus: int = GPUS_PER_NODE
+    """On each node."""
+    compute_units: int | None = None
+    memory_bytes: int | None = None
+    title: str = "GPU"
+    nodes: int = 1
+    max_per_node: int = GPUS_PER_NODE
+    shares_host_memory: bool = False
+
+
+def spread(machine: Machine, count: int) -> Machine:
+    """`count` of its GPUs, on as few nodes as hold them."""
+    per_node = min(count, machine.max_per_node)
+    if count % per_node:
+        raise SetupError(
+            f"{count} GPUs do not make equal nodes of {per_node}. Give --gpus a multiple of that."
+        )
+    return replace(machine, gpus=per_node, nodes=count // per_node)
+
+
+def of_cards(name: str, count: int | None = None) -> Machine:
+    """By default, one full node."""
+    card = CARDS[name]
+    node = Machine(
+        card.architecture,
+        compute_units=AMD_GPUS[card.architecture].compute_units,
+        memory_bytes=card.memory_gib * GIB,
+        title=card.title,
+        max_per_node=card.max_per_node,
+        shares_host_memory=card.shares_host_memory,
+    )
+    return spread(node, count or card.max_per_node)
+
+
+def cards_of(architecture: str) -> list[str]:
+    """Their names, from the least memory up."""
+    names = [name for name, card in CARDS.items() if card.architecture == architecture]
+    return sorted(names, key=lambda name: CARDS[name].memory_gib)
+
+
+def present() -> Machine | None:
+    """The GPUs that PyTorch sees here."""
+    import torch
+
+    if settings.load().cpu or not torch.cuda.is_available():
+        return None
+    from dsv4_kernels.device import detect
+
+    gpu, card = detect(torch.device("cuda", 0)), torch.cuda.get_device_properties(0)
+    count, kin = torch.cuda.device_count(), [CARDS[name] for name in cards_of(gpu.name)]
+    return Machine(
+        gpu.name,
+        count,
+        gpu.compute_units,
+        card.total_memory,
+        card.name,
+        max_per_node=max(count, kin[0].max_per_node if kin else GPUS_PER_NODE),
+        shares_host_memory=any(each.shares_host_memory for each in kin),
+    )
