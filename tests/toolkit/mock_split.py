@@ -63,7 +63,9 @@ def split():
         flags = made.argv[made.argv.index("serve") :]
         return dataclasses.replace(made, argv=[sys.executable, "-m", __spec__.name, *flags])
 
-    layout.server, supervisor.GRACE_S = server, 1
+    layout.server = server
+    if any("stubborn" in word for word in sys.argv):
+        supervisor.GRACE_S = 1
     sys.exit(cli.main(sys.argv[1:]))
 
 

@@ -29,10 +29,12 @@ _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 def check_limits(text: bytes, name: str) -> None:
     """Measure JSON before it is parsed, since parsing takes up to thirty times its size."""
     marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    # A value has at most one name, two brackets or quotes, and a comma.
-    if len(marks) <= 5 * MAX_VALUES:
-        marks = re.sub(rb'"[^"]*"?', b"", marks.replace(b'""', b""))
-    if len(marks) > 5 * MAX_VALUES or sum(map(marks.count, (b",", b"[", b"{"))) > MAX_VALUES:
+    marks = marks.replace(b'""', b"")
+    # Only strings that hold punctuation are left. Millions would take seconds to cut out.
+    is_small = marks.count(b'"') <= MAX_VALUES and len(marks) <= 4 * MAX_VALUES
+    if is_small:
+        marks = re.sub(rb'"[^"]*"?', b"", marks)
+    if not is_small or sum(map(marks.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise SetupError(f"{name} holds over {MAX_VALUES:,} values, the limit. Check the file.")
     depths = itertools.accumulate(array.array("b", marks.translate(_DEPTH_STEPS, b",")))
     if max(depths, default=0) > MAX_DEPTH:

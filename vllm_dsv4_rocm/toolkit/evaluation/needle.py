@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from vllm_dsv4_rocm.errors import SetupError, one_line
+from vllm_dsv4_rocm.errors import SetupError
 
 THRESHOLD = 4096
 """Up to here Pro's indexer keeps every row. Flash's keeps them up to half of that."""
@@ -75,13 +75,17 @@ class Server:
         except openai.APITimeoutError:
             message = "did not answer in time. Raise --timeout, or read the server's log."
         except openai.APIStatusError as error:
-            message = f"answered with an error ({one_line(error)}). Read the server's log."
+            body = self._quoted(error.body or "no reason")
+            message = f"answered with status {error.status_code} ({body}). Read the server's log."
         except Exception as error:  # The client lets its parser's and transport's errors through.
-            message = f"did not answer as vLLM does ({one_line(error)}). Check the URL."
-        # An error may quote the request's headers.
-        if self._key:
-            message = re.sub(rf"(?<!\w){re.escape(self._key)}(?!\w)", "REDACTED", message)
+            cause = f"{type(error).__name__}: {self._quoted(error)}"
+            message = f"did not answer as vLLM does ({cause}). Check the URL."
         raise SetupError(f"{self.url} {message}")
+
+    def _quoted(self, said: object) -> str:
+        """One short line, without the key, which an error may repeat from the request."""
+        text = str(said).replace(self._key, "REDACTED") if self._key else str(said)
+        return "".join(filter(str.isprintable, " ".join(text.split())[:200]))
 
     def models(self) -> dict[str, int | None] | None:
         """Each model's context limit, where the server tells it. None if it lists no models."""

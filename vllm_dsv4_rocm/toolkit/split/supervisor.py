@@ -42,7 +42,7 @@ class Service:
     def status(self, path: str, key: str | None) -> int | None:
         """That of a GET, or None while nothing answers. No proxy is ever asked."""
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        connection = http.client.HTTPConnection(self.host, self.port, timeout=2)
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=5)
         with contextlib.closing(connection):
             try:
                 connection.request("GET", path, headers=headers)
