@@ -111,7 +111,7 @@ DAMAGE = {
     "has no tokenizer.json": lambda f: (f / "tokenizer.json").unlink(),
     "is not a tokenizer": lambda f: (f / "tokenizer.json").write_text("{}"),
     "norm_topk_prob": lambda f: edit_config(f, norm_topk_prob="false"),
-    "'use_cache' expected bool": lambda f: edit_config(f, use_cache="true"),
+    "use_cache": lambda f: edit_config(f, use_cache="true"),
     "no attribute 'bf16'": lambda f: edit_config(f, torch_dtype="bf16"),
     "rope_scaling": lambda f: edit_config(f, rope_scaling=None),
     "yarn": lambda f: edit_rope(f, type="linear"),
@@ -153,6 +153,20 @@ def test_what_vllm_loads_passes(form, folder, capsys):
     report = doctor(folder, capsys)
     assert report["problems"] == []
     assert [note in line for line in report["notes"]] == [True] * bool(note)
+
+
+def test_experts_of_another_format_are_one_problem(checkpoint, tmp_path, capsys):
+    folder = shutil.copytree(checkpoint("fp8"), tmp_path / "model")
+    edit_config(folder, expert_dtype=None)
+    (problem,) = doctor(folder, capsys)["problems"]
+    assert 'Set "expert_dtype": "fp8"' in problem
+
+
+def test_the_cache_is_what_vllm_demands(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(published.FLASH))
+    report = doctor(tmp_path, capsys)
+    demands = {16384: 16.3, 8192: 10.1, 2048: 5.4}
+    assert report["cache_gib_a_million_tokens"] == demands[report["max_num_batched_tokens"]]
 
 
 def test_a_second_checkpoint_is_one_problem_that_names_a_tensor(folder, capsys):

@@ -3,6 +3,7 @@
 import json
 import math
 import resource
+import shutil
 import struct
 import subprocess
 import sys
@@ -139,15 +140,29 @@ PAST_THE_LIMITS = {
 }
 
 
-@pytest.mark.parametrize("cause", PAST_THE_LIMITS)
-def test_a_config_past_the_limits_is_refused_within_2_gib(cause, tmp_path):
-    PAST_THE_LIMITS[cause](tmp_path / "config.json")
+def capped_doctor(folder):
+    """Its one problem."""
+    options = ("--checkpoint-only", "--skip-tokenizer-init", "--json")
     done = subprocess.run(
-        [sys.executable, "-m", "vllm_dsv4_rocm", "doctor", tmp_path, "--checkpoint-only", "--json"],
+        [sys.executable, "-m", "vllm_dsv4_rocm", "doctor", folder, *options],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30)),
         capture_output=True,
         text=True,
     )
-    (tmp_path / "config.json").unlink()
+    assert done.returncode == 1 and not done.stderr
     (problem,) = json.loads(done.stdout)["checkpoint"]["problems"]
-    assert cause in problem and done.returncode == 1 and not done.stderr
+    return problem
+
+
+@pytest.mark.parametrize("cause", PAST_THE_LIMITS)
+def test_a_config_past_the_limits_is_refused_within_2_gib(cause, tmp_path):
+    PAST_THE_LIMITS[cause](tmp_path / "config.json")
+    assert cause in capped_doctor(tmp_path)
+    (tmp_path / "config.json").unlink()
+
+
+def test_a_header_past_the_limits_is_refused_within_2_gib(checkpoint, tmp_path):
+    shutil.copy(checkpoint() / "config.json", tmp_path)
+    text = b"[" * 5000
+    (tmp_path / "x.safetensors").write_bytes(struct.pack("<Q", len(text)) + text)
+    assert "header that is nested over 32 deep" in capped_doctor(tmp_path)

@@ -168,7 +168,7 @@ def test_each_side_gets_its_role_its_ports_and_its_own_flags(dry_run):
         role = json.loads(rest[rest.index("--kv-transfer-config") + 1])["kv_role"]
         port = rest[rest.index("--port") + 1]
         read.append((args.recipe, role, port, env["VLLM_NIXL_SIDE_CHANNEL_PORT"], rest[-1]))
-        assert args.model == model and "4k" in rest
+        assert rest[0] == model and "4k" in rest
     assert read == [
         ("prefill", "kv_producer", "9001", "9100", "4k"),
         ("deepep-ll", "kv_consumer", "9002", "9200", "a b"),

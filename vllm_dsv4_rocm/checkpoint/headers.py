@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vllm_dsv4_rocm.checkpoint import files, schema
+from vllm_dsv4_rocm.checkpoint import files, inventory, schema
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
 
@@ -139,34 +139,17 @@ def _read_all(folder: Path, shards: list[Path]) -> tuple[dict[Path, dict[str, St
     return read, damage
 
 
-def _merged(read: Mapping[Path, Mapping[str, Stored]]) -> dict[str, Stored]:
-    """By released name. Of two copies, vLLM would silently keep whichever it read last."""
-    tensors: dict[str, Stored] = {}
+def _second_copy(read: Mapping[Path, Mapping[str, Stored]]) -> str | None:
+    """A line for the first tensor that two files hold. Unlike the loader, it can name them."""
     homes: dict[str, Path] = {}
     for shard, held in read.items():
-        for spelled, stored in held.items():
-            if (name := schema.canonical_name(spelled)) in homes:
-                raise SetupError(
-                    f"Tensor {name} is stored twice, in {homes[name].name} and in {shard.name}. "
+        for name in map(schema.canonical_name, held):
+            if (home := homes.setdefault(name, shard)) != shard:
+                return (
+                    f"Tensor {name} is stored twice, in {home.name} and in {shard.name}. "
                     "If the folder holds a second checkpoint, move that out."
                 )
-            tensors[name], homes[name] = stored, shard
-    return tensors
-
-
-def _disagreements(tensors: Mapping[str, Stored], spec: ModelSpec, is_whole: bool) -> list[str]:
-    """Tensors are called missing only when every shard could be read."""
-    # A checkpoint may leave its draft out.
-    has_draft = any(name.startswith("mtp.") for name in tensors)
-    expected = schema.target(spec) | (schema.draft(spec) if has_draft else {})
-    found = []
-    for name, stored in tensors.items():
-        if name not in expected:
-            found.append(f"Tensor {name} is not implied by the config.")
-        elif mismatch := expected[name].mismatch(name, *stored):
-            found.append(mismatch)
-    missing = [name for name in expected if name not in tensors] if is_whole else []
-    return found + [f"Tensor {name} is missing." for name in missing]
+    return None
 
 
 def check(folder: Path, spec: ModelSpec | None) -> Findings:
@@ -192,4 +175,8 @@ def check(folder: Path, spec: ModelSpec | None) -> Findings:
     read, damage = _read_all(folder, shards)
     if spec is None:
         return Findings(damage, notes)
-    return Findings(damage + _disagreements(_merged(read), spec, not damage), notes)
+    if second_copy := _second_copy(read):
+        return Findings([*damage, second_copy], notes)
+    tensors = ((name, *stored) for held in read.values() for name, stored in held.items())
+    # Tensors are called missing only when every shard could be read.
+    return Findings(damage + inventory.problems(spec, tensors, is_whole=not damage), notes)

@@ -161,11 +161,15 @@ def _print_checkpoint(found: dict[str, Any]) -> None:
         display.say(f"  Note: {note}")
     if "format" in found:
         display.say(f"  {found['layers']} layers, {found['format']} experts")
+    if "weights_gib_a_rank" in found:
         weights = found["weights_gib_a_rank"]
         display.table(
             ("GiB a rank", *weights), [("Weights", *weights.values())], range(1, len(weights) + 1)
         )
-        display.say(f"GiB of cache for a million tokens: {found['cache_gib_a_million_tokens']}")
+        display.say(
+            f"GiB of cache for a million tokens: {found['cache_gib_a_million_tokens']}, "
+            f"at {found['max_num_batched_tokens']} batched tokens"
+        )
 
 
 def _failures(report: dict[str, Any]) -> list[dict[str, str]]:

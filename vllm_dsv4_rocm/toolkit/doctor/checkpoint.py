@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vllm_dsv4_rocm.checkpoint import files, headers, locate, memory, spec
+from vllm_dsv4_rocm.checkpoint import files, headers, locate, spec
 from vllm_dsv4_rocm.errors import SetupError, one_line
+from vllm_dsv4_rocm.toolkit.plan import summary
+from vllm_dsv4_rocm.toolkit.recipes import session
 
 _RESTORE = "Restore the model's own config.json."
 _FORMAT_KEYS = ("quantization_config", "expert_dtype", "vision_n_layers")
@@ -26,29 +28,11 @@ def _handed_over(content: Mapping[str, Any]) -> str | None:
 
 def _rope_problems(content: Mapping[str, Any]) -> list[str]:
     """Without YaRN the model starts, and rotates its compressed rows by the wrong angles."""
-    rope = content.get("rope_scaling") or content.get("rope_parameters")
-    if isinstance(rope, Mapping):
-        rope = rope.get("compress", rope)
-    if not isinstance(rope, Mapping) or rope.get("rope_type", rope.get("type")) != "yarn":
-        return [f"The config has no rope_scaling of type yarn, which V4 needs. {_RESTORE}"]
-    return [
-        f"The config's rope_scaling has no {key} of 1 or more. {_RESTORE}"
-        for key in ("factor", "original_max_position_embeddings")
-        if type(rope.get(key)) not in (int, float) or not rope[key] >= 1
-    ]
-
-
-def _type_problems(content: Mapping[str, Any]) -> list[str]:
-    """Ask the class through which vLLM reads the config, which is strict about every type."""
-    from transformers import DeepseekV4Config
-
-    # V4 has no labels, and the class would make a name for each.
-    fields = {key: value for key, value in content.items() if key != "num_labels"}
-    try:
-        DeepseekV4Config.from_dict(copy.deepcopy(fields))
-    except Exception as error:  # It raises its validators' errors as they come.
-        return [f"vLLM rejects the config ({one_line(error.__cause__ or error)}). {_RESTORE}"]
-    return []
+    rope = content.get("rope_parameters") or content["rope_scaling"]
+    rope = rope.get("compress", rope)
+    if rope.get("rope_type", rope.get("type")) == "yarn":
+        return []
+    return [f"The config's rope_scaling is not of type yarn, as V4's is. {_RESTORE}"]
 
 
 def _tokenizer_problems(folder: Path) -> list[str]:
@@ -71,17 +55,28 @@ def _tokenizer_problems(folder: Path) -> list[str]:
     return []
 
 
-def _figures(described: spec.ModelSpec) -> dict[str, Any]:
-    layouts = {f"TP{n}": (n, 1) for n in (1, 2, 4, 8) if described.o_groups % n == 0}
-    return {
-        "format": described.expert_format,
-        "layers": described.num_layers,
-        "weights_gib_a_rank": {
-            name: round(memory.weight_bytes(described, *ranks) / 2**30, 1)
-            for name, ranks in (layouts | {"DP8": (1, 8)}).items()
-        },
-        "cache_gib_a_million_tokens": round(memory.cache_bytes(described, 1 << 20) / 2**30, 1),
-    }
+def _config_problem(content: Mapping[str, Any]) -> str | None:
+    """Ask the class through which vLLM reads the config, which knows every key's type."""
+    from transformers import DeepseekV4Config
+
+    try:
+        DeepseekV4Config.from_dict(copy.deepcopy(content))
+    except Exception as error:  # It raises its validators' errors as they come.
+        return f"vLLM rejects the config ({one_line(error.__cause__ or error)}). {_RESTORE}"
+    return None
+
+
+def _ask_vllm(found: dict[str, Any], folder: Path, content: Mapping[str, Any]) -> None:
+    """Add what it holds against the config, or else the figures of `plan`."""
+    try:
+        with session.with_vllm():
+            problem = _config_problem(content)
+        if problem:
+            found["problems"].append(problem)
+        else:
+            found |= summary.figures(folder)
+    except SetupError as error:
+        found["notes"].append(f"Its memory was not estimated. {error}")
 
 
 def report(model: str, needs_tokenizer: bool = True) -> dict[str, Any]:
@@ -95,12 +90,17 @@ def report(model: str, needs_tokenizer: bool = True) -> dict[str, Any]:
         problems, notes = headers.check(folder, None if foreign else described)
     except SetupError as error:
         return {"problems": [str(error)], "notes": []}
-    problems += _rope_problems(content) or _type_problems(content)
+    problems += _rope_problems(content)
     problems += _tokenizer_problems(folder) if needs_tokenizer else []
+    found: dict[str, Any] = {"problems": problems, "notes": notes}
     if foreign:
         notes.append(
             f"The checkpoint has {foreign}, so vLLM's own class serves it, "
             "and its tensors were not compared with the config."
         )
-    found = {"problems": problems, "notes": notes}
-    return found if foreign else found | _figures(described)
+    else:
+        found |= {"format": described.expert_format, "layers": described.num_layers}
+        # vLLM takes many seconds to import, and damage should be told at once.
+        if not problems or not any(folder.rglob("*.safetensors")):
+            _ask_vllm(found, folder, content)
+    return found
