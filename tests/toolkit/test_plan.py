@@ -61,7 +61,7 @@ def test_serve_takes_each_command_exactly_if_it_fits(card, gpus, plan, capsys):
         (PRO, "mi300x", 1, "", "8 GPUs"),
         (FLASH, "r9700", 4, "", "8 GPUs"),
         (PRO, "mi300x", 8, "--recipe deepep-ht", "fewer batched tokens"),
-        (FLASH, "7900xtx", 8, "-tp 8 --enforce-eager", "a shorter context"),
+        (FLASH, "r9700", 8, "-tp 8 --gpu-memory-utilization 0.85", "a shorter context"),
     ],
 )
 def test_every_remedy_for_a_shortfall_fits(model, card, gpus, flags, nearest, plan):

@@ -16,7 +16,7 @@ from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive
 from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display
-from vllm_dsv4_rocm.toolkit.recipes import book, docker, machine, plan, session
+from vllm_dsv4_rocm.toolkit.recipes import book, checks, docker, machine, plan, session
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 
 
@@ -69,6 +69,7 @@ def _problem(launch: plan.Launch, gpus: Machine) -> tuple[str, bool] | None:
 
 
 def _check(launch: plan.Launch, gpus: Machine, force: bool) -> None:
+    checks.hardware(launch.flags, gpus)
     if launch.unchecked:
         display.warn(f"{launch.unchecked} It is taken for DeepSeek-V4, and nothing is checked.")
     if launch.content is None:

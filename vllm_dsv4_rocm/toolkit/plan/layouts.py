@@ -11,7 +11,7 @@ from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.plan import engine
 from vllm_dsv4_rocm.toolkit.plan.budget import Budget
 from vllm_dsv4_rocm.toolkit.plan.remedies import splits
-from vllm_dsv4_rocm.toolkit.recipes import book, configs, plan, secrets
+from vllm_dsv4_rocm.toolkit.recipes import book, checks, configs, plan, secrets
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 
@@ -72,6 +72,7 @@ def one(
     words = [*words, *_across_nodes(Flags([model, *words]), machine)]
     user = Flags([model, *words])
     launch = plan.plan(book.load()[recipe], model, user, os.environ, machine, concurrency)
+    checks.hardware(launch.flags, machine)
     if launch.content is None:
         raise SetupError(launch.unchecked or "Only vLLM's own class reads this checkpoint.")
     options = ["--recipe", recipe] * (recipe != "tp")

@@ -34,7 +34,7 @@ def options(flags: Flags, foreign_format: str | None) -> rules.Options:
     )
 
 
-def kernels(flags: Flags, architecture: str | None) -> None:
+def _kernels(flags: Flags, architecture: str | None) -> None:
     """vLLM checks these only as it builds the layers."""
     args = flags.args
     lacks_aiter = architecture is not None and not gpus.find(architecture).aiter_families
@@ -77,7 +77,7 @@ def _ranks_here(args: Any) -> int:
     return replica * (args.data_parallel_size if local is None else local)
 
 
-def nodes(flags: Flags, machine: Machine) -> None:
+def _nodes(flags: Flags, machine: Machine) -> None:
     args = flags.args
     if args.headless and args.api_server_count:
         raise SetupError("A --headless node has no API servers. Drop --api-server-count.")
@@ -99,3 +99,9 @@ def nodes(flags: Flags, machine: Machine) -> None:
             f"{args.data_parallel_size * args.tensor_parallel_size} ranks span several nodes. "
             "Give the first node's address with --data-parallel-address."
         )
+
+
+def hardware(flags: Flags, machine: Machine) -> None:
+    """Whether these GPUs, and so many of them, can run the flags."""
+    _kernels(flags, machine.architecture)
+    _nodes(flags, machine)

@@ -17,6 +17,10 @@ MAX_CHARACTERS = 1 << 20
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
+def _too_deep(name: str) -> SetupError:
+    return SetupError(f"{name} is nested over {MAX_DEPTH} deep, the limit. Check the file.")
+
+
 def _measure(text: bytes, name: str) -> None:
     """Walk the parser's events, which expands no alias and needs no recursion."""
     values = characters = 0
@@ -51,7 +55,7 @@ def _measure(text: bytes, name: str) -> None:
         if deepest:
             deepest[-1] = max(deepest[-1], level)
         if level > MAX_DEPTH:
-            raise SetupError(f"{name} is nested over {MAX_DEPTH} deep, the limit. Check the file.")
+            raise _too_deep(name)
         if values > MAX_VALUES or characters > MAX_CHARACTERS:
             raise SetupError(
                 f"{name} holds over {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters once "
@@ -74,6 +78,8 @@ def check(path: str) -> None:
     except UnicodeDecodeError:
         raise SetupError(f"{name} is not UTF-8, which vLLM needs. Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # LibYAML looks ahead, and has its own limit.
+            raise _too_deep(name) from None
         where = f", at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise SetupError(f"{name} is not valid YAML{where}: {error.problem}.") from None
     except SetupError:

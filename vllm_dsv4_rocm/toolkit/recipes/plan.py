@@ -177,9 +177,6 @@ def plan(
         described.check_tensor_parallel(flags.args.tensor_parallel_size)
     deployment = _deepep(described, flags, machine) if described and uses_deepep else None
     env = _variables(recipe, machine, deployment, environment)
-    if not recipe.on_cpu:
-        checks.kernels(flags, machine.architecture)
-        checks.nodes(flags, machine)
     _check_draft(flags, described, draft_content)
     content = content if described else None
     return Launch(model, flags, env, content, draft_content, deployment, unchecked)
