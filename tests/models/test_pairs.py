@@ -3,6 +3,7 @@
 import importlib.util
 import pickle
 import shutil
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -10,9 +11,8 @@ import torch
 
 from tests.agreement import assert_agrees, oracle
 from tests.conftest import HAS_GPU
-from tests.harness import TWO_LAYERS, Engine, fork_workers, prompt, results
+from tests.harness import TIMEOUT, TWO_LAYERS, Engine, fork_workers, prompt, results
 from tests.models import pairs
-from tests.models.test_split import wait_for
 from tools.data_parallel import free_port
 from vllm_dsv4_rocm.cpu import KEEP_ASYNC_SCHEDULING
 from vllm_dsv4_rocm.toolkit.evaluation.oracle import MEAN_ERROR
@@ -43,6 +43,13 @@ def scored(output, tokens):
     rows = [*(output.prompt_logprobs or [])[1:], *reply.logprobs]
     chosen = zip(rows, tokens[-len(rows) :], strict=True)
     return Scored(tokens, torch.tensor([row[token].logprob for row, token in chosen]))
+
+
+def wait_for(path):
+    deadline = time.monotonic() + TIMEOUT
+    while not path.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def transfer(params):
