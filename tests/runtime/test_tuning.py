@@ -112,6 +112,13 @@ def test_only_a_folder_that_the_user_named_has_to_exist(tmp_path):
     assert "absent cannot be read" in tuning.find(tmp_path / "absent", True, MI300X)[1]
 
 
+def test_other_commands_get_the_tiles_that_a_server_would(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_DSV4_ROCM_TUNING", str(tmp_path))
+    assert tuning.in_use(MI300X) == MI300X
+    write(tmp_path, MI300X)
+    assert tuning.in_use(MI300X).tiles == retiled(MI300X)
+
+
 def test_the_version_follows_the_kernels_source(monkeypatch):
     def edited(path, encoding):
         return path.read_bytes().decode() + "#" * (path.name == "paged.py")

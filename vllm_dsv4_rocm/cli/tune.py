@@ -151,7 +151,7 @@ def _conclude(session: "Session", path: Path, was_stopped: bool) -> int:
 def _tp_size(args: argparse.Namespace, described: spec.ModelSpec) -> int:
     import torch
 
-    from vllm_dsv4_rocm.toolkit.recipes.plan import largest_tp_size
+    from vllm_dsv4_rocm.toolkit.recipes.blanks import largest_tp_size
 
     size = args.tensor_parallel_size or largest_tp_size(
         described.o_groups, torch.cuda.device_count()

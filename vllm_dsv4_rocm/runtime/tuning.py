@@ -18,6 +18,7 @@ import triton
 import dsv4_kernels
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.tiles import ANY, Table, Tiles
+from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.backends.interface import FAMILIES
 
 FORMAT = 1
@@ -148,3 +149,10 @@ def find(folder: Path, is_named: bool, gpu: Gpu) -> tuple[Tuning | None, str | N
         return read(path, gpu), None
     except Unusable as why:
         return None, f"{path} {why}. It is not used; `dsv4-rocm tune` writes a new one."
+
+
+def in_use(gpu: Gpu) -> Gpu:
+    """With the tiles that a server here would start from, for the commands that stand in for it."""
+    flags = settings.load()
+    found, _ = find(flags.tuning_folder, flags.tuning_is_named, gpu)
+    return gpu if found is None else replace(gpu, tiles=found.tiles)

@@ -145,6 +145,27 @@ def test_other_ops_are_raced_too(family, changes, entry_point, monkeypatch):
     assert entry_point in timed and runtime.choices[family].backend == "triton"
 
 
+@pytest.mark.slow
+@on("gfx950")
+def test_aiters_side_of_each_race_can_be_captured(monkeypatch):
+    from aiter._gpu import CALLS
+
+    from vllm_dsv4_rocm.models.launches import steps
+    from vllm_dsv4_rocm.toolkit.tune import race
+
+    count_waves(monkeypatch.setattr)
+    # So that 64 tokens are a prefill, and one long enough for OPUS.
+    monkeypatch.setattr(steps, "MAX_DECODE_TOKENS", 32)
+    monkeypatch.setattr("vllm_dsv4_rocm.backends.aiter.sparse_prefill._MIN_QUERIES", 64)
+    monkeypatch.setattr("vllm_dsv4_rocm.runtime.self_check.first_problem", lambda *_: None)
+    gpu, tuned = detect(GPU), deployment(index_n_heads=64)
+    works = tuned.works(gpu, [1, 64], 300)
+    for family in ("linear", "indexer", "sparse_mla", "moe"):
+        CALLS.clear()
+        assert {lap.work.batch for lap in race.run(CPU, gpu, tuned, family, works)} == {1, 64}
+        assert CALLS, family
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -6,7 +6,7 @@ The shapes follow what wins on an H100 and in AITER's tables, cut to the GPU at 
 import dataclasses
 import functools
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 from dsv4_kernels import dims
@@ -19,6 +19,8 @@ from dsv4_kernels.tiles.mhc import MhcTile
 from vllm_dsv4_rocm.toolkit.tune.work import Candidate, Slot, tile_in
 
 Changes = dict[str, Any]
+
+_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 _MAX_STAGES, _MAX_THREADS, _MAX_SIZE = 8, 1024, 512
 _MAX_SUMS_A_LANE = 256
@@ -135,10 +137,9 @@ def _changed(gpu: Gpu, tile: Tile, changes: Changes) -> Tile | None:
         return None
 
 
-@functools.cache
 def _kinds(table: str) -> tuple[type, ...]:
     """What a table may hold."""
-    _, kind = typing.get_args(typing.get_type_hints(Tiles)[table])
+    _, kind = typing.get_args(_hints(Tiles)[table])
     return typing.get_args(kind) or (kind,)
 
 
@@ -179,11 +180,6 @@ def _compiler_options(gpu: Gpu, tile: Tile) -> dict[str, tuple[int, ...]]:
     }
     passed = gpu.launch_options(tile)
     return {name: values if name in passed else () for name, values in options.items()}
-
-
-@functools.cache
-def _hints(kind: type) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
 
 
 def _neighbours(tile: Tile, name: str) -> Iterator[tuple[str, Any]]:

@@ -95,8 +95,9 @@ class _Watched(dict[int, Candidate]):
 
     def items(self) -> Iterator[tuple[int, Candidate]]:  # type: ignore[override]
         self.stops.append(0)
-        for self.stops[-1], tile in _spread(dict(super().items())).items():
-            yield self.stops[-1], tile
+        for bound, tile in _spread(dict(super().items())).items():
+            self.stops[-1] = bound
+            yield bound, tile
 
     def __getitem__(self, bound: int) -> Candidate:
         self.stops.append(bound)

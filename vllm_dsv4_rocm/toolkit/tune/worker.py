@@ -40,12 +40,12 @@ def _serve(parent: Connection, prepare: Callable[[], object]) -> None:
             function, args = parent.recv()
         except (EOFError, ConnectionError):
             return
+        result, problem = None, None
         try:
-            reply = function(*args), None, False
+            result = function(*args)
         except Exception as error:  # A kernel can fail to compile or launch in many ways.
             problem = str(error) if isinstance(error, Failure) else one_line(error)
-            reply = None, problem, _has_faulted()
-        parent.send(reply)
+        parent.send((result, problem, problem is not None and _has_faulted()))
 
 
 class Worker:
