@@ -17,6 +17,7 @@ from vllm_dsv4_rocm.cli import (
     split,
     support,
     tiny,
+    tune,
 )
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display
@@ -30,6 +31,7 @@ _COMMANDS = {
     "router": router,
     "recipes": recipes,
     "doctor": doctor,
+    "tune": tune,
     "bench": bench,
     "needle": needle,
 }

@@ -8,13 +8,14 @@ from dsv4_kernels.device import detect
 from dsv4_kernels.registry import OPS
 from vllm_dsv4_rocm.compat import vllm_bench
 from vllm_dsv4_rocm.errors import one_line
+from vllm_dsv4_rocm.runtime import tuning
 from vllm_dsv4_rocm.toolkit.bench import measure, peer_choice, timing
 from vllm_dsv4_rocm.toolkit.bench.results import Result
 from vllm_dsv4_rocm.toolkit.bench.workloads import Workload
 
 
 def _fill_in(result: Result, workload: Workload, device: torch.device) -> None:
-    gpu, case = detect(device), workload.case
+    gpu, case = tuning.in_use(detect(device)), workload.case
     if wrong := check(case, OPS[case.op].on(gpu), device, gpu.fnuz_window):
         result.note = f"WRONG RESULT, not timed. {wrong[0]}"
         return

@@ -19,7 +19,7 @@ from vllm_dsv4_rocm.backends.reference import REFERENCE
 from vllm_dsv4_rocm.backends.triton import TRITON
 from vllm_dsv4_rocm.compat import triton_interpreter
 from vllm_dsv4_rocm.errors import one_line
-from vllm_dsv4_rocm.runtime import self_check
+from vllm_dsv4_rocm.runtime import self_check, tuning
 from vllm_dsv4_rocm.toolkit.doctor import graph_check
 from vllm_dsv4_rocm.toolkit.doctor.supervisor import Finding, Job
 
@@ -109,7 +109,7 @@ def jobs(
 def on_this_machine(name: str, content: dict[str, Any] | None, tp_size: int) -> list[Job]:
     """For the device `name`, and the model of a config.json at a tensor-parallel size."""
     device = torch.device(name)
-    gpu = detect(device)
+    gpu = tuning.in_use(detect(device))
     if gpu.interpreted:
         triton_interpreter.patch()
         # The interpreter would take minutes over all cases, and has no binaries to list.

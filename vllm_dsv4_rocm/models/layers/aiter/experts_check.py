@@ -40,7 +40,7 @@ _SPARE_EXPERTS = 2
 _BATCHES = (1, 24, 300)
 
 
-def _parallel(config: VllmConfig) -> FusedMoEParallelConfig:
+def parallel_config(config: VllmConfig) -> FusedMoEParallelConfig:
     """How the deployment spreads its experts."""
     parallel = config.parallel_config
     ranks = parallel.tensor_parallel_size
@@ -64,11 +64,10 @@ def _method(spec: ModelSpec, moe_config: Any, parallel: FusedMoEParallelConfig) 
     return experts.method(spec, moe_config)
 
 
-def _loaded_layer(
-    spec: ModelSpec, runtime: Runtime, parallel: FusedMoEParallelConfig, rng: Rng
+def loaded_layer(
+    spec: ModelSpec, runtime: Runtime, parallel: FusedMoEParallelConfig, rng: Rng, num_experts: int
 ) -> tuple[Any, ExpertWeights]:
     """vLLM's layer, and its weights as they were before AITER rearranged them."""
-    num_experts = spec.num_experts_per_tok + _SPARE_EXPERTS
     intermediate_size = cdiv(spec.moe_intermediate_size, FP8_BLOCK * parallel.tp_size) * FP8_BLOCK
     with torch.device(runtime.device), set_default_torch_dtype(torch.bfloat16):
         layer = FusedMoEFactory(
@@ -93,6 +92,28 @@ def _loaded_layer(
         getattr(layer, f"{name}_weight_scale").copy_(scales)
     layer.quant_method.process_weights_after_loading(layer)
     return layer, weights
+
+
+def apply(
+    layer: Any,
+    x: torch.Tensor,
+    topk_weights: torch.Tensor,
+    ids: torch.Tensor,
+    num_global: int,
+    mask: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The weighted sum of each token's experts, by a `loaded_layer`."""
+    return layer.quant_method.moe_kernel.apply(
+        x,
+        layer.w13_weight,
+        layer.w2_weight,
+        topk_weights,
+        ids,
+        layer.activation,
+        global_num_experts=num_global,
+        expert_map=mask,
+        apply_router_weight_on_input=False,
+    )
 
 
 def _inputs(rng: Rng, num_tokens: int, hidden_size: int, limit: float) -> torch.Tensor:
@@ -123,17 +144,7 @@ def _misses(
 
     outputs = experts_reference(x, ids, weights)
     wanted = combine_reference(outputs, topk_weights, ids, weights)[:real].float()
-    got = layer.quant_method.moe_kernel.apply(
-        x,
-        layer.w13_weight,
-        layer.w2_weight,
-        topk_weights,
-        ids,
-        layer.activation,
-        global_num_experts=num_global,
-        expert_map=mask,
-        apply_router_weight_on_input=False,
-    )
+    got = apply(layer, x, topk_weights, ids, num_global, mask)
     return (got[:real] - wanted).norm(dim=1) / wanted.norm(dim=1)
 
 
@@ -141,11 +152,11 @@ def _misses(
 def layer_problem(config: VllmConfig, spec: ModelSpec, runtime: Runtime) -> str | None:
     """Why AITER's experts cannot serve this deployment, or how they miss the reference."""
     scratch = vllm_hooks.scratch_config(config)
-    parallel = _parallel(config)
-    rng = Rng(runtime.device)
+    parallel = parallel_config(config)
+    rng, num_experts = Rng(runtime.device), spec.num_experts_per_tok + _SPARE_EXPERTS
     with set_current_vllm_config(scratch):
         try:
-            layer, weights = _loaded_layer(spec, runtime, parallel, rng)
+            layer, weights = loaded_layer(spec, runtime, parallel, rng, num_experts)
         except experts.UnsupportedLayer as refusal:
             return str(refusal)
     if parallel.use_ep:
