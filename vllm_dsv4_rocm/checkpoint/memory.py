@@ -13,7 +13,7 @@ from dsv4_kernels.dims import (
     state_dim,
 )
 from vllm_dsv4_rocm.checkpoint.schema import mhc_shapes
-from vllm_dsv4_rocm.checkpoint.spec import DSPARK_STAGES, LayerSpec, ModelSpec
+from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
 
 _VOCABULARY_STEP = 64
 """vLLM pads a vocabulary to a multiple of this."""
@@ -127,7 +127,7 @@ def stage_bytes(spec: ModelSpec, sharding: Sharding, layers: range) -> int:
 
 
 def draft_layers(spec: ModelSpec) -> int:
-    return DSPARK_STAGES if spec.dspark_layers else spec.mtp_layers
+    return spec.dspark_stages if spec.dspark_layers else spec.mtp_layers
 
 
 def draft_bytes(spec: ModelSpec, sharding: Sharding) -> int:
@@ -139,7 +139,7 @@ def draft_bytes(spec: ModelSpec, sharding: Sharding) -> int:
         return total + spec.mtp_layers * (inputs + _mhc(spec, head=True))
     context = _matrix(dense, hidden, len(spec.dspark_layers) * hidden) + 2 * hidden
     markov = _matrix("bf16", spec.vocab_size + _padded_vocabulary(spec), spec.markov_rank)
-    confidence = 4 * (hidden + spec.markov_rank)
+    confidence = 4 * (hidden + spec.markov_rank) * spec.has_confidence_head
     return total + context + markov + confidence + _mhc(spec, head=True)
 
 

@@ -55,15 +55,15 @@ def _problem(launch: plan.Launch, gpus: Machine) -> tuple[str, bool] | None:
     """Why the launch should fail, and whether that is sure enough to stop it."""
     from vllm_dsv4_rocm.toolkit.plan import engine, layouts, report
 
-    cards = [] if gpus.memory_bytes else machine.cards_of(gpus.architecture or "gfx950")
-    assumed = machine.of_cards(cards[0]) if cards else gpus
     try:
-        budget = layouts.budget(launch, assumed)
+        # With no GPU named or present, any card will do for vLLM's validation.
+        card = machine.assumed(gpus) if gpus.architecture else machine.of_cards("mi355x")
+        budget = layouts.budget(launch, card)
     except (engine.Rejected, engine.Unchecked) as error:
         return str(error), isinstance(error, engine.Rejected)
     if gpus.architecture is None or budget.fits(budget.shape):
         return None
-    if len(cards) > 1:
+    if gpus.memory_bytes is None and len(machine.cards_of(gpus.architecture)) > 1:
         return f"{report.shortfall(budget)} If yours is another card, name it with --gpu.", False
     return report.shortfall(budget), True
 

@@ -12,13 +12,13 @@ from dsv4_kernels.dims import HC_MULT
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint import memory
 from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec, parse
+from vllm_dsv4_rocm.checkpoint.speculation import engine_spec
 from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.plan import working
 from vllm_dsv4_rocm.toolkit.plan.cache import Cache, Stage
-from vllm_dsv4_rocm.toolkit.recipes import configs
 from vllm_dsv4_rocm.toolkit.recipes.machine import GIB, Machine
-from vllm_dsv4_rocm.toolkit.recipes.plan import Launch
+from vllm_dsv4_rocm.toolkit.recipes.plan import OWN_DRAFTS, Launch
 
 _HEAP, _BUFFER = "ROCSHMEM_HEAP_SIZE", "VLLM_DEEPEP_BUFFER_SIZE_MB"
 
@@ -88,12 +88,11 @@ def _has_mxfp4_keys(config: VllmConfig, machine: Machine) -> bool:
     return machine.architecture == "gfx950" and has_aiter and is_allowed and asked != "fp8"
 
 
-def _draft_spec(config: VllmConfig, launch: Launch, target: ModelSpec) -> ModelSpec | None:
-    if config.speculative_config is None:
-        return None
-    if config.speculative_config.method not in ("mtp", "dspark"):
-        return None
-    return configs.describe(launch.draft_content) if launch.draft_content else target
+def _draft_spec(config: VllmConfig, launch: Launch) -> ModelSpec | None:
+    """None unless the draft is one of V4's own. Any other is not counted."""
+    method = config.speculative_config and config.speculative_config.method
+    is_v4 = launch.draft_content is None or launch.draft_content.get("model_type") == "deepseek_v4"
+    return engine_spec(config) if method in OWN_DRAFTS and is_v4 else None
 
 
 class Budget:
@@ -103,7 +102,7 @@ class Budget:
         self._config, self._deepep, self.machine = config, launch.deepep, machine
         self._environment = dict(os.environ)
         self.spec = spec = parse(config.model_config.hf_config.to_dict())
-        self._draft = _draft_spec(config, launch, spec)
+        self._draft = _draft_spec(config, launch)
         self._copies_wo_a = not settings.load().woa_bmm
         draft_layers = memory.draft_layers(self._draft) if self._draft else 0
         self._cache = Cache(config, spec, draft_layers, _has_mxfp4_keys(config, machine))

@@ -97,7 +97,9 @@ def compare(
     """The layouts that would start, memory aside. A recipe or a parallel flag leaves only one."""
     if recipe or any(map(user.has, _PARALLEL_SETTINGS)):
         return [one(model, user.words, machine, recipe or "tp", concurrency)]
-    content = configs.find(user.args.hf_config_path or model, user.args.revision)
+    content = configs.find(
+        user.args.hf_config_path or model, user.args.revision, user.args.hf_token
+    )
     found, refusals = [], []
     for name, words in _candidates(parse(content | user.keys("hf_overrides")), machine):
         try:

@@ -19,6 +19,8 @@ _COLLECTIVE_BYTES = 1 << 30
 """The buffers of RCCL and of vLLM's all-reduce."""
 _GRAPH_BYTES_A_LAYER = 256 << 10
 """What the driver keeps of one layer's launches, in each captured graph."""
+_ROWS_THAT_CONVERT = 384
+"""For each expert, as in the kernels' `gains_from_fp8`."""
 
 
 @dataclass(frozen=True)
@@ -48,12 +50,20 @@ class Work:
         output = 2 * (num_tokens * (o_size + spec.hidden_size) + o_size * spec.hidden_size)
         return max(projecting, num_tokens * (2 * query + index_query) + max(scratch, output))
 
+    def _converted(self, num_tokens: int) -> int:
+        """Where it pays, a long step reads its MXFP4 experts from a copy in FP8."""
+        spec, sharding = self.spec, self.sharding
+        size = 2 * sharding.num_experts(spec) * sharding.expert_size(spec) * spec.hidden_size
+        rows = sharding.dp_size * num_tokens * spec.num_experts_per_tok // spec.n_routed_experts
+        converts = spec.expert_format == "fp4" and rows >= _ROWS_THAT_CONVERT
+        return size if converts and size <= MAX_CONVERTED_BYTES else 0
+
     def _experts(self, num_tokens: int) -> int:
         spec, sharding = self.spec, self.sharding
         hidden, top_k, size = spec.hidden_size, spec.num_experts_per_tok, sharding.expert_size(spec)
         shared = 2 * num_tokens * (hidden + sharding.shared_size(spec))
         row = 2 * (hidden + top_k * (size + hidden))
-        converted = min(MAX_CONVERTED_BYTES, 2 * sharding.num_experts(spec) * size * hidden)
+        converted = self._converted(num_tokens)
         if sharding.dp_size == 1:
             return shared + num_tokens * row + converted
         if self.all2all_backend == LOW_LATENCY:

@@ -5,11 +5,11 @@ from typing import Any
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.recipes.book import Recipe
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
-from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
+from vllm_dsv4_rocm.toolkit.recipes.machine import GIB, Machine, assumed
 
 _RPC_PORT = "13345"
-_FEWEST_DEFAULT_TOKENS = 2048
-"""vLLM batches at least this many unless it is told otherwise."""
+_DEFAULT_TOKENS = {160: 16384, 70: 8192, 0: 2048}
+"""What vLLM batches, unless told otherwise, on a GPU of at least so many GiB."""
 
 Blanks = dict[str, str | bool | None]
 
@@ -34,14 +34,18 @@ def _check_sizes(args: Any) -> None:
             raise SetupError(f"--{flag} needs a whole number from {bound} up, not {value}.")
 
 
-def _sequences(recipe: Recipe, user: Flags, concurrency: int | None) -> str | None:
+def _sequences(
+    recipe: Recipe, user: Flags, machine: Machine, concurrency: int | None
+) -> str | None:
     """Twice the clients, as in the published runs, so that none waits for a slot.
 
     vLLM refuses more sequences than one batch has tokens.
     """
     if not (concurrency := concurrency or recipe.concurrency):
         return None
-    default = recipe.flags.get("max-num-batched-tokens", _FEWEST_DEFAULT_TOKENS)
+    memory = assumed(machine).memory_bytes or 0
+    usual = next(tokens for gib, tokens in _DEFAULT_TOKENS.items() if memory >= gib * GIB)
+    default = recipe.flags.get("max-num-batched-tokens", usual)
     return str(min(2 * concurrency, user.args.max_num_batched_tokens or int(default)))
 
 
@@ -96,7 +100,7 @@ def fill(
     _check_sizes(user.args)
     tp_size, dp_size = _sizes(recipe, user, groups, machine)
     blanks = _node(user.args, tp_size, dp_size, machine) | {
-        "$sequences": _sequences(recipe, user, concurrency),
+        "$sequences": _sequences(recipe, user, machine, concurrency),
         "$revision": None if user.args.revision else recipe.revisions.get(model),
         "$gpus": str(tp_size),
         "$dp_size": str(dp_size),

@@ -3,7 +3,6 @@
 from typing import Any
 
 from dsv4_kernels import dims, gpus
-from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.deployment import rules
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.recipes.blanks import uses_ray
@@ -40,7 +39,7 @@ def _kernels(flags: Flags, architecture: str | None) -> None:
     lacks_aiter = architecture is not None and not gpus.find(architecture).aiter_families
     if lacks_aiter and flags.value("moe_backend") == "aiter":
         raise SetupError(
-            f"AITER has no experts for {architecture}. Use --recipe tp, without --moe-backend aiter."
+            f"AITER has no experts for {architecture}. Use --recipe tp with no --moe-backend."
         )
     if lacks_aiter and args.enable_expert_parallel and args.all2all_backend.startswith("mori"):
         raise SetupError(
@@ -56,15 +55,6 @@ def _kernels(flags: Flags, architecture: str | None) -> None:
     for need, is_unmet in needs.items():
         if is_unmet:
             raise SetupError(f"vLLM's --monokernel needs {need}. Add --no-monokernel.")
-
-
-def draft(method: str | None, spec: ModelSpec) -> None:
-    """`spec` is of the checkpoint that should hold the draft."""
-    held = "dspark" if spec.dspark_layers else "mtp" if spec.mtp_layers else None
-    if method in ("dspark", "mtp") and method != held:
-        name = "DSpark" if method == "dspark" else "MTP"
-        remedy = f'Use "method": "{held}"' if held else "Serve it with no draft"
-        raise SetupError(f"This checkpoint has no {name} draft. {remedy}.")
 
 
 def _ranks_here(args: Any) -> int:

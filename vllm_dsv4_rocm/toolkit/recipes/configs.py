@@ -28,7 +28,9 @@ def _release(model: str) -> dict[str, Any]:
     return content | {"dspark_markov_rank": markov_rank} if markov_rank else content
 
 
-def find(model: str, revision: str | None = None) -> dict[str, Any]:
+def find(
+    model: str, revision: str | None = None, token: str | bool | None = None
+) -> dict[str, Any]:
     """From a folder, the hub's cache, what we know of a release, or the hub, in that order."""
     if locate.folder(model):
         return locate.config(model)
@@ -41,7 +43,7 @@ def find(model: str, revision: str | None = None) -> dict[str, Any]:
     if model in RELEASES:
         return _release(model)
     try:
-        return locate.config(model, revision)
+        return locate.config(model, revision, token)
     except SetupError as error:
         raise Unavailable(str(error)) from None
 

@@ -1,6 +1,7 @@
 """A user's `vllm serve` flags, as vLLM's own parser reads them, laid over a recipe's."""
 
 import argparse
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -31,7 +32,7 @@ def _with_config_apart(words: Sequence[str]) -> list[str]:
 def check_files(words: Sequence[str]) -> None:
     """This needs no vLLM, so it can refuse at once."""
     words = _with_config_apart(words)
-    for flag, path in zip(words, words[1:], strict=False):
+    for flag, path in itertools.pairwise(words):
         if flag == "--config":
             config_file.check(path)
 

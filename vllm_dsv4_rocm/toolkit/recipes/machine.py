@@ -77,6 +77,12 @@ def cards_of(architecture: str) -> list[str]:
     return sorted(names, key=lambda name: CARDS[name].memory_gib)
 
 
+def assumed(machine: Machine) -> Machine:
+    """If only its architecture is known, a node of the card of that kind with the least memory."""
+    cards = [] if machine.memory_bytes else cards_of(machine.architecture or "")
+    return of_cards(cards[0]) if cards else machine
+
+
 def present() -> Machine | None:
     """The GPUs that PyTorch sees here."""
     import torch

@@ -9,27 +9,17 @@ from typing import Any
 
 from dsv4_kernels.released import FLASH
 from vllm_dsv4_rocm import cpu, settings
-from vllm_dsv4_rocm.checkpoint import locate, spec
+from vllm_dsv4_rocm.checkpoint import locate, spec, speculation
 from vllm_dsv4_rocm.deployment import deepep, rules
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.recipes import blanks, checks, configs, secrets
-from vllm_dsv4_rocm.toolkit.recipes.blanks import largest_tp_size
+from vllm_dsv4_rocm.toolkit.recipes.blanks import largest_tp_size as largest_tp_size
 from vllm_dsv4_rocm.toolkit.recipes.book import Recipe
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags, check_files
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 
-__all__ = [
-    "IMAGE",
-    "Command",
-    "Launch",
-    "Machine",
-    "check_inputs",
-    "largest_tp_size",
-    "plan",
-    "read",
-]
-
 IMAGE = "vllm-dsv4-rocm"
+OWN_DRAFTS = ("mtp", "dspark")
 _LOW_LATENCY_TOKENS = 256  # vLLM's default there.
 
 
@@ -91,7 +81,7 @@ def _draft_content(flags: Flags) -> dict[str, Any] | None:
     name = flags.value("spec_model")
     if not isinstance(name, str) or not ("/" in name or Path(name).is_dir()):
         return None
-    return configs.find(name, flags.keys("speculative_config").get("revision"))
+    return configs.find(name, flags.keys("speculative_config").get("revision"), flags.args.hf_token)
 
 
 def _deepep(described: spec.ModelSpec, flags: Flags, machine: Machine) -> deepep.Deployment:
@@ -131,17 +121,6 @@ def _variables(
     return env
 
 
-def _check_draft(
-    flags: Flags, described: spec.ModelSpec | None, content: dict[str, Any] | None
-) -> None:
-    if content is not None:
-        described = (
-            configs.describe(content) if content.get("model_type") == "deepseek_v4" else None
-        )
-    if described is not None:
-        checks.draft(flags.value("spec_method"), described)
-
-
 def plan(
     recipe: Recipe,
     model: str,
@@ -158,15 +137,15 @@ def plan(
     try:
         revision = args.revision or recipe.revisions.get(model)
         draft_content = _draft_content(user)
-        content = configs.find(args.hf_config_path or model, revision)
+        content = configs.find(args.hf_config_path or model, revision, args.hf_token)
     except configs.Unavailable as error:
         if uses_deepep:
             raise SetupError(
                 f"{error} DeepEP's sizes need the config: add --hf-config-path FOLDER."
             ) from None
         unchecked = str(error)
+    overridden = (content or {}) | user.keys("hf_overrides")
     if content is not None:
-        overridden = content | user.keys("hf_overrides")
         described = spec.parse(overridden) if uses_deepep else configs.describe(overridden)
         foreign_format = spec.foreign_format(overridden)
     groups = FLASH.o_groups if described is None else described.o_groups
@@ -177,6 +156,8 @@ def plan(
         described.check_tensor_parallel(flags.args.tensor_parallel_size)
     deployment = _deepep(described, flags, machine) if described and uses_deepep else None
     env = _variables(recipe, machine, deployment, environment)
-    _check_draft(flags, described, draft_content)
+    drafting, method = draft_content or overridden, flags.value("spec_method")
+    if described and method in OWN_DRAFTS and drafting.get("model_type") == "deepseek_v4":
+        speculation.speculating(described, method, drafting)
     content = content if described else None
     return Launch(model, flags, env, content, draft_content, deployment, unchecked)
