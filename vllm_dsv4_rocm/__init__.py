@@ -33,6 +33,10 @@ def register() -> None:
         return
     from vllm import ModelRegistry
 
+    from vllm_dsv4_rocm.checkpoint import speculation
+    from vllm_dsv4_rocm.compat import vllm_config
+
+    vllm_config.also_verify(speculation.check_method)
     vllm_hooks.declare_variables(variables)
     for warning in settings.misspellings():
         compat.logger().warning_once(warning)

@@ -27,32 +27,18 @@ _KINDS = {
     int: "a whole number, without a decimal point",
     float: "a number with a decimal point, such as 10.0",
     str: "a string",
-    list: "a list",
 }
 # vLLM reads the config through transformers, which converts nothing: 10 is no float there.
 _TYPED_KEYS = {
-    bool: """
-        norm_topk_prob tie_word_embeddings use_cache attention_bias mlp_bias output_router_logits
-    """,
+    bool: "norm_topk_prob tie_word_embeddings",
     int: """
         vocab_size hidden_size moe_intermediate_size num_hidden_layers num_attention_heads
         num_key_value_heads head_dim q_lora_rank num_experts_per_tok n_routed_experts
         n_shared_experts max_position_embeddings hc_mult hc_sinkhorn_iters sliding_window o_groups
         o_lora_rank index_n_heads index_head_dim index_topk num_nextn_predict_layers
     """,
-    float: """
-        routed_scaling_factor hc_eps swiglu_limit rms_norm_eps initializer_range attention_dropout
-        router_aux_loss_coef router_jitter_noise
-    """,
+    float: "routed_scaling_factor hc_eps swiglu_limit rms_norm_eps",
     str: "scoring_func hidden_act",
-}
-_NULLABLE_KEYS: dict[str, tuple[type, ...]] = {
-    "bos_token_id": (int,),
-    "eos_token_id": (int, list),
-    "pad_token_id": (int,),
-    "partial_rotary_factor": (float,),
-    "transformers_version": (str,),
-    "architectures": (list,),
 }
 
 
@@ -76,9 +62,6 @@ class Values:
             for key in keys.split():
                 if key in self.config and type(self.config[key]) is not kind:
                     raise self.refusal(key, _KINDS[kind])
-        for key, kinds in _NULLABLE_KEYS.items():
-            if self.config.get(key) is not None and type(self.config[key]) not in kinds:
-                raise self.refusal(key, _KINDS[kinds[0]])
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.config.get(key)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vllm_dsv4_rocm.checkpoint import files, schema
+from vllm_dsv4_rocm.checkpoint import files, inventory, schema
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
 
@@ -154,21 +154,6 @@ def _merged(read: Mapping[Path, Mapping[str, Stored]]) -> dict[str, Stored]:
     return tensors
 
 
-def _disagreements(tensors: Mapping[str, Stored], spec: ModelSpec, is_whole: bool) -> list[str]:
-    """Tensors are called missing only when every shard could be read."""
-    # A checkpoint may leave its draft out.
-    has_draft = any(name.startswith("mtp.") for name in tensors)
-    expected = schema.target(spec) | (schema.draft(spec) if has_draft else {})
-    found = []
-    for name, stored in tensors.items():
-        if name not in expected:
-            found.append(f"Tensor {name} is not implied by the config.")
-        elif mismatch := expected[name].mismatch(name, *stored):
-            found.append(mismatch)
-    missing = [name for name in expected if name not in tensors] if is_whole else []
-    return found + [f"Tensor {name} is missing." for name in missing]
-
-
 def check(folder: Path, spec: ModelSpec | None) -> Findings:
     """The files that vLLM would read, damaged ones first. With no `spec`, only their wholeness."""
     present, notes = _visible(folder, "*.safetensors"), []
@@ -192,4 +177,6 @@ def check(folder: Path, spec: ModelSpec | None) -> Findings:
     read, damage = _read_all(folder, shards)
     if spec is None:
         return Findings(damage, notes)
-    return Findings(damage + _disagreements(_merged(read), spec, not damage), notes)
+    tensors = [(name, *stored) for name, stored in _merged(read).items()]
+    # Tensors are called missing only when every shard could be read.
+    return Findings(damage + inventory.problems(spec, tensors, is_whole=not damage), notes)

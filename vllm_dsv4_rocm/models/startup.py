@@ -13,7 +13,8 @@ from dsv4_kernels.device import detect
 from dsv4_kernels.dims import BLOCK_SIZE
 from dsv4_kernels.gpus import Gpu
 from vllm_dsv4_rocm import compat, settings
-from vllm_dsv4_rocm.checkpoint.spec import ModelSpec, parse
+from vllm_dsv4_rocm.checkpoint import speculation
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.compat import triton_interpreter, vllm_hooks
 from vllm_dsv4_rocm.deployment import deepep, features, mori, rules
 from vllm_dsv4_rocm.models.launches.record import record
@@ -107,7 +108,7 @@ def _name_options_without_effect(config: VllmConfig, chosen: features.Chosen) ->
 
 def configure_engine(config: VllmConfig) -> tuple[ModelSpec, Runtime]:
     """Refuse what cannot work, choose the backends, and write the cache formats into `config`."""
-    spec = parse(config.model_config.hf_config.to_dict())
+    spec = speculation.engine_spec(config)
     spec.check_tensor_parallel(config.parallel_config.tensor_parallel_size)
     cache_dtype = config.cache_config.cache_dtype
     # vLLM's cache modules read these two and `indexer_kv_dtype`, as they do for its own class.

@@ -55,8 +55,9 @@ class DeepseekV4Model(nn.Module, EagleModelMixin):
         self.final_states = None
         if stage.is_last_rank and needs_mtp_hidden_buffer(config.speculative_config):
             max_tokens = config.scheduler_config.max_num_batched_tokens
+            # vLLM's weight cache builds the model on the meta device, and fills only parameters.
             self.final_states = torch.empty(
-                max_tokens, HC_MULT * spec.hidden_size, dtype=torch.bfloat16
+                max_tokens, HC_MULT * spec.hidden_size, dtype=torch.bfloat16, device=runtime.device
             )
         own_layers = list(self.layers[self.start_layer : self.end_layer])
         warm_up.schedule(dummy_run.of_target(config, spec, runtime, own_layers, self.head))

@@ -53,6 +53,8 @@ class Dsv4LinearMethod(LinearMethodBase):
     The keywords are those of the `linear` op, but `fp8_activations` applies only to large products.
     """
 
+    supports_pre_processed_weights = True
+
     def __init__(
         self,
         runtime: Runtime,

@@ -40,6 +40,8 @@ def experts_method(spec: ModelSpec, runtime: Runtime, moe_config: Any) -> FusedM
 
 
 class Dsv4ExpertsMethod(FusedMoEMethodBase):
+    supports_pre_processed_weights = True
+
     def __init__(self, spec: ModelSpec, runtime: Runtime, moe_config: Any) -> None:
         super().__init__(moe_config)
         self.spec, self.runtime = spec, runtime

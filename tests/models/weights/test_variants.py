@@ -1,0 +1,59 @@
+"""Whatever form of a checkpoint vLLM's ROCm classes load, ours load to the same model."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import rocm_on_cpu
+from tests.harness import ROOT, TIMEOUT
+from tests.models.weights import variants
+from tests.models.weights.common import differences, state
+from vllm_dsv4_rocm.checkpoint import inventory, spec, tensors
+
+pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("construction")]
+CLEAN = {}
+
+
+def test_vllms_classes_load_each_variant(tmp_path):
+    """They are built and loaded under the emulated ROCm platform, and do not run."""
+    variables = {"VLLM_DSV4_ROCM_ENABLE": "0", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [sys.executable, "-m", variants.__name__, tmp_path],
+        env=rocm_on_cpu.environment("gfx942", os.environ | variables),
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    verdicts = json.loads((tmp_path / "verdicts.json").read_text())
+    assert [(name, role) for name, role, why in verdicts if not why] == variants.CASES, verdicts
+
+
+@pytest.mark.parametrize(("name", "role"), variants.CASES)
+def test_ours_then_holds_the_clean_checkpoints_bytes(name, role, loaded):
+    """The scores depend on nothing else."""
+    variant = variants.VARIANTS[name]
+    content, clean, changed = variants.checkpoints(variant, role)
+    if (key := (role, variant.kind, variant.config)) not in CLEAN:
+        CLEAN[key] = state(loaded(role, content, clean)[0])
+    assert not differences(state(loaded(role, content, changed)[0]), CLEAN[key])
+
+
+@pytest.mark.parametrize(
+    ("name", "role"),
+    [
+        (name, role)
+        for name, role in variants.CASES
+        # `doctor` takes a whole model, and names a draft's layer that the config does not list.
+        if name not in ("only a draft", "numbered after the target", "a further MTP layer")
+        and role == variants.VARIANTS[name].roles[-1]
+    ],
+)
+def test_the_header_check_agrees(name, role):
+    content, _, changed = variants.checkpoints(variants.VARIANTS[name], role)
+    described = [tensors.describe(*item) for item in changed.items()]
+    assert inventory.problems(spec.parse(content), described) == []
