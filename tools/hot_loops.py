@@ -30,7 +30,7 @@ def _table(architecture: str, loops: Sequence[Loop]) -> Table:
         "Loop",
         *(Column(name, justify="right") for name in _FIGURES),
         "Notes",
-        title=f"{architecture} ({CARDS[architecture].name}): modelled cycles for a workgroup's pass",
+        title=f"{architecture} ({CARDS[architecture].name}): modelled cycles in a pass",
         box=None,
     )
     for loop in loops:

@@ -16,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import dims, quant
+from dsv4_kernels import checks, dims, quant
 from dsv4_kernels.tl_dims import (
     INDEX_HEAD_DIM,
     KV_DATA_BYTES,
@@ -63,6 +63,11 @@ class PagedCache(NamedTuple):
     def unit(self) -> float:
         """What one of its FP8 bytes is worth, against the same byte as OCP."""
         return 0.5 if self.fnuz else 1.0
+
+    def check_layout(self) -> None:
+        """Kernels take the distance between pages and between requests, and no other stride."""
+        checks.contiguous_rows(cache=self.data, block_table=self.block_table)
+        checks.contiguous(slot_mapping=self.slot_mapping)
 
     def slots_of(self, requests: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         """Look request-local row numbers up in the block table. Stray ones give some valid slot."""

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from dsv4_kernels import dims, quant
+from dsv4_kernels import checks, dims, quant
 
 WeightFormat = Literal["fp4", "fp8", "bf16"]
 
@@ -19,6 +19,9 @@ class Weight(NamedTuple):
     """With FP8, a float32 for each 128 x 128 block. With FP4, a UE8M0 byte for each 32 columns."""
     max_scales: torch.Tensor | None = None
     """With FP4, each row's largest scale, taken after `clear_unused_fp4_scales_`."""
+
+    def check_layout(self) -> None:
+        checks.contiguous(weight=self.values, scales=self.scales, max_scales=self.max_scales)
 
     def of_expert(self, expert: torch.Tensor) -> "Weight":
         """One matrix of a stack. The index is a tensor [1], so that the host need not wait."""

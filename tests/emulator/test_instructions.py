@@ -107,6 +107,19 @@ def test_fp8_agrees_with_pytorch(dialect, dtype):
     np.testing.assert_array_equal(dialect.encode(x.numpy(), False), x.to(dtype).view(torch.uint8))
 
 
+@pytest.mark.parametrize(
+    ("architecture", "word", "expected"),
+    [
+        ("gfx942", "WORD_0", [1.0, -240.0]),
+        ("gfx942", "WORD_1", [2.0**-10, 0.0]),
+        ("gfx950", "WORD_1", [2.0**-9, 0.0]),
+    ],
+)
+def test_a_pair_of_fp8_widens_in_the_gpus_own_format(architecture, word, expected):
+    got = run(f"v_cvt_pk_f32_fp8_sdwa v[8:9], v1 src0_sel:{word}", 0x0001FF40, on=architecture)
+    assert got.view("f4")[:2, 0].tolist() == expected
+
+
 def test_mfma_follows_the_manuals_layout():
     a, b = np.random.default_rng(0).integers(-4, 5, (2, 16, 16))
     # Lane l holds row l % 16 of A and column l % 16 of B, at four depths from 4 * (l // 16).

@@ -11,6 +11,7 @@ from dsv4_kernels.cases import RandomBatch, Rng, attention, dense, indexer, moe
 from dsv4_kernels.cases.case import differences
 from dsv4_kernels.device import detect
 from dsv4_kernels.indexer import select_rows
+from dsv4_kernels.ops import top_k
 from dsv4_kernels.registry import triton_ops
 from dsv4_kernels.scratch import scratch_bytes
 from tests.conftest import HAS_GPU
@@ -169,3 +170,15 @@ def test_padding_gets_no_expert_and_no_weight(ops, device):
     padding = torch.tensor([False, True, False, True], device=device)
     weights, ids = ops.route(logits, gate, None, padding)
     assert (ids[padding] == -1).all() and not weights[padding].any() and weights[~padding].all()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("score", [1.5, -torch.inf, torch.nan])
+def test_top_k_reads_a_row_of_equal_scores_only_a_few_times(score, ops, device, monkeypatch):
+    blocks_read, load = [], top_k._load
+    monkeypatch.setattr(top_k, "_load", lambda *args: blocks_read.append(1) or load(*args))
+    num_blocks = 5
+    logits, spans, out = indexer.top_k(Rng(device), [num_blocks * top_k.block_size(512)], 512).args
+    ops.top_k(logits.fill_(score), spans, out)
+    assert sorted(out[0].tolist()) == list(range(512))
+    assert len(blocks_read) == 4 * num_blocks

@@ -119,7 +119,7 @@ def sparse_mla(
     rng = step.rng
     q = rng.strided(rng.normal(step.num_tokens, num_heads, dims.HEAD_DIM), step.past_4_gib)
     sinks = rng.floats(num_heads) * 3 + 3
-    sinks[0] = -torch.inf
+    sinks[0], sinks[-1] = -torch.inf, torch.inf
     topk_indices = _topk_indices(step, k) if k else None
     if topk_indices is not None and none_valid:
         topk_indices.fill_(-1)

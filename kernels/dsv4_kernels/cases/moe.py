@@ -38,6 +38,8 @@ def route(rng: Rng, num_tokens: int, num_experts: int, kind: str = "bias") -> In
         is_padding = rng.floats(num_tokens) > 0.5
     else:
         gate = gate._replace(bias=rng.floats(num_experts))
+    if kind == "infinities":
+        logits[:, 5], logits[::2, 9], logits[:, 2] = torch.inf, torch.inf, -torch.inf
     return Inputs(
         (logits, gate, token_ids, is_padding, torch.int64 if kind == "ties" else torch.int32),
         lambda got: {"weights": Observed(got[0], FLOAT32), "ids": Observed(got[1], EXACT)},
@@ -157,6 +159,7 @@ CASES = [
     tensor_case(route, "160 experts", 9, 160, quick=True),
     tensor_case(route, "hash", 9, 384, "hash", quick=True),
     tensor_case(route, "ties, NaN and padding", 9, 256, "ties"),
+    tensor_case(route, "infinities", 4, 256, "infinities"),
     tensor_case(route, "empty", 0, 256),
     *(
         case
@@ -187,6 +190,8 @@ CASES = [
             ),
         )
     ),
+    # The products of gate and up are then subnormal in FP16, which gfx90a would flush.
+    tensor_case(experts, "small activations", "fp4", 20, 2, 256, 128, gain=0.008),
     tensor_case(experts, "tails of every length", "fp4", 150, 7, 256, 128),
     *(
         tensor_case(

@@ -99,7 +99,7 @@ def batched_experts_triton(
         "out", out, torch.bfloat16, weights.num_local_experts, capacity, weights.hidden_size
     )
     checks.shaped("counts", counts, torch.int32, num_experts)
-    checks.contiguous(rows=rows)
+    checks.contiguous(rows=rows, counts=counts)
     if (scales is None) != (rows.dtype == torch.bfloat16):
         raise ValueError(f"rows must be BF16, or FP8 with scales; they are {rows.dtype}")
     max_rows = min(received.max_rows, num_experts * capacity)

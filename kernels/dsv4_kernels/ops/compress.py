@@ -281,7 +281,10 @@ def compress_triton(
     (ratio, channels), head_dim = weights.ape.shape, len(weights.norm)
     checks.shaped("kv_score", kv_score, torch.float32, None, 2 * channels)
     checks.shaped("the state", state.data, torch.float32, None, None, 2 * channels)
-    checks.contiguous_rows(kv_score=kv_score, state=state.data, cache=cache.data)
+    checks.contiguous_rows(kv_score=kv_score)
+    checks.contiguous(ape=weights.ape, norm=weights.norm, spans=spans, cos_sin_cache=cos_sin_cache)
+    state.check_layout()
+    cache.check_layout()
     if any((rows.stride(0) | rows.storage_offset()) % 4 for rows in (kv_score, state.data)):
         raise ValueError("the rows of kv_score and of the state must start on 16 bytes")
     index_keys = cache.format is CacheFormat.INDEX_KEYS

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from dsv4_kernels import checks
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.tl_dims import SPAN_END, SPAN_FIRST, SPAN_REQUEST, SPAN_SIZE
 
@@ -85,6 +86,8 @@ def fill_spans_triton(
     causal: bool,
 ) -> None:
     """int32 spans [tokens, 4], from tensors by request and `slot_mapping` by token. One launch."""
+    checks.contiguous(query_start_loc=query_start_loc, seq_lens=seq_lens, replay_start=replay_start)
+    checks.contiguous(spans=spans, slot_mapping=slot_mapping)
     _spans_kernel[(len(seq_lens) + 1,)](
         spans_ptr=spans,
         query_start_loc_ptr=query_start_loc,

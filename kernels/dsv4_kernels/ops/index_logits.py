@@ -162,6 +162,7 @@ def index_logits_triton(
     """float32 [tokens, padded keys]. At most one launch, whose keys are split to fill the GPU."""
     checks.shaped("the keys", keys.data, torch.uint8, None, None, dims.INDEX_ROW_BYTES)
     checks.contiguous(codes=query.codes, weights=query.weights, spans=spans)
+    keys.check_layout()
     num_tokens, num_heads = query.weights.shape
     out = query.weights.new_empty(num_tokens, padded_width(num_keys))
     if num_keys <= top_k:

@@ -67,7 +67,7 @@ def index_query_triton(
     """Contiguous BF16 q [tokens, heads, 128] and weights [tokens, heads]. One launch."""
     num_tokens, num_heads = weights.shape
     checks.shaped("q", q, torch.bfloat16, num_tokens, num_heads, dims.INDEX_HEAD_DIM)
-    checks.contiguous(q=q, weights=weights)
+    checks.contiguous(q=q, weights=weights, positions=positions, cos_sin_cache=cos_sin_cache)
     out = IndexQuery(
         torch.empty_like(q, dtype=torch.uint8), torch.empty_like(weights, dtype=torch.float32)
     )

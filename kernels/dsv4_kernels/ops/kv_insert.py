@@ -98,6 +98,8 @@ def kv_insert_triton(
 ) -> None:
     """q [tokens, heads, 512] and kv [tokens, 512] are BF16, and their rows may be strided."""
     check_arguments(q, kv, positions, cache)
+    checks.contiguous(positions=positions, cos_sin_cache=cos_sin_cache)
+    checks.contiguous(slot_mapping=cache.slot_mapping)
     num_heads = 0 if q is None else q.shape[1]
     _insert_kernel[(len(kv) * (dims.cdiv(num_heads, _BLOCK_H) + 1),)](
         q_ptr=q,

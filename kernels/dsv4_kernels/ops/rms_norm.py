@@ -73,6 +73,7 @@ def rms_norm_triton(
         raise ValueError(f"a row has one or two parts, not {len(sizes)}")
     checks.shaped("x", x, torch.bfloat16, None, sum(sizes))
     checks.contiguous_rows(x=x)
+    checks.contiguous(first_norm=weights[0], second_norm=weights[-1])
     outs = tuple(x.new_empty(len(x), size) for size in sizes)
     _norm_kernel[len(x), len(sizes)](
         x_ptr=x,

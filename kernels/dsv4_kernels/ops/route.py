@@ -11,6 +11,7 @@ from dsv4_kernels.dims import next_power_of_2
 from dsv4_kernels.gpus import Gpu
 
 _EPS = tl.constexpr(1e-20)
+_MAX_LOGIT = tl.constexpr(torch.finfo(torch.float32).max)
 _NO_RANK = tl.constexpr(-(2**31) + 1)
 
 
@@ -33,10 +34,11 @@ def route_reference(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """float32 topk_weights and topk_ids, both [tokens, top_k]. A score is sqrt(softplus(logit)).
 
-    The lower id wins a tie, and a NaN logit scores zero. Padding gets the id -1. It also gets no
-    weight, since some transports turn that id into a real one.
+    The lower id wins a tie, a NaN logit scores zero, and infinity counts as the largest float.
+    Padding gets the id -1. It also gets no weight, since some transports turn that id into a real
+    one.
     """
-    scores = torch.nn.functional.softplus(logits).sqrt().nan_to_num(0.0)
+    scores = torch.nn.functional.softplus(logits.clamp(max=_MAX_LOGIT.value)).sqrt().nan_to_num(0.0)
     if gate.tid2eid is not None:
         assert token_ids is not None
         topk_ids = gate.tid2eid[token_ids.clamp(0, len(gate.tid2eid) - 1)].long()
@@ -58,7 +60,8 @@ def _score(logits):
     small = tl.exp(-tl.abs(logits))
     # Under 0.01 the sum with 1 loses digits, and three terms of log's series are good to 3e-7.
     tail = tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    return tl.where(logits == logits, tl.sqrt(tl.maximum(logits, 0.0) + tail), 0.0)
+    head = tl.minimum(tl.maximum(logits, 0.0), _MAX_LOGIT)
+    return tl.where(logits == logits, tl.sqrt(head + tail), 0.0)
 
 
 @triton.jit
@@ -178,9 +181,8 @@ def check_arguments(
     is_padding: torch.Tensor | None,
 ) -> None:
     checks.shaped("logits", logits, torch.float32, None, None)
-    checks.contiguous(
-        logits=logits, tid2eid=gate.tid2eid, token_ids=token_ids, is_padding=is_padding
-    )
+    checks.contiguous(logits=logits, token_ids=token_ids, is_padding=is_padding)
+    checks.contiguous(bias=gate.bias, tid2eid=gate.tid2eid)
     if gate.tid2eid is not None and token_ids is None:
         raise ValueError("a hash-routed layer needs token ids")
 

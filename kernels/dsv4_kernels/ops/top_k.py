@@ -151,6 +151,20 @@ def _store_candidates(row_ptr, candidates_ptr, num_keys, k, BLOCK: tl.constexpr)
 
 
 @triton.jit
+def _store_candidates_by_rank(row_ptr, candidates_ptr, num_keys, k, BLOCK: tl.constexpr):
+    """Stage 1 again, for a row with many ties. Ranks have none, but cost more to compare."""
+    lane = tl.arange(0, BLOCK)
+    maxima = tl.full((BLOCK,), _MIN_RANK, tl.int64)
+    for block_start in range(0, num_keys, BLOCK):
+        column = block_start + lane
+        maxima = tl.maximum(maxima, _ranks(_load(row_ptr, column, num_keys), column))
+    threshold = _bisect(maxima, None, None, k)
+    count = _store_columns(row_ptr, candidates_ptr, num_keys, threshold, BLOCK, BLOCK)
+    tl.debug_barrier()  # Other lanes read these stores next.
+    return count
+
+
+@triton.jit
 def _store_best(x, column, count, out_ptr, K: tl.constexpr):
     """Stages 2 and 3 for `count` logits in registers."""
     threshold, is_exact = _interpolate(x, count, K, K)
@@ -199,12 +213,15 @@ def _top_k_kernel(
         else:
             candidates_ptr += token * BLOCK
             count = _store_candidates(row_ptr, candidates_ptr, num_keys, K, BLOCK)
-            column = tl.load(candidates_ptr + lane, lane < count, 0)
+            if (count < K) | (count > BLOCK):
+                count = _store_candidates_by_rank(row_ptr, candidates_ptr, num_keys, K, BLOCK)
+            # A spare lane's column lies past the row, so that it loses every tie.
+            column = tl.load(candidates_ptr + lane, lane < count, num_keys)
             x = tl.load(row_ptr + column, lane < count, -float("inf"))
-        if (count >= K) & (count <= BLOCK):
+        if count <= BLOCK:
             _store_best(x, column, count, out_ptr, K)
         else:
-            # The filter kept too few or too many, so every step of the bisection reads the row.
+            # Even that filter kept too many, so every step of the bisection reads the row.
             rank = _bisect(_ranks(_load(row_ptr, lane, num_keys), lane), row_ptr, num_keys, K)
             _store_columns(row_ptr, out_ptr, num_keys, rank, K, BLOCK)
 

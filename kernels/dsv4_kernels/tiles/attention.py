@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from dsv4_kernels import dims
-from dsv4_kernels.tiles.base import ANY, Table, Tables, Tile
+from dsv4_kernels.tiles.base import ANY, Table, Tables, Tile, with_options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,7 @@ class AttentionTile(Tile):
     """The channels in one dot."""
     num_stages: int
     holds_q: bool = True
-    """If not, each step reads the queries again. Sixteen of them fill a lane's registers on gfx11."""
+    """If not, each step reads the queries again. Sixteen fill a lane's registers on gfx11."""
     joined_cost: int = 2
     """What a key costs in this tile, as a multiple of its cost in a tile of few heads."""
 
@@ -86,33 +86,43 @@ HOPPER = AttentionTables(
 )
 
 
-_CDNA_DECODE = DecodeTile(block_h=16, block_n=32, programs_per_cu=2, num_stages=1)
-CDNA = AttentionTables(
-    paged_few_heads={ANY: _CDNA_DECODE},
+# With more waves, the scores of a block are too few to share out, and waves repeat each other.
+_INSTINCT_DECODE = DecodeTile(
+    block_h=16, block_n=32, prefetch=True, programs_per_cu=2, num_warps=2, num_stages=1
+)
+GFX950 = AttentionTables(
+    paged_few_heads={ANY: _INSTINCT_DECODE},
     paged_many_heads={
-        8: _CDNA_DECODE,
-        ANY: DecodeTile(block_h=64, block_n=32, programs_per_cu=1, num_warps=8, num_stages=1),
+        8: _INSTINCT_DECODE,
+        ANY: replace(_INSTINCT_DECODE, block_h=64, programs_per_cu=1, num_warps=4),
     },
     gathered_attention={
         16: AttentionTile(block_h=16, block_n=32, block_d=256, num_stages=1),
         32: AttentionTile(block_h=32, block_n=32, block_d=256, num_stages=1),
         ANY: AttentionTile(block_h=64, block_n=32, num_warps=8, num_stages=1, joined_cost=3),
     },
-    decode_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=2)},
+    # With three stages, the block table is read a step before the keys.
+    decode_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=3)},
     prefill_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=2)},
     top_k={ANY: Tile(num_warps=8)},
     short_top_k={ANY: Tile(num_warps=8)},
 )
+GFX90A = GFX942 = with_options(GFX950, kpack=2)
 
-
-_RDNA_DECODE = DecodeTile(block_h=16, block_n=16, block_d=64, programs_per_cu=2, num_stages=1)
-RDNA = replace(
-    CDNA,
-    paged_few_heads={ANY: _RDNA_DECODE},
-    paged_many_heads={ANY: _RDNA_DECODE},
-    gathered_attention={ANY: AttentionTile(block_h=16, block_n=16, num_warps=8, num_stages=1)},
-    decode_logits={ANY: LogitsTile(block_m=1, block_n=32, num_stages=1)},
+_RADEON_DECODE = DecodeTile(
+    block_h=16, block_n=16, block_d=64, holds_q=False, programs_per_cu=2, num_stages=1
+)
+_RADEON_PREFILL = AttentionTile(block_h=16, block_n=16, num_warps=8, num_stages=1)
+GFX12 = replace(
+    GFX950,
+    paged_few_heads={ANY: _RADEON_DECODE},
+    paged_many_heads={ANY: _RADEON_DECODE},
+    gathered_attention={ANY: _RADEON_PREFILL},
+    decode_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=3)},
     prefill_logits={ANY: LogitsTile(block_m=1, block_n=32, num_stages=1)},
+)
+GFX11 = replace(
+    GFX12, gathered_attention={ANY: replace(_RADEON_PREFILL, block_d=64, holds_q=False)}
 )
 
 
@@ -128,5 +138,3 @@ INTERPRETER = AttentionTables(
     top_k={ANY: Tile(num_warps=4)},
     short_top_k={ANY: Tile(num_warps=4)},
 )
-GFX90A = GFX942 = GFX950 = CDNA
-GFX11 = GFX12 = RDNA

@@ -54,13 +54,13 @@ HOPPER = MhcTables(
 )
 
 
-CDNA = MhcTables(
+GFX90A = GFX942 = GFX950 = MhcTables(
     mhc={4: _TOKEN, 2048: _BLOCK, ANY: replace(_BLOCK, max_splits=8, block_sinkhorn=16)},
 )
 
 
 _NARROW_BLOCK = replace(_BLOCK, block_k=16, num_warps=2)
-RDNA = MhcTables(
+GFX11 = GFX12 = MhcTables(
     mhc={
         4: _TOKEN,
         256: _NARROW_BLOCK,
@@ -72,5 +72,3 @@ RDNA = MhcTables(
 INTERPRETER = MhcTables(
     mhc={ANY: MhcTile(block_m=128, block_k=128, num_stages=1, max_splits=8, block_sinkhorn=128)},
 )
-GFX90A = GFX942 = GFX950 = CDNA
-GFX11 = GFX12 = RDNA

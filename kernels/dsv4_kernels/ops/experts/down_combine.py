@@ -149,7 +149,10 @@ def down_combine_triton(
     (num_tokens, top_k), w2 = routed.topk_ids.shape, weights.w2
     n, k = weights.hidden_size, weights.intermediate_size
     checks.shaped("hidden", routed.hidden, torch.float32, num_tokens, top_k, k)
-    checks.contiguous(**routed._asdict(), shared=shared, w2=w2.values)
+    checks.contiguous(**routed._asdict(), shared=shared)
+    w2.check_layout()
+    if shared_w2 is not None:
+        shared_w2.check_layout()
     shared_k = n if shared_w2 is None else shared_w2.values.shape[1]
     if shared is not None:
         checks.shaped("shared", shared, torch.bfloat16, num_tokens, shared_k)

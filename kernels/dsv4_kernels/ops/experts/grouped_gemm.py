@@ -214,7 +214,9 @@ def run_sorted(
 ) -> None:
     """Both GEMMs, into BF16 out [..., hidden size]. `expected_rows` sizes the grid."""
     w2, tile, n = weights.w2, plan.down.tile, weights.hidden_size
-    checks.contiguous(w13=weights.w13.values, w2=w2.values, out=out)
+    weights.w13.check_layout()
+    w2.check_layout()
+    checks.contiguous(out=out)
     expected_rows = min(expected_rows, rows.places.shape[0])
     num_programs = row_tiles.max_entries(expected_rows, weights.num_local_experts, plan.tile_rows)
     hidden = _up(plan, rows, weights, num_programs)

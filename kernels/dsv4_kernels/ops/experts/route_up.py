@@ -144,7 +144,7 @@ def route_up_triton(
     n, k = weights.intermediate_size, weights.hidden_size
     checks.shaped("x", x, torch.bfloat16, num_tokens, k)
     checks.contiguous_rows(x=x)
-    checks.contiguous(w13=w13.values)
+    w13.check_layout()
     tile = tiles.pick(gpu.tiles.experts_token_up, k)
     gemm = plan.gemm(gpu, w13.format, k, tile, tile.slices)
     block_n = math.gcd(tile.block_n, 2 * n * gemm.slices)

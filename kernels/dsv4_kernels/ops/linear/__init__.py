@@ -41,7 +41,7 @@ def _check(x: torch.Tensor, weight: Weight, groups: int = 1) -> None:
     n, k = weight.values.shape
     checks.shaped("x", x, torch.bfloat16, None, groups * k)
     checks.contiguous_rows(x=x)
-    checks.contiguous(weight=weight.values, scales=weight.scales)
+    weight.check_layout()
     if weight.format == "fp4":
         raise ValueError("only the experts take FP4 weights")
     needs_whole_blocks = groups > 1 or weight.format == "fp8"
@@ -133,6 +133,7 @@ def normed_linears_triton(
         return linears_triton(gpu, first, projections), second
     k, second_size = map(len, norms)
     checks.shaped("x", x, torch.bfloat16, None, k + second_size)
+    checks.contiguous(first_norm=norms[0], second_norm=norms[1])
     for projection in projections:
         _check(x[:, :k], projection.weight)
     second = x.new_empty(len(x), second_size)

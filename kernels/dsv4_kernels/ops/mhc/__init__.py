@@ -6,7 +6,7 @@ and RMSNorm), in two launches: the second needs sums over the whole row from the
 
 import torch
 
-from dsv4_kernels import tiles
+from dsv4_kernels import checks, tiles
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.mhc.post import post_and_project
 from dsv4_kernels.ops.mhc.pre import pre_and_sinkhorn
@@ -39,6 +39,7 @@ def mhc_step_triton(
     gpu: Gpu, y: torch.Tensor | None, residual: Residual, weights: MhcWeights
 ) -> tuple[torch.Tensor, Residual]:
     """Contiguous BF16 y [tokens, hidden size] to an x of the same shape. Two launches."""
+    checks.contiguous(scale=weights.scale, base=weights.base, norm=weights.norm)
     tile = tiles.pick(gpu.tiles.mhc, len(residual.states))
     states, partials = post_and_project(gpu, tile, y, residual, weights.fn)
     return pre_and_sinkhorn(tile, states, partials, weights)

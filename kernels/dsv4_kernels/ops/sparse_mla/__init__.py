@@ -32,7 +32,11 @@ def sparse_mla_triton(
     checks.shaped("out", out, torch.bfloat16, *queries.q.shape)
     checks.shaped("the window", keys.window.data, torch.uint8, None, None, dims.KV_ROW_BYTES)
     checks.contiguous_rows(q=queries.q, out=out)
-    checks.contiguous(topk_indices=keys.topk_indices, spans=batch.spans)
+    checks.contiguous(topk_indices=keys.topk_indices, spans=batch.spans, sinks=queries.sinks)
+    checks.contiguous(positions=queries.positions, cos_sin_cache=queries.cos_sin_cache)
+    keys.window.check_layout()
+    if keys.compressed is not None:
+        keys.compressed.cache.check_layout()
     for run in batch.runs:
         attend = attend_paged if run.prefills is None else attend_gathered
         attend(gpu, queries, keys, batch, run, out)

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import dims, tiles
+from dsv4_kernels import checks, dims, tiles
 from dsv4_kernels.batch import MAX_PREFILLS, Batch, Run
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
@@ -183,6 +183,7 @@ def attend_gathered(
 ) -> None:
     """For a run of prefills: one gather, perhaps a mask, and one launch of attention."""
     assert run.prefills is not None
+    checks.contiguous(prefills=run.prefills.table)
     num_heads, ratio = queries.sinks.shape[0], keys.compress_ratio or NO_COMPRESSION
     rows, num_window_rows = gather(gpu, keys, batch, run)
     # Tokens join until they fill the tile of the most heads.

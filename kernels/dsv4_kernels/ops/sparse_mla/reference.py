@@ -97,7 +97,7 @@ def probabilities_and_values(
             values.masked_fill_(~visible[:, :, None], 0)
             scores = queries.q[chunk].float() @ values.mT * dims.HEAD_DIM**-0.5
             scores = scores.masked_fill(~visible[:, None], -torch.inf)
-            sinks = queries.sinks.clamp(min=-1e30).expand(len(scores), -1)
+            sinks = queries.sinks.clamp(-1e30, 1e30).expand(len(scores), -1)
             p = torch.cat((scores, sinks[:, :, None]), 2).softmax(2)[:, :, :-1]
             yield chunk, p, values
 
