@@ -17,6 +17,8 @@ from dsv4_kernels.registry import OPS
 _SAMPLE = 8
 """Workgroups that read the same bytes are neighbours along x, and no more than this many."""
 _PARTS = {"_up_kernel": ", up", "_down_kernel": ", down"}
+_BY_CHIPLET = {"_paged_kernel"}
+"""Kernels that put those neighbours on one chiplet."""
 _PREPARING = {"_sort_kernel"}
 """Kernels whose results steer a hot loop, and so have to run."""
 
@@ -70,14 +72,16 @@ def _ceiling(cycles: dict[str, float]) -> float:
     return round(cycles["memory"] / max(cycles.values()), 3)
 
 
-def _sample(launch: Launch, last_block: bool) -> range:
+def _sample(gpu: Gpu, launch: Launch, last_block: bool) -> range:
     x, y, _ = launch.grid
+    if launch.name in _BY_CHIPLET:
+        return range(0, x, gpu.chiplets)[:_SAMPLE]
     first = x * (y - 1) if last_block else 0
     return range(first, first + min(x, _SAMPLE))
 
 
 def _loop(gpu: Gpu, workload: Workload, launch: Launch, streamed: Sequence[Span]) -> Loop:
-    sample = _sample(launch, workload.last_block)
+    sample = _sample(gpu, launch, workload.last_block)
     events = trace(launch, sample)
     passes = loops.hot_passes(events)
     num_passes = passes.waves / launch.waves

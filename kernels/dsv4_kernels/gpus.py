@@ -20,6 +20,8 @@ class Gpu:
     name: str
     compute_units: int
     tiles: Tiles = field(repr=False, hash=False)
+    chiplets: int = 1
+    """How many parts of the GPU have an L2 cache of their own."""
     wave_size: int = 32
     lds_bytes: int = 64 * 1024
     fp8_gemm: Fp8Format | None = None
@@ -77,6 +79,7 @@ _ROWS = (
         name="gfx942",
         compute_units=304,
         tiles=tiles.GFX942,
+        chiplets=8,
         wave_size=64,
         fp8_gemm="fnuz",
         fp8_dot="fnuz",
@@ -89,6 +92,7 @@ _ROWS = (
         name="gfx950",
         compute_units=256,
         tiles=tiles.GFX950,
+        chiplets=8,
         wave_size=64,
         lds_bytes=160 * 1024,
         fp8_gemm="ocp",

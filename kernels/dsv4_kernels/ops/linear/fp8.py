@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import dims, quant, tiles
+from dsv4_kernels import chiplets, dims, quant, tiles
 from dsv4_kernels.dims import cdiv, next_power_of_2
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.swiglu import swiglu
@@ -19,6 +19,8 @@ _CHANNELS_PER_WARP = 1024  # Untuned, as is the next.
 _COPY_BLOCK = 4096
 _GROUP_M = 8
 """On an H100, 16 is as fast at Pro's and Flash's shapes."""
+_CHIPLET_RUN = tl.constexpr(32)
+"""Untuned: about as many programs as a chiplet has compute units."""
 _TYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
 
 
@@ -75,6 +77,7 @@ def _fp8_linear_kernel(
     K,
     BLOCK_M: tl.constexpr,
     GROUP_M: tl.constexpr,
+    CHIPLETS: tl.constexpr,
 ):
     """FP8 x [M, K] by FP8 w [N, K] to out [M, N]. Grid: (blocks of M * FP8 blocks of N,).
 
@@ -83,7 +86,8 @@ def _fp8_linear_kernel(
     """
     # Programs that run together cover GROUP_M blocks of M, so that they share operands in L2.
     group_size = GROUP_M * (N // FP8_BLOCK)
-    first_m, in_group = tl.program_id(0) // group_size * GROUP_M, tl.program_id(0) % group_size
+    program = chiplets.reorder(tl.program_id(0), tl.num_programs(0), _CHIPLET_RUN, CHIPLETS)
+    first_m, in_group = program // group_size * GROUP_M, program % group_size
     height = tl.minimum(tl.cdiv(M, BLOCK_M) - first_m, GROUP_M)
     block_m, block_n = first_m + in_group % height, in_group // height
     upper_m = block_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M // 2)[:, None]
@@ -152,6 +156,7 @@ def multiply(gpu: Gpu, x: torch.Tensor, weight: Weight, swiglu_limit: float | No
         K=k,
         BLOCK_M=tile.block_m,
         GROUP_M=_GROUP_M,
+        CHIPLETS=gpu.chiplets,
         num_stages=tile.num_stages,
         **gpu.launch_options(tile),
     )

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import checks, dims, tiles
+from dsv4_kernels import checks, chiplets, dims, tiles
 from dsv4_kernels.batch import MAX_PREFILLS, Batch, Run
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
@@ -28,6 +28,8 @@ from dsv4_kernels.tl_dims import HEAD_DIM, SPAN_END, SPAN_FIRST, SPAN_SIZE
 
 MAX_JOINED_TOKENS = 8
 _MAX_PREFILLS = tl.constexpr(MAX_PREFILLS)
+_CHIPLET_RUN = tl.constexpr(16)
+"""Neighbouring tokens read nearly the same rows. Untuned."""
 
 
 @triton.jit
@@ -86,6 +88,7 @@ def _gathered_kernel(
     compress_ratio,
     num_heads,
     top_k,
+    CHIPLETS: tl.constexpr,
     HOLDS_Q: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -100,13 +103,12 @@ def _gathered_kernel(
     that one token's indices name, or else all visible rows, under a mask if there is one.
     """
     head_blocks = tl.cdiv(num_heads, BLOCK_H)
-    prefill, start, stop = _find_tokens(
-        prefills_ptr, num_prefills, tl.program_id(0) // head_blocks, BLOCK_M
-    )
+    program = chiplets.reorder(tl.program_id(0), tl.num_programs(0), _CHIPLET_RUN, CHIPLETS)
+    prefill, start, stop = _find_tokens(prefills_ptr, num_prefills, program // head_blocks, BLOCK_M)
     if start >= stop:
         return
     lane = tl.arange(0, BLOCK_M * BLOCK_H)
-    head = tl.program_id(0) % head_blocks * BLOCK_H + lane % BLOCK_H
+    head = program % head_blocks * BLOCK_H + lane % BLOCK_H
     q_mask = (head < num_heads) & (start + lane // BLOCK_H < stop)
     token_in_run = tl.minimum(start + lane // BLOCK_H, stop - 1)
     token = first_token + token_in_run
@@ -221,6 +223,7 @@ def attend_gathered(
         compress_ratio=ratio,
         num_heads=num_heads,
         top_k=top_k,
+        CHIPLETS=gpu.chiplets,
         HOLDS_Q=tile.holds_q,
         BLOCK_M=block_m,
         BLOCK_H=block_h,

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import dims, kv_cache, tiles
+from dsv4_kernels import chiplets, dims, kv_cache, tiles
 from dsv4_kernels.batch import Batch, Run
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
@@ -98,6 +98,7 @@ def _paged_kernel(
     COMPRESS_RATIO: tl.constexpr,
     FP8_CASTS: tl.constexpr,
     FNUZ_CASTS: tl.constexpr,
+    CHIPLETS: tl.constexpr,
     PREFETCH: tl.constexpr,
     HOLDS_Q: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -110,9 +111,10 @@ def _paged_kernel(
     Grid: (tokens * blocks of heads, splits). A key is dequantized once for a block of heads.
     """
     head_blocks = tl.cdiv(num_heads, BLOCK_H)
-    token_in_run = (tl.program_id(0) // head_blocks).to(tl.int64)
+    program = chiplets.reorder(tl.program_id(0), tl.num_programs(0), head_blocks, CHIPLETS)
+    token_in_run = (program // head_blocks).to(tl.int64)
     token = first_token + token_in_run
-    head = tl.program_id(0) % head_blocks * BLOCK_H + tl.arange(0, BLOCK_H)
+    head = program % head_blocks * BLOCK_H + tl.arange(0, BLOCK_H)
     head_mask = head < num_heads
     request = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_REQUEST).to(tl.int64)
     first = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_FIRST)
@@ -252,6 +254,7 @@ def attend_paged(
         COMPRESS_RATIO=keys.compress_ratio,
         FP8_CASTS=gpu.fp8_casts and not (window.fnuz or compressed.fnuz),
         FNUZ_CASTS=gpu.fnuz_casts,
+        CHIPLETS=gpu.chiplets,
         PREFETCH=tile.prefetch,
         HOLDS_Q=tile.holds_q,
         BLOCK_H=tile.block_h,
