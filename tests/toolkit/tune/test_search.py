@@ -59,7 +59,7 @@ def test_decode_attention_and_every_other_served_table_has_candidates(works):
     assert Slot("experts_fp4", 4) in slots
     for slot in slots:
         tile = tile_in(START, slot)
-        assert candidates.shapes(START, slot) if tile is None else candidates.steps(START, tile)
+        assert candidates.starts(START, slot) if tile is None else candidates.steps(START, tile)
 
 
 def test_a_slot_changes_alone():

@@ -3,7 +3,7 @@
 session      one run of `dsv4-rocm tune`, from the deployment to the file
 deployment   the calls in its steps, and the launches of its self-check
 search       which candidate is tried next, and whether it is kept
-candidates   the tiles worth trying in one place of a table
+candidates   the tiles worth trying in one place of a table, beginning with its `shapes`
 work         the calls that are timed, and the places that each reads
 lab          the processes that compile and time, each of which is a `worker`
 stopwatch    checks a call and times it, on the `inputs` that it would get in a server

@@ -132,7 +132,7 @@ class Search:
         """Each with its origin. The kinds of step that have paid elsewhere come first."""
         near = candidates.borrowed(self.gpu, slot, self.winners)
         compiled = [tile for tile in near if (slot.table, tile) in self._compiled]
-        for tile in (*compiled, *candidates.shapes(self.gpu, slot), *near):
+        for tile in (*compiled, *candidates.starts(self.gpu, slot), *near):
             yield "", tile
         if (best := tile_in(self.gpu, slot)) is not None:
             steps = candidates.steps(self.gpu, best)
