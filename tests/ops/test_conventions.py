@@ -34,6 +34,15 @@ def test_no_launch_has_more_than_eight_positional_arguments():
         assert not any(isinstance(argument, ast.Starred) for argument in launch.args)
 
 
+def test_no_kernel_unpacks_a_tuple_within_a_tuple():
+    """Triton 3.6 raises TypeError as it hashes such a function."""
+    for function in (node for node in NODES if isinstance(node, ast.FunctionDef)):
+        if any("triton.jit" in ast.unparse(each) for each in function.decorator_list):
+            for node in ast.walk(function):
+                if isinstance(node, ast.Tuple) and isinstance(node.ctx, ast.Store):
+                    assert not any(isinstance(x, ast.Tuple) for x in node.elts), function.name
+
+
 @pytest.mark.parametrize("name", OPS)
 def test_an_op_is_whole(name):
     op = OPS[name]

@@ -55,7 +55,8 @@ def _either(condition, ptr, other_ptr):
 def _fetch(block_start, line, located, caches, PAGE_SIZES: tl.constexpr, AS_WORDS: tl.constexpr):
     """The stored rows of a block of keys, from what `_look_up` found."""
     _, _, window_size, stop = line
-    (blocks, places), (cache_ptrs, strides) = located, caches
+    blocks, places = located
+    cache_ptrs, strides = caches
     in_window = tl.minimum(block_start, stop - 1) < window_size
     stride = tl.where(in_window, strides[0], strides[1])
     cache_ptr = _either(in_window, cache_ptrs[0], cache_ptrs[1])
