@@ -78,6 +78,23 @@ def test_a_kernel_that_writes_nothing_does_not_pass_on_earlier_values(monkeypatc
             stopwatch.microseconds(CPU, gpu, work)
 
 
+@pytest.mark.slow
+@on("gfx942")
+def test_every_kind_of_call_passes_the_stopwatch_twice(monkeypatch):
+    """The second time has the first one's inputs, which its copies must have left alone."""
+    from vllm_dsv4_rocm.models.launches import steps
+    from vllm_dsv4_rocm.toolkit.tune.work import trace
+
+    count_waves(monkeypatch.setattr)
+    monkeypatch.setattr(steps, "MAX_DECODE_TOKENS", 32)  # So that 64 tokens are a prefill.
+    gpu = detect(GPU)
+    works = [x for x in deployment().works(gpu, [1, 64], 300) if trace(gpu, x.launch).slots]
+    for work in {(work.launch.op, work.batch): work for work in works}.values():
+        first, second = (stopwatch.microseconds(CPU, gpu, work) for _ in range(2))
+        assert first == second, work.name
+    assert {"sparse_mla", "experts", "route_up", "down_combine"} <= {x.launch.op for x in works}
+
+
 @on("gfx942")
 def test_a_tile_that_outgrows_the_lds_never_runs():
     gpu, work = detect(GPU), first_of("linear")

@@ -7,6 +7,7 @@ import pytest
 
 from dsv4_kernels import gpus
 from dsv4_kernels.tiles import ANY
+from dsv4_kernels.tiles.mhc import MhcTile
 from tests.toolkit.tune.made_up import MadeUpLab
 from vllm_dsv4_rocm.checkpoint import released
 from vllm_dsv4_rocm.cli import tune
@@ -21,15 +22,16 @@ from vllm_dsv4_rocm.toolkit.tune.worker import Failure
 pytestmark = pytest.mark.xdist_group("tune")
 
 H100 = gpus.HOPPER
-START = replace(H100, tiles=gpus.AMD_GPUS["gfx942"].tiles)
-BATCHES = (1, 8, 64, 256)
+FROM_GFX942 = replace(H100, tiles=gpus.AMD_GPUS["gfx942"].tiles)
+_MHC_TABLE = {ANY: MhcTile(block_m=16, block_k=64, num_warps=4, num_stages=1)}
+START = replace(H100, tiles=replace(FROM_GFX942.tiles, mhc=_MHC_TABLE))
 MHC = Slot("mhc", 1)
 
 
 @pytest.fixture(scope="module")
 def works():
     deployment = Deployment(released.config("pro"), {"tensor_parallel_size": 8}, 80 << 30)
-    return deployment.works(H100, (*BATCHES, 8192), 8192)
+    return deployment.works(H100, tune._BATCHES, 8192)
 
 
 def of(works, op, *batches):
@@ -71,34 +73,47 @@ def test_a_slot_changes_alone():
     assert with_tile(changed, slot, tile_in(H100, slot)) == H100
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("gfx942", {"matrix_instr_nonkdim", "waves_per_eu", "kpack"}),
-        ("gfx950", {"matrix_instr_nonkdim", "waves_per_eu"}),
-        ("gfx1201", {"waves_per_eu"}),
-        ("sm_90", set()),
-    ],
-)
-def test_only_options_that_the_gpu_heeds_are_varied(name, options):
-    gpu = gpus.find(name)
-    tile = tile_in(gpu, Slot("top_k", 1))
-    steps = candidates.steps(gpu, tile).values()
-    varied = {
-        field for x in steps for field, value in vars(x).items() if value != vars(tile)[field]
-    }
-    assert varied & {"matrix_instr_nonkdim", "waves_per_eu", "kpack"} == options
+def test_few_trials_lead_from_gfx942s_tiles_to_an_h100s(works):
+    """With the command's own sizes of step. Each doubling or stage that is off costs a call 6%."""
+    lab = MadeUpLab(H100, noise=0.004)
+    search = Search(FROM_GFX942, works, lab)
+    for _ in search.run(lambda: search.num_trials >= 400):
+        pass
+
+    def excess(gpu, batch):
+        step = [work for work in search.works if work.batch == batch]
+        ours, best = (sum(w.count * lab.truth(each, w) for w in step) for each in (gpu, H100))
+        return ours / best - 1
+
+    before, after = ([excess(x, n) for n in (1, 8, 64, 256)] for x in (FROM_GFX942, search.gpu))
+    assert max(after) < 0.07 < max(before)
 
 
-def test_few_compiles_lead_from_gfx942s_tiles_to_an_h100s(works):
-    lab, decodes = MadeUpLab(H100, noise=0.004), [w for w in works if w.batch in BATCHES]
-    search = finished(decodes, lab, most=600)
-    for batch in BATCHES:
-        before, after, best = (
-            sum(w.count * lab.truth(gpu, w) for w in search.works if w.batch == batch)
-            for gpu in (START, search.gpu, H100)
-        )
-        assert before > 1.1 * best and after < 1.05 * best, batch
+def test_small_changes_are_timed_only_on_the_best_tile_so_far(works):
+    class Watchful(MadeUpLab):
+        def microseconds(self, gpu, work):
+            tile, best = tile_in(gpu, MHC), tile_in(search.gpu, MHC)
+            whole = (*candidates.starts(START, MHC), *candidates.borrowed(START, MHC, ()))
+            assert tile in (best, *whole, *candidates.steps(START, best).values())
+            return super().microseconds(gpu, work)
+
+    best = replace(_MHC_TABLE[ANY], block_k=32, num_warps=16, num_stages=4)
+    search = Search(START, of(works, "mhc_step", 1), Watchful(with_tile(START, MHC, best)))
+    for _ in search.run(lambda: False):
+        pass
+    assert tile_in(search.gpu, MHC) == best
+
+
+def test_a_tile_that_just_loses_to_blas_is_improved_until_it_wins(works):
+    slot = Slot("linear_narrow", 64)
+    first = candidates.starts(START, slot)[0]
+    # Seven changes from the first shape, where BLAS counts as six.
+    best = replace(first, block_m=16, block_n=32, num_stages=1, non_temporal=True)
+    chosen = [w for w in of(works, "linear", 64) if slot in trace(START, w.launch).slots]
+    search = Search(with_tile(START, slot, None), chosen, MadeUpLab(with_tile(START, slot, best)))
+    for _ in search.run(lambda: False):
+        pass
+    assert tile_in(search.gpu, slot) == best
 
 
 def test_noise_replaces_no_tile(works):

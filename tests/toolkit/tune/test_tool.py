@@ -1,18 +1,20 @@
 """tools/tune.py keeps its options and the keys of its JSON."""
 
 import json
-import re
 import runpy
+from dataclasses import replace
 
 import pytest
 import torch
 
 from dsv4_kernels import gpus
+from dsv4_kernels.tiles.linear import LinearTile
 from tests.harness import ROOT
 from tests.toolkit.tune.made_up import MadeUpLab
 from vllm_dsv4_rocm.cli import tune
 from vllm_dsv4_rocm.toolkit.bench import timing
 from vllm_dsv4_rocm.toolkit.tune import lab
+from vllm_dsv4_rocm.toolkit.tune.work import Slot, with_tile
 from vllm_dsv4_rocm.toolkit.tune.worker import Failure
 
 
@@ -28,8 +30,11 @@ class Lab(MadeUpLab):
 
 @pytest.fixture
 def main(monkeypatch):
-    monkeypatch.setattr(tune, "hardware", lambda: (torch.device("cpu"), gpus.AMD_GPUS["gfx942"]))
-    monkeypatch.setattr(lab, "Processes", lambda *_: Lab(gpus.HOPPER))
+    gpu, slot = gpus.AMD_GPUS["gfx942"], Slot("linear_bf16_thin", 8)
+    best = LinearTile(block_m=16, block_n=16, num_stages=3)
+    start = with_tile(gpu, slot, replace(best, num_stages=2))
+    monkeypatch.setattr(tune, "hardware", lambda: (torch.device("cpu"), start))
+    monkeypatch.setattr(lab, "Processes", lambda *_: Lab(with_tile(gpu, slot, best)))
     monkeypatch.setattr(timing, "ceilings", lambda: timing.Ceilings(1e6, 1e8))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a made-up GPU")
     return runpy.run_path(str(ROOT / "tools/tune.py"))["main"]
@@ -40,7 +45,7 @@ def test_it_writes_each_workloads_times_and_fails_if_one_has_none(main, tmp_path
     times = json.loads((tmp_path / "times.json").read_text())
     assert list(times) == [f"linear T={tokens} 256x4096 bf16" for tokens in (8, 32, 64, 128)]
     best, *others = times["linear T=8 256x4096 bf16"].items()
-    assert re.fullmatch(r"(\d+,){6}\d+", best[0]) and best[1] < dict(others)["BLAS"]
+    assert best[0] == "16,16,1,3,1,4,3" and best[1] < dict(others)["BLAS"]
     shown = capsys.readouterr().out
     assert "NO WORKING TILE" in shown and "linear_bf16_thin={" in shown
 

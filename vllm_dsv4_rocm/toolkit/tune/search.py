@@ -24,8 +24,6 @@ _HOPELESS = 0.15
 """Once a candidate is this far behind, its other calls are not timed."""
 _MAX_PENDING = 3
 """For one slot. More would be changes to a tile that has lost by the time they are compiled."""
-_BORROWED_COST = 0.3
-"""Of a candidate that another slot has compiled, as a part of a new one's."""
 
 
 class Lab(Protocol):
@@ -54,7 +52,9 @@ class Rejection(NamedTuple):
 class _Trial(NamedTuple):
     slot: Slot
     tile: Candidate
-    origin: str
+    step: str | None
+    """The name of the small change that made it, if one did."""
+    base: Candidate
     launches: set[Hashable]
     compiled: futures.Future[None]
 
@@ -64,6 +64,9 @@ class _Effort:
     spent: float = 0
     tried: set[Candidate] = field(default_factory=set)
     is_exhausted: bool = False
+    challenger: Candidate = None
+    """While no tile at all is best, the tile that came closest. Small changes may yet repay."""
+    challengers_gain: float = -_HOPELESS
 
 
 class Search:
@@ -84,8 +87,7 @@ class Search:
         self._times: dict[tuple[Work, Hashable], float] = {}
         self._efforts: dict[Slot, _Effort] = defaultdict(_Effort)
         self._pending: list[_Trial] = []
-        self._compiled: set[tuple[str, Candidate]] = set()
-        self._wins, self._tries = Counter[str](), Counter[str]()
+        self._wins, self._tries = Counter[str | None](), Counter[str | None]()
         self._take_stock()
 
     def _take_stock(self) -> None:
@@ -107,9 +109,9 @@ class Search:
     def _share(self, work: Work) -> float:
         return min(1, self.weights[work] * self.after[work])
 
-    def _priority(self, slot: Slot) -> float:
+    def _priority(self, slot: Slot, waiting: int = 0) -> float:
         """By the root, since the gains from one slot fall off as it is tried."""
-        return math.sqrt(self._shares.get(slot, 0)) / (1 + self._efforts[slot].spent)
+        return math.sqrt(self._shares.get(slot, 0)) / (1 + self._efforts[slot].spent + waiting)
 
     def _reject(self, where: object, tile: object, problem: object) -> None:
         self.rejections.append(Rejection(str(where), str(tile), str(problem)))
@@ -128,63 +130,66 @@ class Search:
             self.after[work] = math.inf
             self._reject(work.name, "the tile in use", failure)
 
-    def _offers(self, slot: Slot) -> Iterator[tuple[str, Candidate]]:
-        """Each with its origin. The kinds of step that have paid elsewhere come first."""
+    def _base(self, slot: Slot) -> Candidate:
+        """The tile to which small changes are made."""
+        return tile_in(self.gpu, slot) or self._efforts[slot].challenger
+
+    def _offers(self, slot: Slot) -> Iterator[tuple[str | None, Candidate]]:
+        """Each with its step. The steps that have paid elsewhere come first."""
         near = candidates.borrowed(self.gpu, slot, self.winners)
-        compiled = [tile for tile in near if (slot.table, tile) in self._compiled]
-        for tile in (*compiled, *candidates.starts(self.gpu, slot), *near):
-            yield "", tile
-        if (best := tile_in(self.gpu, slot)) is not None:
-            steps = candidates.steps(self.gpu, best)
+        for tile in (*candidates.starts(self.gpu, slot), *near):
+            yield None, tile
+        if any(trial.slot == slot and trial.step is None for trial in self._pending):
+            return  # One of those may yet replace the tile that a step would change.
+        if (base := self._base(slot)) is not None:
+            steps = candidates.steps(self.gpu, base)
             for name in sorted(steps, key=lambda x: -(self._wins[x] + 1) / (self._tries[x] + 3)):
                 yield name, steps[name]
 
     def _changes(self, slot: Slot, gpu: Gpu) -> dict[Work, Trace]:
         """The calls that would launch something else with `gpu`, the costliest first."""
         works = sorted(self._readers[slot], key=self._share, reverse=True)
-        traces = {work: trace(gpu, work.launch) for work in works}
+        try:
+            traces = {work: trace(gpu, work.launch) for work in works}
+        except Exception as error:  # A launcher can refuse a tile in many ways.
+            self._reject(slot, tile_in(gpu, slot), one_line(error))
+            return {}
         return {w: new for w, new in traces.items() if new.launches != self._traces[w].launches}
 
-    def _submit(self, slot: Slot, tile: Candidate, origin: str) -> bool:
+    def _submit(self, slot: Slot, tile: Candidate, step: str | None) -> bool:
         """False for a tile that the table forbids, or that would change nothing."""
         try:
             gpu = with_tile(self.gpu, slot, tile)
         except ValueError:
             return False
-        try:
-            changes = self._changes(slot, gpu)
-        except Exception as error:  # A launcher can refuse a tile in many ways.
-            self._reject(slot, tile, one_line(error))
-            return False
-        if changes:
+        if changes := self._changes(slot, gpu):
             compiled = self._lab.compile(gpu, [work.launch for work in changes])
             launches = {traced.launches for traced in changes.values()}
-            self._pending.append(_Trial(slot, tile, origin, launches, compiled))
+            self._pending.append(_Trial(slot, tile, step, self._base(slot), launches, compiled))
         return bool(changes)
 
     def _propose(self) -> bool:
         """Have one more candidate compiled."""
         waiting = Counter(trial.slot for trial in self._pending)
         busy = {(x.slot.table, x.tile) for x in self._pending if not x.compiled.done()}
-        for slot in sorted(self._shares, key=self._priority, reverse=True):
+        for slot in sorted(self._shares, key=lambda slot: -self._priority(slot, waiting[slot])):
             effort = self._efforts[slot]
             if effort.is_exhausted or waiting[slot] >= _MAX_PENDING:
                 continue
-            for origin, tile in self._offers(slot):
+            for step, tile in self._offers(slot):
                 if tile in effort.tried:
                     continue
                 if (slot.table, tile) in busy:
                     break  # A neighbour is compiling it, after which it costs little.
                 effort.tried.add(tile)
-                if self._submit(slot, tile, origin):
-                    effort.spent += _BORROWED_COST if (slot.table, tile) in self._compiled else 1
-                    self._compiled.add((slot.table, tile))
+                if self._submit(slot, tile, step):
                     return True
             else:
                 effort.is_exhausted = True
         return False
 
-    def _is_faster(self, trial: _Trial, gpu: Gpu, changes: dict[Work, Trace], anew: bool) -> bool:
+    def _gain(self, trial: _Trial, gpu: Gpu, changes: dict[Work, Trace], anew: bool) -> float:
+        """The part of these calls' time that the candidate saves."""
         total = sum(self.weights[work] * self.after[work] for work in changes)
         saved = 0.0
         for work, traced in changes.items():
@@ -192,36 +197,48 @@ class Search:
                 self._time_in_use(work, anew)
             time = self._time(gpu, work, traced, anew)
             if not math.isfinite(time):
-                return False
+                return -math.inf
             self.timed.append((work, trial.tile, time))
             saved += self.weights[work] * (self.after[work] - time)
             if saved < -_HOPELESS * total:
-                return False
-        return saved >= MIN_GAIN * total
+                return -math.inf
+        return saved / total if math.isfinite(total) else 1
 
     def _judge(self, trial: _Trial) -> bool:
         """Whether the tables have changed."""
-        slot, tile, origin, launches, compiled = trial
-        if slot not in self._shares:
+        slot, tile, step, base, launches, compiled = trial
+        effort = self._efforts[slot]
+        effort.is_exhausted = False
+        if slot not in self._shares or (step and base != self._base(slot)):
+            # The GPU's time is scarcer than the compilers'. The tile may be offered again.
+            effort.tried.remove(tile)
             return False
         gpu = with_tile(self.gpu, slot, tile)
-        changes = self._changes(slot, gpu)
+        if not (changes := self._changes(slot, gpu)):
+            return False
         if not {traced.launches for traced in changes.values()} <= launches:
             # Another slot of the same call has changed meanwhile.
-            self._submit(slot, tile, origin)
+            self._submit(slot, tile, step)
             return False
         self.num_trials += 1
-        self._tries[origin] += 1
+        effort.spent += 1
+        self._tries[step] += 1
         try:
             compiled.result()
-            rounds = (self._is_faster(trial, gpu, changes, anew) for anew in (False, True))
-            if not changes or not all(rounds):
-                return False
+            if (gain := self._gain(trial, gpu, changes, anew=False)) >= MIN_GAIN:
+                gain = self._gain(trial, gpu, changes, anew=True)
         except Failure as failure:
             self._reject(slot, tile, failure)
             return False
-        self._wins[origin] += 1
-        self._efforts[slot].spent /= 2
+        in_use = tile_in(self.gpu, slot)
+        if gain < MIN_GAIN:
+            if in_use is None and gain >= effort.challengers_gain + MIN_GAIN:
+                effort.challenger, effort.challengers_gain = tile, gain
+            return False
+        if tile is None and gain < _HOPELESS:
+            effort.challenger, effort.challengers_gain = in_use, -gain
+        self._wins[step] += 1
+        effort.spent /= 2
         self.winners[slot] = None
         self.adopt(gpu, self._readers[slot])
         return True

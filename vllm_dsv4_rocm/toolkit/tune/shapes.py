@@ -113,13 +113,15 @@ def _experts(gpu: Gpu, slot: Slot) -> Iterator[Fields]:
 
 def _attentions(gpu: Gpu, slot: Slot, is_decode: bool) -> Iterator[Fields]:
     few = {"block_h": 16, "block_d": 128, "programs_per_cu": 2}
-    many = {"block_h": 64, "block_d": dims.HEAD_DIM, "num_warps": 8, "programs_per_cu": 1}
+    many = {"block_h": 64, "block_d": dims.HEAD_DIM, "programs_per_cu": 1}
+    # A block's scores are too few for more than these threads to share out.
+    few["num_warps"], many["num_warps"] = 128 // gpu.wave_size, 256 // gpu.wave_size
+    is_radeon = gpu.amd_compiler and not gpu.is_instinct
     usual = {
         "num_stages": 1 if gpu.amd_compiler else _stages(gpu) - (not is_decode),
-        "prefetch": gpu.amd_compiler,
-        "holds_q": not gpu.name.startswith("gfx11"),
+        "prefetch": gpu.amd_compiler and not is_radeon,
+        "holds_q": not is_radeon,
     }
-    is_radeon = gpu.amd_compiler and not gpu.is_instinct
     has_many = slot.table == "paged_many_heads" if is_decode else slot.bound >= 64
     for block_n in (16, 32) if is_radeon else (32, 64):
         for shape in (many, few) if has_many and not is_radeon else (few,):
@@ -161,5 +163,5 @@ def _of_kind(gpu: Gpu, slot: Slot, kind: type[Tile]) -> Iterable[Fields]:
 
 def for_slot(gpu: Gpu, slot: Slot, kind: type[Tile]) -> list[Fields]:
     """A kind of tile that has none here is found by small changes alone."""
-    kpack = 2 if packs_k(gpu) and kind in (LinearTile, ExpertTile) else 1
+    kpack = 2 if packs_k(gpu) else 1
     return [{"kpack": kpack} | shape for shape in _of_kind(gpu, slot, kind)]
