@@ -1,5 +1,7 @@
 """What operators do to an engine whose graphs are captured. Each must give a plain run's scores."""
 
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -7,34 +9,37 @@ import torch
 from safetensors.torch import load_file
 
 from tests.agreement import assert_agrees
-from tests.harness import TWO_LAYERS, Engine, prompt, results
-from tests.models.test_pairs import generate, scored
+from tests.harness import TWO_LAYERS, Engine, prompt
+from tests.models.outputs import generate, scored
+from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.toolkit.evaluation.oracle import MEAN_ERROR
 from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("live operations")]
+pytestmark = pytest.mark.xdist_group("live operations")
 
-REPLY, BUCKET, DRAFTED = 24, 50, 5
+REPLY, BUCKET = 24, 50
+# With the reply, the others cross a block and a C128 row.
 PROMPTS = [prompt(length, length) for length in (600, 250, 120, 3)]
 GRAPHS = {
     "enforce_eager": False,
     "max_num_seqs": len(PROMPTS),
     "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"},
 }
+ADAPTIVE = {"method": "dspark", "num_speculative_tokens": 5, "enable_adaptive_verification": True}
 
 
 def replies(llm):
     return score(llm, PROMPTS, REPLY, whole=False)
 
 
-def offloaded_weights(llm):
+def offloaded_weights(llm, _folder):
     def count(model):
         return sum(getattr(p, "_vllm_is_uva_offloaded", False) for p in model.parameters())
 
     return replies(llm), llm.apply_model(count)[0] > 0
 
 
-def offloaded_cache(llm):
+def offloaded_cache(llm, _folder):
     replies(llm)
     # Only the GPU's copy goes, so a hit has come back from the host.
     assert llm.reset_prefix_cache()
@@ -56,21 +61,36 @@ def send_buckets(worker, folder):
         finish_reload(model, worker.model_config, worker.device)
 
 
+def update_weights(llm, folder):
+    """Whether that changed a reply."""
+    (before,) = score(llm, PROMPTS[-1:], 3)
+    llm.collective_rpc(send_buckets, args=(folder,))
+    assert llm.reset_prefix_cache(reset_connector=True)
+    return before.tokens != score(llm, PROMPTS[-1:], 3)[0].tokens
+
+
 def updated_weights(llm, folder):
     """The graphs were captured over dummy weights."""
-    before = replies(llm)
-    llm.collective_rpc(send_buckets, args=(folder,))
-    assert llm.reset_prefix_cache()
-    after = replies(llm)
-    return after, before[0].tokens != after[0].tokens
+    has_changed = update_weights(llm, folder)
+    return replies(llm), has_changed
 
 
-def adaptive_verification(llm):
-    def is_on(worker):
-        runner = worker.model_runner
-        return runner.adaptive_verification is not None and runner.speculator.use_confidence_head
+def verifies_adaptively(worker):
+    runner = worker.model_runner
+    return runner.adaptive_verification is not None and runner.speculator.use_confidence_head
 
-    return replies(llm), llm.collective_rpc(is_on)[0]
+
+def adaptive_verification(llm, _folder):
+    return replies(llm), llm.collective_rpc(verifies_adaptively)[0]
+
+
+OPERATIONS = {
+    "weight offload": (offloaded_weights, {"cpu_offload_gb": 1}),
+    "KV offload": (offloaded_cache, {"kv_offloading_size": 0.25}),
+    "weight update": (updated_weights, {"load_format": "dummy"}),
+    "adaptive verification": (adaptive_verification, {"speculative_config": ADAPTIVE}),
+}
+"""Each one's scenario, which gives replies and whether it took effect, and its engine's options."""
 
 
 def sleep_and_wake(llm, level):
@@ -93,50 +113,96 @@ def plain_then_asleep(llm, others):
     return SimpleNamespace(plain=plain, awake=awake, woken=woken)
 
 
-def operations(folder):
-    """Each one's scenario with its arguments, and its options."""
-    dspark = {
-        "method": "dspark",
-        "num_speculative_tokens": DRAFTED,
-        "enable_adaptive_verification": True,
-    }
-    return {
-        "weight offload": ((offloaded_weights, folder), {"cpu_offload_gb": 1}),
-        "KV offload": ((offloaded_cache, folder), {"kv_offloading_size": 0.25}),
-        "weight update": ((updated_weights, folder, folder), {"load_format": "dummy"}),
-        "adaptive verification": ((adaptive_verification, folder), {"speculative_config": dspark}),
-    }
+def under_graphs(scenario, folder, *args, **options):
+    engine = Engine(scenario, folder, *args, **GRAPHS | options)
+    result = engine.result()
+    assert "CUDA graphs (FULL)" in engine.log
+    return result
 
 
 @pytest.fixture(scope="module")
-def runs(checkpoint):
-    folder = checkpoint(draft="dspark", **TWO_LAYERS)
-    jobs = operations(folder)
-    engines = [Engine(*arguments, **GRAPHS | options) for arguments, options in jobs.values()]
-    done = dict(zip(jobs, results(engines), strict=True))
-    # Alone, since vLLM stops if the GPU has less free memory after a sleep than before it.
-    others = {name: some for name, (some, _) in done.items()}
-    engines.append(Engine(plain_then_asleep, folder, others, enable_sleep_mode=True, **GRAPHS))
-    last = engines[-1].result()
-    assert all("CUDA graphs (FULL)" in engine.log for engine in engines)
-    return folder, done, last
+def folder(checkpoint):
+    return checkpoint(draft="dspark", **TWO_LAYERS)
 
 
-@pytest.mark.parametrize("name", operations(None))
-def test_it_scores_as_a_plain_run(runs, name):
-    folder, done, last = runs
-    some, took_effect = done[name]
+@pytest.fixture(scope="module")
+def runs(folder):
+    """Finished futures, so that an engine which fails hides no other's result."""
+    with ThreadPoolExecutor(len(OPERATIONS)) as pool:
+        return {
+            name: pool.submit(under_graphs, scenario, folder, folder, **options)
+            for name, (scenario, options) in OPERATIONS.items()
+        }
+
+
+@pytest.fixture(scope="module")
+def last(folder, runs):
+    """Alone, since vLLM stops if the GPU has less free memory after a sleep than before it."""
+    others = {name: run.result()[0] for name, run in runs.items() if not run.exception()}
+    return under_graphs(plain_then_asleep, folder, others, enable_sleep_mode=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_it_takes_effect_and_agrees_with_transformers(name, folder, runs):
+    some, took_effect = runs[name].result()
     assert took_effect
     assert_agrees(folder, some, REPLY)
-    for reply, plain in zip(some, last.plain[name], strict=True):
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_it_scores_as_a_plain_run(name, runs, last):
+    for reply, plain in zip(runs[name].result()[0], last.plain[name], strict=True):
         assert (reply.logprobs - plain.logprobs[-REPLY - 1 : -1]).abs().median() < MEAN_ERROR
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("level", [1, 2])
-def test_sleep_changes_no_bit(runs, level):
-    folder, _, last = runs
+def test_sleep_changes_no_bit(level, folder, last):
     woken, has_freed = last.woken[level]
     assert has_freed
     assert_agrees(folder, woken, REPLY)
     for before, after in zip(last.awake, woken, strict=True):
         assert before.tokens == after.tokens and before.logprobs.equal(after.logprobs)
+
+
+def copy_blocks_on_the_host():
+    """For `before`: a stand-in for the compiled op that KV offload copies with."""
+    from vllm import _custom_ops
+
+    def copy(sources, targets, sizes, **_):
+        for row in torch.stack((targets, sources, sizes), 1).tolist():
+            ctypes.memmove(*row)
+
+    _custom_ops.swap_blocks_batch = copy
+
+
+def three_at_once(llm, folder):
+    from rocm_on_cpu import hip
+
+    has_changed = update_weights(llm, folder)
+    hip.REPLAYS.clear()
+    some, has_hit = offloaded_cache(llm, folder)
+    is_adaptive = llm.collective_rpc(verifies_adaptively)[0]
+    return some, (has_changed, has_hit, is_adaptive, hip.REPLAYS.total() > 0)
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_an_update_kv_offload_and_adaptive_verification_on_an_emulated_gpu(folder):
+    """With our reference ops. The emulator has no memory to map, for sleep or weight offload."""
+    some, effects = under_graphs(
+        three_at_once,
+        folder,
+        folder,
+        emulate="gfx942",
+        env={settings.variable(family): "reference" for family in settings.BACKEND_CHOICES},
+        before=copy_blocks_on_the_host,
+        kv_cache_memory_bytes=1 << 27,
+        kv_offloading_size=0.25,
+        load_format="dummy",
+        speculative_config=ADAPTIVE | {"draft_load_config": {"load_format": "auto"}},
+    )
+    assert effects == (True,) * 4
+    assert_agrees(folder, some, REPLY)

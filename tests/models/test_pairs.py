@@ -13,10 +13,10 @@ from tests.agreement import assert_agrees, oracle
 from tests.conftest import HAS_GPU
 from tests.harness import TIMEOUT, TWO_LAYERS, Engine, fork_workers, prompt, results
 from tests.models import pairs
+from tests.models.outputs import generate, scored
 from tools.data_parallel import free_port
 from vllm_dsv4_rocm.cpu import KEEP_ASYNC_SCHEDULING
 from vllm_dsv4_rocm.toolkit.evaluation.oracle import MEAN_ERROR
-from vllm_dsv4_rocm.toolkit.evaluation.scoring import Scored
 
 CASES = pairs.covering_set()
 REPLY, CHUNK = 10, 330
@@ -25,24 +25,6 @@ LONG, SHORT, MOVED = prompt(175) * 3, prompt(3, 1), prompt(379, 2)
 EMBEDS = torch.randn(70, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
 DRAFTED = {"mtp": 2, "dspark": 5, "ngram": 63}
 LOAD_FORMATS = {"dummy": "dummy", "sharded": "sharded_state"}
-
-
-def generate(llm, requests, reply=REPLY, **sampling):
-    from vllm import SamplingParams
-
-    params = SamplingParams(
-        max_tokens=reply, temperature=0, logprobs=0, ignore_eos=True, detokenize=False, **sampling
-    )
-    prompts = [{"prompt_token_ids": list(r)} if isinstance(r, list) else r for r in requests]
-    return llm.generate(prompts, params, use_tqdm=False)
-
-
-def scored(output, tokens):
-    (reply,) = output.outputs
-    tokens = [*tokens, *reply.token_ids]
-    rows = [*(output.prompt_logprobs or [])[1:], *reply.logprobs]
-    chosen = zip(rows, tokens[-len(rows) :], strict=True)
-    return Scored(tokens, torch.tensor([row[token].logprob for row, token in chosen]))
 
 
 def wait_for(path):
@@ -69,7 +51,7 @@ def produce(llm, mailbox, consumers):
 def consume(llm, mailbox, rank):
     wait_for(mailbox / f"offer {rank}")
     offer = pickle.loads((mailbox / f"offer {rank}").read_bytes())
-    (output,) = generate(llm, [MOVED], **transfer(offer))
+    (output,) = generate(llm, [MOVED], REPLY, **transfer(offer))
     (mailbox / f"done {rank}").touch()
     return output
 
@@ -91,20 +73,21 @@ def exercise(llm, case, folder, mailbox, rank):
     seen = SimpleNamespace(is_async=llm.llm_engine.vllm_config.scheduler_config.async_scheduling)
     if "dummy" in case:
         seen.dummy = replace_dummy_weights(llm, folder)
-    long, short = generate(llm, [LONG, SHORT], prompt_logprobs=0)
+    long, short = generate(llm, [LONG, SHORT], REPLY, prompt_logprobs=0)
     seen.whole = [scored(long, LONG), scored(short, SHORT)]
     seen.ranks = [
         row[id_].rank for row, id_ in zip(long.prompt_logprobs[1:], LONG[1:], strict=True)
     ]
-    hits = [(generate(llm, [LONG])[0], LONG)]
+    hits = [(generate(llm, [LONG], REPLY)[0], LONG)]
     if "offload" in case:
         assert llm.reset_prefix_cache()
-        hits.append((generate(llm, [LONG])[0], LONG))
+        hits.append((generate(llm, [LONG], REPLY)[0], LONG))
     if "transfer" in case:
         hits.append((consume(llm, mailbox, rank), MOVED))
     seen.hits = [(output.num_cached_tokens, scored(output, tokens)) for output, tokens in hits]
     # vLLM gives the hash layers token 0 for each embedding.
-    seen.embedded = scored(generate(llm, [{"prompt_embeds": EMBEDS}])[0], [0] * len(EMBEDS))
+    (embedded,) = generate(llm, [{"prompt_embeds": EMBEDS}], REPLY)
+    seen.embedded = scored(embedded, [0] * len(EMBEDS))
     drafts = [m.value for m in llm.get_metrics() if m.name == "vllm:spec_decode_num_draft_tokens"]
     seen.drafted = sum(drafts)
     return seen
@@ -244,5 +227,6 @@ def test_features_together(case, checkpoint, tmp_path):
         assert min(cached for cached, _ in seen.hits) >= 256
         assert_agrees(folder, [result for _, result in seen.hits], REPLY)
         assert embedded_errors(folder, seen.embedded).mean() < MEAN_ERROR
+        assert 1 <= min(seen.ranks) <= max(seen.ranks) <= 384
         # Of 384 logits with a spread of 1, one or two lie within the usual error of any other.
         assert (torch.tensor(seen.ranks) - true_ranks(folder, LONG)).abs().median() <= 2

@@ -78,11 +78,6 @@ HANDED_OVER = (
         _offloads_by_copying,
     ),
     Handover(
-        "--load-format ipc_cache",
-        "Its daemon holds weights in the layout of vLLM's kernels.",
-        lambda config: config.load_config.load_format == "ipc_cache",
-    ),
-    Handover(
         "hisparse_config",
         "Our attention reads its caches from GPU memory only.",
         lambda config: config.attention_config.hisparse_config is not None,

@@ -9,19 +9,22 @@ import pytest
 
 import rocm_on_cpu
 from tests.harness import ROOT, TIMEOUT
+from tests.models.test_construction import configure, load
 from tests.models.weights import variants
-from tests.models.weights.common import differences, state
+from tests.models.weights.common import config_of, differences, state, tensors_of
 from vllm_dsv4_rocm.checkpoint import inventory, spec, tensors
 
 pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("construction")]
 CLEAN = {}
 
 
-def test_vllms_classes_load_each_variant(tmp_path):
-    """They are built and loaded under the emulated ROCm platform, and do not run."""
+@pytest.fixture(scope="module")
+def trial(tmp_path_factory):
+    """vLLM's classes are built and loaded under the emulated ROCm platform, and do not run."""
+    folder = tmp_path_factory.mktemp("trial")
     variables = {"VLLM_DSV4_ROCM_ENABLE": "0", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
-        [sys.executable, "-m", variants.__name__, tmp_path],
+        [sys.executable, "-m", variants.__name__, folder],
         env=rocm_on_cpu.environment("gfx942", os.environ | variables),
         cwd=ROOT,
         capture_output=True,
@@ -29,8 +32,20 @@ def test_vllms_classes_load_each_variant(tmp_path):
         timeout=TIMEOUT,
     )
     assert done.returncode == 0, done.stderr[-4000:]
-    verdicts = json.loads((tmp_path / "verdicts.json").read_text())
+    return folder
+
+
+def test_vllms_classes_load_each_variant(trial):
+    verdicts = json.loads((trial / "verdicts.json").read_text())
     assert [(name, role) for name, role, why in verdicts if not why] == variants.CASES, verdicts
+
+
+@pytest.mark.parametrize("kind", variants.KINDS)
+def test_ours_loads_a_sharded_save_of_vllms_class(kind, trial, classes, loaded):
+    """Of weights that it has not rearranged. It would rearrange the others twice itself."""
+    model = load(classes["target"], configure(trial / kind, load_format="sharded_state"), None)
+    content = config_of(kind=kind)
+    assert not differences(state(model), state(loaded("target", content, tensors_of(content))[0]))
 
 
 @pytest.mark.parametrize(("name", "role"), variants.CASES)

@@ -19,7 +19,7 @@ from tests.models.weights.common import (
 )
 
 E8M0 = torch.float8_e8m0fnu
-ROLES = tuple(SPECULATION)
+ROLES, KINDS = tuple(SPECULATION), ("fp4", "fp8", "bf16")
 LINEAR_SCALE, EXPERT_SCALE = r"(?<!\d\.w\d)\.scale$", r"(?<=\d\.w\d)\.scale$"
 
 
@@ -176,8 +176,19 @@ def _stock_model(folder, role):
     return build(cls, config)
 
 
+def _save_sharded(model, folder, kind):
+    from vllm.model_executor.model_loader import ShardedStateLoader
+
+    content = config_of(kind=kind)
+    model.load_weights(tensors_of(content).items())
+    ShardedStateLoader.save_model(model, str(folder_with(folder, content)))
+
+
 def _main(scratch):
-    """Writes why each case failed, or None if it gave the clean checkpoint's parameters."""
+    """Writes why each case failed, or None if it gave the clean checkpoint's parameters.
+
+    Also writes a `sharded_state` save of vLLM's class for each of `KINDS`.
+    """
     # The class looks this compiled op up while it is built. Nothing here runs it.
     torch.library.define("_C::silu_and_mul_with_clamp", "(Tensor(a!) out, Tensor x) -> ()")
     models, verdicts = {}, []
@@ -196,6 +207,8 @@ def _main(scratch):
         except (KeyError, ValueError, AssertionError, RuntimeError) as error:
             verdict = repr(error)[:200]
         verdicts.append((name, role, verdict))
+    for kind in KINDS:
+        _save_sharded(models["target", kind, ()][0], scratch / kind, kind)
     (scratch / "verdicts.json").write_text(json.dumps(verdicts))
     os._exit(0)  # An orderly exit takes seconds.
 
