@@ -39,12 +39,12 @@ def offloaded_weights(llm, _folder):
     return replies(llm), llm.apply_model(count)[0] > 0
 
 
-def offloaded_cache(llm, _folder):
-    replies(llm)
+def offloaded_cache(llm, _folder, prompts=PROMPTS, reply=REPLY):
+    generate(llm, prompts, reply)
     # Only the GPU's copy goes, so a hit has come back from the host.
     assert llm.reset_prefix_cache()
-    outputs = generate(llm, PROMPTS, REPLY)
-    return list(map(scored, outputs, PROMPTS)), outputs[0].num_cached_tokens >= 256
+    outputs = generate(llm, prompts, reply)
+    return list(map(scored, outputs, prompts)), outputs[0].num_cached_tokens >= 256
 
 
 def send_buckets(worker, folder):
@@ -167,23 +167,25 @@ def test_sleep_changes_no_bit(level, folder, last):
         assert before.tokens == after.tokens and before.logprobs.equal(after.logprobs)
 
 
-def copy_blocks_on_the_host():
-    """For `before`: a stand-in for the compiled op that KV offload copies with."""
+def fit_the_emulator():
+    """For `before`. KV offload copies with a compiled op, and no timing there means anything."""
     from vllm import _custom_ops
+    from vllm.v1.worker.gpu.spec_decode import adaptive_verification
 
     def copy(sources, targets, sizes, **_):
         for row in torch.stack((targets, sources, sizes), 1).tolist():
             ctypes.memmove(*row)
 
     _custom_ops.swap_blocks_batch = copy
+    adaptive_verification._PROFILE_REPLAYS = 1
 
 
-def three_at_once(llm, folder):
+def three_at_once(llm, folder, prompts, reply):
     from rocm_on_cpu import hip
 
     has_changed = update_weights(llm, folder)
     hip.REPLAYS.clear()
-    some, has_hit = offloaded_cache(llm, folder)
+    some, has_hit = offloaded_cache(llm, folder, prompts, reply)
     is_adaptive = llm.collective_rpc(verifies_adaptively)[0]
     return some, (has_changed, has_hit, is_adaptive, hip.REPLAYS.total() > 0)
 
@@ -191,18 +193,26 @@ def three_at_once(llm, folder):
 @pytest.mark.cpu
 @pytest.mark.slow
 def test_an_update_kv_offload_and_adaptive_verification_on_an_emulated_gpu(folder):
-    """With our reference ops. The emulator has no memory to map, for sleep or weight offload."""
+    """The emulator has no memory to map, for sleep or for weight offload."""
+    # For speed. The other references choose shapes by a host tensor's values, so cannot replay.
+    flags = dict.fromkeys(("linear", "mhc", "indexer", "kv_insert"), "reference")
+    # Two blocks, since a draft gives the last block of a hit back.
+    prompts, reply = [prompt(530), prompt(9, 1)], 8
+    draft = {"num_speculative_tokens": 3, "draft_load_config": {"load_format": "auto"}}
     some, effects = under_graphs(
         three_at_once,
         folder,
-        folder,
+        *(folder, prompts, reply),
         emulate="gfx942",
-        env={settings.variable(family): "reference" for family in settings.BACKEND_CHOICES},
-        before=copy_blocks_on_the_host,
+        env={settings.variable(name): to for name, to in (flags | {"self_check": "0"}).items()},
+        before=fit_the_emulator,
+        max_model_len=768,
+        max_num_batched_tokens=72,
+        max_num_seqs=len(prompts),
         kv_cache_memory_bytes=1 << 27,
         kv_offloading_size=0.25,
         load_format="dummy",
-        speculative_config=ADAPTIVE | {"draft_load_config": {"load_format": "auto"}},
+        speculative_config=ADAPTIVE | draft,
     )
     assert effects == (True,) * 4
-    assert_agrees(folder, some, REPLY)
+    assert_agrees(folder, some, reply)
