@@ -1,6 +1,7 @@
 """Each command that `serve` prints, through `vllm serve` itself under vLLM's ROCm platform."""
 
 import contextlib
+import dataclasses
 import io
 import itertools
 import json
@@ -187,3 +188,26 @@ def test_the_plan_has_the_cache_of_aiters_index_keys():
     with real_card("mi355x"), tempfile.TemporaryDirectory() as folder:
         budget, config = figures.planned(released.config("flash", 7), "", Path(folder), card)
     figures.check_against_the_model(budget, config, index_keys="mxfp4")
+
+
+@on("gfx942")
+def test_the_plan_leaves_the_cache_what_vllm_would():
+    """Given the plan's own estimates, vLLM's sizing after warm-up comes to the same bytes."""
+    from vllm.v1.worker.extensible_kv_cache import measure_kv_cache_bytes
+
+    from tests.toolkit import test_plan_figures as figures
+    from vllm_dsv4_rocm.toolkit.plan import working
+
+    with real_card("mi300x"), tempfile.TemporaryDirectory() as folder:
+        budget, _ = figures.planned(released.config("pro", 7), "", Path(folder))
+    free = budget.machine.memory_bytes - working.runtime_bytes(budget.shape.gpus)
+    for share, tokens in itertools.product((1.0, 0.995, 0.98, 0.8), (2048, 16384)):
+        changes = {"gpu_memory_utilization": share, "max_num_batched_tokens": tokens}
+        rank = budget.fullest(dataclasses.replace(budget.shape, **changes))
+        assert rank.left == measure_kv_cache_bytes(
+            init_free_memory=free,
+            free_memory=free - rank.weights - rank.block_tables - rank.graphs,
+            committed_bytes=0,
+            requested_memory=rank.allowed,
+            transient_peak_bytes=rank.activations,
+        )

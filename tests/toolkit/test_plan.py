@@ -1,14 +1,19 @@
 """`dsv4-rocm plan`, and `serve` on what it says."""
 
 import json
+import os
+import re
 import shlex
 
 import pytest
 
+from tests.harness import ROOT
 from tests.toolkit.commands import FLASH, PRO, PRO_0813, dry_run, parse, refusal, run
 from vllm_dsv4_rocm.toolkit.recipes import machine
 
 pytestmark = pytest.mark.usefixtures("hub")
+
+README = (ROOT / "README.md").read_text()
 
 
 @pytest.fixture
@@ -99,6 +104,44 @@ def test_a_fixed_cache_must_hold_a_request_and_fit_the_gpu(plan):
     for size, fits in ((16, False), (17, True), (190, False)):
         flags = ("-tp", 8, "--kv-cache-memory-bytes", size * machine.GIB)
         assert plan(FLASH, "mi300x", 8, *flags)["fits"] == fits
+
+
+def test_the_driver_and_the_margin_count_only_where_the_gpus_rest_cannot_hold_them(plan):
+    def taken(*flags):
+        found = plan(FLASH, "r9700", 8, "-tp", 8, *flags)
+        return found["allowed_gib"], found["runtime_gib"], found["margin_gib"]
+
+    assert taken() == (32, 2, 3)
+    assert taken("--gpu-memory-utilization", 0.875) == (28, 0, 1)
+    assert taken("--gpu-memory-utilization", 0.75) == (24, 0, 0)
+    # On ROCm, NIXL needs a cache of fixed size, for which vLLM keeps no margin.
+    assert taken("--recipe", "prefill") == (29.44, 0, 0)
+
+
+def test_nodes_that_the_flags_leave_idle_are_left_out(plan):
+    for flags, nodes in (("-tp 8", 1), ("-tp 8 -pp 2", 2), ("-pp 4", 4)):
+        found = plan(PRO, "mi300x", 32, *flags.split())
+        assert (found["nodes"], found["gpus"]) == (nodes, 8 * nodes)
+
+
+def test_with_no_gpu_serve_does_not_fetch_a_model_that_the_host_cannot_hold(capsys, monkeypatch):
+    monkeypatch.setattr(machine, "present", lambda: None)
+    monkeypatch.setattr(os, "sysconf", {"SC_PAGE_SIZE": 1 << 12, "SC_PHYS_PAGES": 1 << 24}.get)
+    monkeypatch.setattr(os, "execve", lambda *_: pytest.fail("it started"))
+    assert "do not fit in this machine's 64" in refusal(capsys, "serve", FLASH)
+    status, out, err = run(capsys, "serve", FLASH, "--dry-run")
+    assert status == 0 and "vllm serve" in out and "warning: PyTorch sees no GPU" in err
+
+
+def test_the_readmes_table_is_what_plan_says(plan):
+    """The fewest GPUs, in powers of two, on which some layout fits with vLLM's defaults."""
+    rows = re.findall(r"^\| `([\w-]+)`.*?\| (\d+) \| (\d+) \| (\d+) \|$", README, re.M)
+    assert [row[0] for row in rows] == [name for name in machine.CARDS if name != "mi250x"]
+    for card, memory_gib, *counts in rows:
+        assert int(memory_gib) == machine.CARDS[card].memory_gib
+        for model, count in zip((FLASH, PRO), map(int, counts), strict=True):
+            assert plan(model, card, count)["fits"], (model, card)
+            assert count == 1 or not plan(model, card, count // 2)["fits"], (model, card)
 
 
 def test_the_draft_is_counted(plan):

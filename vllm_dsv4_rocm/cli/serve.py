@@ -12,6 +12,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from vllm_dsv4_rocm.checkpoint import memory, spec
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive
 from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
@@ -63,9 +64,25 @@ def _problem(launch: plan.Launch, gpus: Machine) -> tuple[str, bool] | None:
         return str(error), isinstance(error, engine.Rejected)
     if gpus.architecture is None or budget.fits(budget.shape):
         return None
-    if gpus.memory_bytes is None and len(machine.cards_of(gpus.architecture)) > 1:
-        return f"{report.shortfall(budget)} If yours is another card, name it with --gpu.", False
+    if gpus.memory_bytes is None and len(cards := machine.cards_of(gpus.architecture)) > 1:
+        return f"{report.shortfall(budget)} Name yours with --gpu {' or '.join(cards)}.", False
     return report.shortfall(budget), True
+
+
+def _check_host_memory(launch: plan.Launch, force: bool) -> None:
+    """In a container that was given no GPU, the default recipe would fetch a whole model."""
+    if launch.content is None:
+        return
+    weights = memory.weight_bytes(spec.parse(launch.content), tp_size=1)
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if weights > host:
+        problem = (
+            f"PyTorch sees no GPU, and {weights / machine.GIB:.0f} GiB of weights do not fit in "
+            f"this machine's {host / machine.GIB:.0f}. For another machine, give --gpu."
+        )
+        if not force:
+            raise SetupError(f"{problem} Add --force to try anyway.")
+        display.warn(problem)
 
 
 def _check(launch: plan.Launch, gpus: Machine, force: bool) -> None:
@@ -105,6 +122,8 @@ def run(args: argparse.Namespace) -> int:
         launch = plan.plan(recipe, model, user, os.environ, gpus, args.concurrency)
     if not recipe.on_cpu:
         _check(launch, gpus, args.force)
+    elif args.recipe is None:
+        _check_host_memory(launch, args.force or dry)
     command = launch.command
     if args.docker:
         has_rdma = dry or Path(docker.RDMA_DEVICES).exists()

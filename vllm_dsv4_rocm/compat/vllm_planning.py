@@ -13,6 +13,19 @@ def _always(value: Any) -> Any:
     return classmethod(lambda *_, **__: value)
 
 
+def finish_as_rocm(config: Any) -> None:
+    """The one choice of memory that vLLM makes by `is_rocm`, which `as_gpu` cannot claim.
+
+    RDMA cannot register an extensible cache there, so a connector such as NIXL gets a fixed one,
+    and with it a lower default for --gpu-memory-utilization.
+    """
+    from vllm.config.kv_transfer import KVCacheAccess
+
+    transfer = config.kv_transfer_config
+    if transfer is not None and KVCacheAccess.REGISTERS in transfer.kv_cache_access():
+        config.cache_config.enable_extensible_kv_cache = False
+
+
 @contextlib.contextmanager
 def as_gpu(name: str, memory_bytes: int, models: Mapping[str, type]) -> Iterator[None]:
     """In the block, vLLM's platform answers the config's questions as `RocmPlatform` does.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from vllm.config import CUDAGraphMode, VllmConfig
 
 from dsv4_kernels.dims import HC_MULT
+from dsv4_kernels.gpus import AMD_GPUS
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint import memory
 from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec, parse
@@ -54,6 +55,8 @@ class Rank:
     block_tables: int
     graphs: int
     runtime: int
+    margin: int
+    """It and `runtime` count only as far as the memory outside `allowed` cannot hold them."""
     deepep: int
     block_bytes: int
     request: int
@@ -65,7 +68,9 @@ class Rank:
     def left(self) -> int:
         """For the cache. It is negative if even the rest does not fit."""
         held = self.weights + self.draft - self.offloaded + self.deepep + self.runtime
-        return self.allowed - held - self.activations - self.block_tables - self.graphs
+        return (
+            self.allowed - held - self.activations - self.block_tables - self.graphs - self.margin
+        )
 
     @property
     def cache(self) -> int:
@@ -176,6 +181,13 @@ class Budget:
             return layer_bytes * prefetch.offload_num_in_group // prefetch.offload_group_size
         return min(layer_bytes, int(shape.cpu_offload_gb * GIB))
 
+    def _runtime_and_margin(self, shape: Shape, activations: int, outside: int) -> tuple[int, int]:
+        """vLLM starts counting after the driver and the collectives have taken their memory."""
+        runtime, margin = working.runtime_bytes(shape.gpus), 0
+        if self._config.cache_config.enable_extensible_kv_cache:
+            margin = working.margin_bytes(activations, self.machine.architecture in AMD_GPUS)
+        return max(0, runtime - outside), max(0, margin - max(0, outside - runtime))
+
     def _rank(self, shape: Shape, stage: Stage, request_blocks: int) -> Rank:
         config, spec, cache = self._config, self.spec, self._config.cache_config
         sharding, work = self._sharding(shape), self.work(shape)
@@ -191,17 +203,22 @@ class Budget:
             fixed_cache = cache.num_gpu_blocks_override * stage.block_bytes
         assert self.machine.memory_bytes is not None
         share = shape.gpu_memory_utilization if fixed_cache is None else 1
+        allowed = math.ceil(self.machine.memory_bytes * share)
+        activations = work.activation_bytes(shape.max_num_batched_tokens)
+        outside = self.machine.memory_bytes - allowed
+        runtime, margin = self._runtime_and_margin(shape, activations, outside)
         return Rank(
-            allowed=math.ceil(self.machine.memory_bytes * share),
+            allowed=allowed,
             weights=memory.stage_bytes(spec, sharding, stage.layers) + tables,
             draft=draft,
             offloaded=self._offloaded(
                 shape, sum(memory.layer_bytes(spec, layer, sharding) for layer in layers)
             ),
-            activations=work.activation_bytes(shape.max_num_batched_tokens),
+            activations=activations,
             block_tables=shape.max_num_seqs * self._cache.table_bytes(shape.max_model_len),
             graphs=work.graph_bytes(self._capture_sizes(shape), len(layers)),
-            runtime=working.runtime_bytes(shape.gpus),
+            runtime=runtime,
+            margin=margin,
             deepep=self._deepep_bytes(shape),
             block_bytes=stage.block_bytes,
             request=request_blocks * stage.block_bytes,

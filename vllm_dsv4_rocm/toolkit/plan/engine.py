@@ -14,6 +14,7 @@ from vllm.entrypoints.common.cli_args import validate_parsed_serve_args
 from vllm.exceptions import VLLMValidationError
 from vllm.usage.usage_lib import UsageContext
 
+from dsv4_kernels.gpus import AMD_GPUS
 from vllm_dsv4_rocm.compat import vllm_planning
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.models.dspark import DSparkDraft
@@ -80,4 +81,6 @@ def configured(launch: Launch, machine: Machine) -> Iterator[VllmConfig]:
             if isinstance(error, _REFUSALS):
                 raise Rejected(f"vLLM would refuse this command: {reason}.") from error
             raise Unchecked(f"vLLM cannot check this command here: {reason}.") from error
+        if machine.architecture in AMD_GPUS:
+            vllm_planning.finish_as_rocm(config)
         yield config

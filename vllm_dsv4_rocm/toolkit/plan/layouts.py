@@ -1,9 +1,10 @@
 """The ways to lay a model over a machine's GPUs, each with its command and its budget."""
 
+import math
 import os
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dsv4_kernels import gpus
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec, parse
@@ -69,9 +70,15 @@ def _across_nodes(user: Flags, machine: Machine) -> list[str]:
 def one(
     model: str, words: list[str], machine: Machine, recipe: str, concurrency: int | None
 ) -> Layout:
-    words = [*words, *_across_nodes(Flags([model, *words]), machine)]
-    user = Flags([model, *words])
+    placement = _across_nodes(Flags([model, *words]), machine)
+    user = Flags([model, *words, *placement])
     launch = plan.plan(book.load()[recipe], model, user, os.environ, machine, concurrency)
+    args = launch.flags.args
+    ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
+    if "--nnodes" in placement and (nodes := math.ceil(ranks / machine.gpus)) < machine.nodes:
+        # The flags leave whole nodes idle, and vLLM would spread the ranks over them all.
+        return one(model, words, replace(machine, nodes=nodes), recipe, concurrency)
+    words = [*words, *placement]
     checks.hardware(launch.flags, machine)
     if launch.content is None:
         raise SetupError(launch.unchecked or "Only vLLM's own class reads this checkpoint.")

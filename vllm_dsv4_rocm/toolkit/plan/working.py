@@ -19,6 +19,8 @@ _COLLECTIVE_BYTES = 1 << 30
 """The buffers of RCCL and of vLLM's all-reduce."""
 _GRAPH_BYTES_A_LAYER = 256 << 10
 """What the driver keeps of one layer's launches, in each captured graph."""
+_LEAST_MARGIN_ON_ROCM, _LEAST_MARGIN_ON_CUDA, _MARGIN_SHARE = 3 << 30, 1 << 30, 0.75
+"""vLLM's own, which it fixes on import for the platform at hand. A test compares them."""
 _ROWS_THAT_CONVERT = 384
 """For each expert, as in the kernels' `gains_from_fp8`."""
 
@@ -102,3 +104,9 @@ class Work:
 
 def runtime_bytes(num_gpus: int) -> int:
     return _CONTEXT_BYTES + _COLLECTIVE_BYTES * (num_gpus > 1)
+
+
+def margin_bytes(activation_bytes: int, is_rocm: bool) -> int:
+    """What vLLM leaves free on the GPU when it sizes an extensible cache, as it does by default."""
+    least = _LEAST_MARGIN_ON_ROCM if is_rocm else _LEAST_MARGIN_ON_CUDA
+    return max(least, int(_MARGIN_SHARE * activation_bytes))

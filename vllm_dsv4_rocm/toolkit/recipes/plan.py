@@ -1,6 +1,8 @@
 """Turn a recipe, a model and the user's own settings into one checked command."""
 
+import itertools
 import json
+import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,6 +22,8 @@ from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 
 IMAGE = "vllm-dsv4-rocm"
 OWN_DRAFTS = ("mtp", "dspark")
+_OTHER_CONFIGS = ("--hf-c", "--hf_c", "--hf-o", "--hf_o", "--config")
+"""The starts of the flags that may replace a folder's config.json."""
 _LOW_LATENCY_TOKENS = 256  # vLLM's default there.
 
 
@@ -60,12 +64,27 @@ class Launch:
         return Command(self.env, ["vllm", "serve", self.model, *self.flags.words])
 
 
+def _has_config(word: str) -> bool:
+    """`Path.exists` would raise on a long JSON value."""
+    return os.path.exists(f"{word}/config.json")  # noqa: PTH110
+
+
 def check_inputs(words: list[str]) -> None:
     """Refuse a bad file or path at once, since vLLM's parser takes seconds to import."""
     check_files(words)
-    has_other_config = any(word.startswith(("--hf-", "--hf_", "--config")) for word in words)
-    if words and not words[0].startswith("-") and locate.folder(words[0]) and not has_other_config:
-        configs.describe(configs.find(words[0]))
+    if not words:
+        return
+    if not words[0].startswith("-"):
+        folders = [words[0]] if locate.folder(words[0]) else []
+    else:  # Only vLLM knows for sure which word is MODEL. This one is no flag's only value.
+        folders = [
+            word
+            for before, word in itertools.pairwise(words)
+            if (before == "--model" or not before.startswith("-")) and _has_config(word)
+        ]
+    has_other_config = any(word.startswith(_OTHER_CONFIGS) for word in words)
+    if len(folders) == 1 and not has_other_config:
+        configs.describe(configs.find(folders[0]))
 
 
 def read(words: list[str]) -> tuple[str, Flags]:
