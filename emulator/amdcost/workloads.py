@@ -215,7 +215,7 @@ def _dense(rank: Rank, tokens: int) -> Iterator[Workload]:
     shapes, where = rank.shapes, f"{rank.name}, batch {tokens}"
     size, groups = shapes.hidden_size, shapes.o_groups // rank.tp_size
     group_size = shapes.num_attention_heads // shapes.o_groups * dims.HEAD_DIM
-    plain = {
+    plain: dict[str, tuple[int, int, int, float | None]] = {
         "wo_a": (groups * shapes.o_lora_rank, group_size, groups, None),
         "wo_b": (size, groups * shapes.o_lora_rank, 1, None),
     }

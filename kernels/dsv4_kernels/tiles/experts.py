@@ -125,7 +125,7 @@ GFX950 = replace(
     _INSTINCT,
     experts_fp4={**_INSTINCT.experts_fp4, ANY: _AMD_SQUARE},
     experts_fp4_narrow={16: replace(_AMD_SHALLOW, steps=4), ANY: _AMD_SQUARE},
-    experts_token_up={ANY: replace(_AMD_DECODE, slices=4)},
+    experts_token_up={ANY: replace(_AMD_DECODE, slices=8, num_warps=2)},
     experts_token_down={ANY: replace(_AMD_SHALLOW, block_n=128, block_k=256)},
 )
 

@@ -208,8 +208,8 @@ _BEFORE_GFX950 = _amd_tables(
 GFX90A = GFX942 = with_options(_BEFORE_GFX950, kpack=2)
 # It copies weights straight into LDS, but only four bytes a lane unless a tile has 64 rows.
 GFX950 = _amd_tables(
-    thin={2: _thin(2, 8, 8, 4), 8: _thin(8, 8, 8, 4), 16: _thin(16, 64, 1, 4)},
-    narrow=replace(_AMD_SQUARE, block_m=32),
+    thin={2: _thin(2, 8, 8, 4, num_stages=3), 8: _thin(8, 8, 8, 4), 16: _thin(16, 64, 1, 4)},
+    narrow=replace(_AMD_SQUARE, block_m=32, num_warps=2),
     square=_AMD_SQUARE,
 )
 # With two stages, a Radeon's loads come too late in a step to overlap with it.

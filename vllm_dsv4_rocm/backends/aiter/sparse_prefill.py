@@ -18,6 +18,7 @@ from vllm_dsv4_rocm.compat import vllm_rocm
 
 _MIN_QUERIES = vllm_rocm.opus_min_queries()
 _MAX_INDICES = 1 << 23
+_MAX_SINK = 1e30
 # vLLM's ragged kernels are compiled for each power of two of widths up to this one,
 _WIDEST_BLOCK = 1024
 # and again for each size that is not a multiple of this.
@@ -68,11 +69,13 @@ def _attend(
 ) -> None:
     rows, num_window_rows = gather(gpu, keys, batch, run)
     chunk_size = max(1, _MAX_INDICES // _padded_width(batch.window + keys.max_compressed(run)))
+    # A softmax that includes an infinite sink would give NaN, where the limit is 0.
+    sinks = queries.sinks.clamp(max=_MAX_SINK)
     for start in range(run.start, run.stop, chunk_size):
         chunk = slice(start, min(start + chunk_size, run.stop))
         indices, indptr = _ragged(_dense_indices(keys, batch, run, chunk, num_window_rows))
         q, scale = queries.q[chunk], HEAD_DIM**-0.5
-        if not vllm_rocm.opus_attention(q, rows, indices, indptr, scale, queries.sinks, out[chunk]):
+        if not vllm_rocm.opus_attention(q, rows, indices, indptr, scale, sinks, out[chunk]):
             raise ImportError("this AITER has no pa_sparse_prefill_opus")
         # A slice that starts at an odd token is misaligned, which would take another binary.
         positions = queries.positions[chunk].clone()

@@ -19,7 +19,7 @@ def figures(folder: Path) -> dict[str, Any]:
         model, user = plan.read([str(folder.absolute())])
         budget = layouts.budget(plan.plan(book.load()["tp"], model, user, os.environ, gpus), gpus)
 
-    def rank(**changes: int) -> Any:
+    def rank(**changes: Any) -> Any:
         return budget.fullest(dataclasses.replace(budget.shape, **changes))
 
     tp_sizes = [size for size in (1, 2, 4, 8) if budget.spec.o_groups % size == 0]

@@ -75,7 +75,8 @@ class Flags:
         if self.args.config:
             raise SetupError("vLLM would ignore an abbreviated --config. Spell it out.")
         if self.args.model_tag is not None:
-            self.words = next(filter(self._reads_alike, _without_model(self.words, self.model)))
+            ways = _without_model(self.words, self.args.model_tag)
+            self.words = next(words for words in ways if self._reads_alike(words))
 
     def _reads_alike(self, words: list[str]) -> bool:
         if [self.model, *words] == self.words:
