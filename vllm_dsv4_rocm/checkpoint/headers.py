@@ -103,6 +103,12 @@ def _visible(folder: Path, pattern: str) -> list[Path]:
     return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
 
 
+def is_saved_by_vllms_class(folder: Path) -> bool:
+    """For a `sharded_state` save. Only that class stores each gate under its experts."""
+    names = (name for shard in _visible(folder, "*.safetensors") for name in read_header(shard))
+    return any(".ffn.experts.gate." in name for name in names)
+
+
 def _indexed(folder: Path) -> list[Path]:
     places = files.read_json(folder / _INDEX).get("weight_map")
     if not places or not isinstance(places, dict) or not all(map(_is_name, places.values())):

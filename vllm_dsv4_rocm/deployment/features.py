@@ -4,12 +4,14 @@ docs/features.md lists these beside `rules`, and a test keeps it equal to them.
 """
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.models.expert_substitution import get_expert_substitution_spec
 
+from vllm_dsv4_rocm.checkpoint import headers
 from vllm_dsv4_rocm.deployment.rules import CACHE_DTYPE
 
 
@@ -56,6 +58,13 @@ def _offloads_by_copying(config: VllmConfig) -> bool:
     return offload.uva.cpu_offload_gb > 0 and envs.VLLM_WEIGHT_OFFLOADING_DISABLE_UVA
 
 
+def _loads_vllms_save(config: VllmConfig) -> bool:
+    if config.load_config.load_format not in ("sharded_state", "runai_streamer_sharded"):
+        return False
+    model = config.model_config
+    return headers.is_saved_by_vllms_class(Path(model.model_weights or model.model))
+
+
 HANDED_OVER = (
     Handover(
         "online quantisation (--quantization, --quantization-config)",
@@ -86,6 +95,11 @@ HANDED_OVER = (
         "VLLM_BATCH_INVARIANT",
         "Our kernels choose their tiles by the batch's size.",
         lambda config: envs.VLLM_BATCH_INVARIANT,
+    ),
+    Handover(
+        "a sharded_state save of vLLM's class",
+        "It may hold weights as that class rearranged them. Only a local folder is recognised.",
+        _loads_vllms_save,
     ),
 )
 

@@ -4,14 +4,15 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 import rocm_on_cpu
 from tests.harness import ROOT, TIMEOUT
-from tests.models.test_construction import configure, load
+from tests.models.test_construction import build, configure
 from tests.models.weights import variants
-from tests.models.weights.common import config_of, differences, state, tensors_of
+from tests.models.weights.common import config_of, differences, folder_with, state, tensors_of
 from vllm_dsv4_rocm.checkpoint import inventory, spec, tensors
 
 pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("construction")]
@@ -41,11 +42,18 @@ def test_vllms_classes_load_each_variant(trial):
 
 
 @pytest.mark.parametrize("kind", variants.KINDS)
-def test_ours_loads_a_sharded_save_of_vllms_class(kind, trial, classes, loaded):
-    """Of weights that it has not rearranged. It would rearrange the others twice itself."""
-    model = load(classes["target"], configure(trial / kind, load_format="sharded_state"), None)
+def test_a_sharded_save_goes_to_the_class_that_wrote_it(kind, trial, classes, loaded, tmp_path):
+    from vllm.model_executor.model_loader import ShardedStateLoader
+
     content = config_of(kind=kind)
-    assert not differences(state(model), state(loaded("target", content, tensors_of(content))[0]))
+    ours = folder_with(tmp_path / "ours", content)
+    ShardedStateLoader.save_model(loaded("target", content, tensors_of(content))[0], str(ours))
+    with mock.patch("vllm.models.deepseek_v4.DeepseekV4ForCausalLM", autospec=True) as stock:
+        first, second = (
+            build(classes["target"], configure(folder, load_format="sharded_state"), "meta")
+            for folder in (trial / kind, ours)
+        )
+    assert first is stock.return_value and type(second) is classes["target"]
 
 
 @pytest.mark.parametrize(("name", "role"), variants.CASES)
