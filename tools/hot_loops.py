@@ -1,7 +1,7 @@
 """Estimate how near each hot loop of a decode step can come to an AMD GPU's bandwidth.
 
 It needs no GPU. The counts come from the GPU's own assembly in the emulator, and the cycles from
-a model, which docs/hardware.md describes. No figure is a measurement of time.
+a model, which docs/hot-loops.md describes. No figure is a measurement of time.
 """
 
 import argparse

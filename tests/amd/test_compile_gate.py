@@ -19,8 +19,6 @@ MATRIX_KERNELS = {
     "_gathered",
     "_mix",
 }
-# A Radeon lane has 256 registers, and a row of queries alone fills them on gfx11.
-MAY_SPILL_ON_RADEON = {"_paged_kernel", "_gathered_kernel"}
 
 
 @pytest.mark.cpu
@@ -36,7 +34,7 @@ def test_everything_builds_and_fits(architecture):
             ("vgprs", "spills", "lds_bytes", "matrix_instructions"), int
         )
         assert kernel["lds_bytes"] <= gpu.lds_bytes
-        assert not kernel["spills"] or (not gpu.is_instinct and name in MAY_SPILL_ON_RADEON)
+        assert not kernel["spills"], name
         kernel["name"] = name.removesuffix("_kernel")
     expected = MATRIX_KERNELS | ({"_fp8_linear"} if gpu.fp8_gemm else set())
     assert {k["name"] for k in kernels if k["matrix_instructions"]} == expected
