@@ -1,7 +1,6 @@
 """The config that vLLM would build for a command, after its own validation."""
 
 import contextlib
-import copy
 import json
 import tempfile
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from vllm_dsv4_rocm.models.dspark import DSparkDraft
 from vllm_dsv4_rocm.models.mtp import MtpDraft
 from vllm_dsv4_rocm.models.target import DeepseekV4ForCausalLM
 from vllm_dsv4_rocm.toolkit.recipes import secrets, session
+from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 from vllm_dsv4_rocm.toolkit.recipes.plan import Launch
 
@@ -49,7 +49,8 @@ def _folder(content: dict[str, Any] | None) -> Iterator[str]:
 
 
 def _create(launch: Launch) -> VllmConfig:
-    args = copy.deepcopy(launch.flags.args)
+    # Read again, since some defaults follow the platform, such as the KV connector's buffer.
+    args = Flags([str(launch.flags.model), *launch.flags.words]).args
     validate_parsed_serve_args(args)
     with _folder(launch.content) as target, _folder(launch.draft_content) as draft:
         args.model, args.skip_tokenizer_init, args.trust_remote_code = target, True, False
