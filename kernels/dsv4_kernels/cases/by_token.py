@@ -63,12 +63,13 @@ def down_combine(
     *,
     first_expert: int = 0,
     top_k: int = TOP_K,
+    gain: float = 1,
     shared: bool = True,
     shared_w2: tuple[WeightFormat, int] | None = None,
 ) -> Inputs:
     """`shared_w2` is the format and the width of the shared expert's down projection."""
     ids = choices(rng, num_tokens, num_experts, first_expert, top_k).int()
-    hidden = rng.normal(*ids.shape, intermediate_size).float()
+    hidden = rng.normal(*ids.shape, intermediate_size).float() * gain
     hidden[(ids < first_expert) | (ids >= first_expert + num_experts)] = torch.nan
     weights = expert_weights(rng, format, num_experts, hidden_size, intermediate_size, first_expert)
     routed = Routed(hidden, rng.floats(*ids.shape), ids)
@@ -87,6 +88,7 @@ CASES = [
     tensor_case(route_up, "bf16, ties, NaN and padding", "bf16", 4, 8, 384, 128, "ties"),
     tensor_case(route_up, "empty", "fp4", 0, 8, 128, 128),
     tensor_case(down_combine, "fp4", "fp4", 2, 9, 256, 384, shared_w2=("fp8", 1152), quick=True),
+    tensor_case(down_combine, "small activations", "fp4", 1, 7, 128, 128, gain=3e-5, shared=False),
     tensor_case(down_combine, "a finished shared output", "fp4", 1, 7, 128, 128),
     tensor_case(
         down_combine, "fp8, a later rank", "fp8", 2, 4, 128, 640, first_expert=3, shared=False

@@ -114,11 +114,7 @@ _INSTINCT = ExpertTables(
 )
 GFX942 = with_options(_INSTINCT, kpack=2)
 GFX90A = with_options(
-    replace(
-        _INSTINCT,
-        experts_token_up={ANY: replace(_AMD_SHALLOW, block_n=128, slices=8)},
-        experts_token_down={ANY: replace(_AMD_SHALLOW, block_n=128, block_k=256)},
-    ),
+    replace(_INSTINCT, experts_token_down={ANY: replace(_AMD_SHALLOW, block_n=128, block_k=256)}),
     kpack=2,
 )
 GFX950 = replace(

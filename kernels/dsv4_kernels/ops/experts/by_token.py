@@ -45,7 +45,7 @@ def _stage(x, how, BLOCK_M: tl.constexpr):
     """float32 [columns, BLOCK_K] in the form of `product.load_rows`. Spare columns are copies."""
     # Without this select, Triton converts in the dot's layout, where every warp repeats the work.
     x = tl.where(tl.program_id(0) >= 0, x, tl.zeros_like(x))
-    x = staging.saturate(x, how.ROW_TYPE)
+    x = staging.saturate(x * how.ROW_GAIN, how.ROW_TYPE)
     if x.shape[0] < BLOCK_M:
         copies = tl.broadcast_to(x[None], (BLOCK_M // x.shape[0], x.shape[0], x.shape[1]))
         x = tl.reshape(copies, (BLOCK_M, x.shape[1]))
@@ -85,7 +85,7 @@ def multiply(
         following = product.load_ahead(weight, row, next_k, K, how.METHOD, BLOCK_K)
         x = _stage(tl.load(x_ptrs + k, column < COUNT, 0.0).to(tl.float32), how, BLOCK_M)
         acc = product.accumulate(acc, weight, row, first_k + k, max_scale, ahead, x, K, how)
-    return product.rescale(acc, weight, max_scale, how.METHOD)
+    return product.rescale(acc, weight, max_scale, how)
 
 
 @triton.jit

@@ -159,7 +159,7 @@ def down_combine_triton(
     if top_k > by_token.MAX_TOP_K:
         raise ValueError(f"a token may have up to {by_token.MAX_TOP_K} choices, not {top_k}")
     tile = tiles.pick(gpu.tiles.experts_token_down, k)
-    gemm, block_top_k = plan.gemm(gpu, w2.format, k, tile), dims.next_power_of_2(top_k)
+    gemm, block_top_k = plan.down_gemm(gpu, weights, tile), dims.next_power_of_2(top_k)
     block_n = math.gcd(tile.block_n, n * block_top_k)
     out = routed.hidden.new_empty(num_tokens, n, dtype=torch.bfloat16)
     _down_combine_kernel[n * block_top_k // block_n, num_tokens](

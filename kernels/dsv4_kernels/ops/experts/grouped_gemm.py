@@ -41,7 +41,7 @@ def _multiply(
         following = product.load_ahead(weight, row, next_k, K, how.METHOD, BLOCK_K)
         x = product.load_rows(x_ptrs, k, x_mask, how.METHOD, BLOCK_K)
         acc = product.accumulate(acc, weight, row, first_k + k, max_scale, ahead, x, K, how)
-    return product.rescale(acc, weight, max_scale, how.METHOD)
+    return product.rescale(acc, weight, max_scale, how)
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def _sweep(
             k = i * BLOCK_K
             ahead = product.load_ahead(weight, row + n, k, K, how.METHOD, BLOCK_K)
             acc = product.accumulate(acc, weight, row + n, k, max_scale, ahead, x[i], K, how)
-        y = product.rescale(acc, weight, max_scale, how.METHOD)
+        y = product.rescale(acc, weight, max_scale, how)
         tl.store(out_ptrs + n, y.to(tl.bfloat16), x_mask)
 
 
@@ -90,6 +90,7 @@ def _up_kernel(
     TOP_K: tl.constexpr,
     how,
     OUT_PLANE_SIZE: tl.constexpr,
+    OUT_GAIN: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -123,7 +124,7 @@ def _up_kernel(
             y = _multiply(weight, row, first_k, x_ptrs, x_mask, K, DEPTH, how, BLOCK_K, NUM_STAGES)
             if x_scale_ptr is not None:
                 y *= tl.load(x_scale_ptr + source)
-            y = swiglu_tile(tl.trans(product.diagonal(y, SLICES)), swiglu_limit)
+            y = swiglu_tile(tl.trans(product.diagonal(y, SLICES)), swiglu_limit) * OUT_GAIN
             m = tl.arange(0, BLOCK_M // SLICES)[:, None]
             column = tl.program_id(0) * OUT_N + tl.arange(0, OUT_N)[None, :]
             out_ptrs = out_ptr + (first_row + m).to(tl.int64) * N + column
@@ -197,6 +198,7 @@ def _up(plan: Plan, rows: SortedRows, weights: ExpertWeights, num_programs: int)
             TOP_K=rows.top_k,
             how=plan.up.product,
             OUT_PLANE_SIZE=plan.down.staging.plane_size,
+            OUT_GAIN=plan.down.staging.gain,
             BLOCK_M=tile.block_m,
             BLOCK_N=block_n,
             BLOCK_K=plan.up.block_k,

@@ -11,7 +11,7 @@ from dsv4_kernels import dims, tiles
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.experts.product import Method, Product
 from dsv4_kernels.ops.experts.reference import ExpertWeights
-from dsv4_kernels.ops.experts.staging import Staging
+from dsv4_kernels.ops.experts.staging import Staging, hidden_gain
 from dsv4_kernels.tiles.experts import NARROW_K, ExpertTile
 from dsv4_kernels.weights import WeightFormat
 
@@ -37,14 +37,14 @@ class Gemm(NamedTuple):
 
     @property
     def product(self) -> Product:
-        return _product(self.method, self.staging.dtype, self.tile.cache_modifier)
+        return _product(self.method, self.staging, self.tile.cache_modifier)
 
 
 @functools.cache
-def _product(method: Method, row_type: torch.dtype, cache_modifier: str) -> Product:
+def _product(method: Method, staging: Staging, cache_modifier: str) -> Product:
     """Only kernels that stage their own rows read their type, and those rows have 16 bits."""
-    triton_type = tl.bfloat16 if row_type == torch.bfloat16 else tl.float16
-    return Product(tl.constexpr(method), tl.constexpr(triton_type), tl.constexpr(cache_modifier))
+    triton_type = tl.bfloat16 if staging.dtype == torch.bfloat16 else tl.float16
+    return Product(*map(tl.constexpr, (method, triton_type, staging.gain, cache_modifier)))
 
 
 class Plan(NamedTuple):
@@ -66,7 +66,7 @@ def gemm(gpu: Gpu, format: WeightFormat, k: int, tile: ExpertTile, slices: int =
     block_k = math.gcd(tile.block_k, dims.FP8_BLOCK if format == "fp8" else k)
     slices = math.gcd(slices, k // block_k)
     method: Method = "fp4_joined" if tile.joins_planes else "fp4_words"
-    staging = Staging(torch.bfloat16 if gpu.flushes_fp16 else torch.float16, 1)
+    staging = Staging(torch.float16, 1)
     if format == "bf16":
         method, staging = "plain", Staging(torch.bfloat16, 1)
     elif format == "fp8":
@@ -78,6 +78,13 @@ def gemm(gpu: Gpu, format: WeightFormat, k: int, tile: ExpertTile, slices: int =
         method = "fp4_halves" if gpu.is_amd else method
         staging = staging._replace(plane_size=block_k // 4)
     return Gemm(tile, block_k, slices, method, staging)
+
+
+def down_gemm(gpu: Gpu, weights: ExpertWeights, tile: ExpertTile) -> Gemm:
+    down = gemm(gpu, weights.w2.format, weights.intermediate_size, tile)
+    if gpu.flushes_fp16 and down.staging.dtype == torch.float16:
+        return down._replace(staging=down.staging._replace(gain=hidden_gain(weights.swiglu_limit)))
+    return down
 
 
 def expected_rows(weights: ExpertWeights, num_pairs: int) -> int:
@@ -105,7 +112,7 @@ def make_plan(
     up_table = down_table = gpu.tiles.experts_fp4 if format == "fp4" else gpu.tiles.experts
     if format == "fp4" and size <= NARROW_K:
         down_table = gpu.tiles.experts_fp4_narrow
-    down = gemm(gpu, format, size, tiles.pick(down_table, expected_m))
+    down = down_gemm(gpu, weights, tiles.pick(down_table, expected_m))
     if fp8_activations and gpu.fp8_gemm is not None:
         converts = format == "fp4" and not gpu.fp4_dot
         up = gemm(gpu, format, hidden_size, tiles.pick(gpu.tiles.experts_fp8_rows, expected_m))

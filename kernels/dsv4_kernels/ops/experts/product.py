@@ -24,6 +24,7 @@ class Product(NamedTuple):
 
     METHOD: tl.constexpr
     ROW_TYPE: tl.constexpr
+    ROW_GAIN: tl.constexpr
     CACHE: tl.constexpr
     """The cache modifier of the weights' loads."""
 
@@ -126,8 +127,6 @@ def _fp4_by_halves(acc, w_ptrs, exponents, max_scale, x, CACHE: tl.constexpr):
     for plane in tl.static_range(4):
         # The nibble goes to the top, and its magnitude then back down, while its sign spreads.
         w = _as_fp16(halves << 12 - 4 * plane >> 3) * scales
-        if x[plane].dtype == tl.bfloat16:
-            w = quant.truncate_to_bf16(w.to(tl.float32))
         acc = tl.dot(w, x[plane], acc)
     return acc
 
@@ -147,8 +146,6 @@ def _fp8(acc, w_ptrs, scale_ptrs, x, FP8_CASTS: tl.constexpr, CACHE: tl.constexp
     w, scale = tl.load(w_ptrs, cache_modifier=CACHE), tl.load(scale_ptrs)
     if x.dtype == tl.float16:
         w = quant.fp8_to_fp16(w, FP8_CASTS)
-    elif x.dtype == tl.bfloat16:
-        w = quant.truncate_to_bf16(quant.fp8_to_fp32(w, FP8_CASTS))
     elif x.dtype == tl.float8e4b8:
         w, scale = quant.without_negative_zero(w).to(x.dtype, bitcast=True), 2 * scale
     else:
@@ -193,8 +190,11 @@ def accumulate(acc, weight, row, k, max_scale, ahead, x, K: tl.constexpr, how):
 
 
 @triton.jit
-def rescale(acc, weight, max_scale, METHOD: tl.constexpr):
+def rescale(acc, weight, max_scale, how):
     """From the sums of `accumulate` to the product."""
+    METHOD: tl.constexpr = how.METHOD
+    if how.ROW_GAIN != 1:
+        acc *= 1 / how.ROW_GAIN
     if METHOD == "fp4_dot":
         acc *= quant.ue8m0_to_fp32(max_scale) * _NATIVE_FACTOR
     elif METHOD == "plain" and weight[2] is not None:

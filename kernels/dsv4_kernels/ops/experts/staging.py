@@ -2,10 +2,10 @@
 
 Quantized weights are dequantized to FP16, which every GPU multiplies two at a time, so rows are
 staged as FP16 too. An expert's input is the output of an RMSNorm or of a clamp, far inside FP16's
-range. gfx90a flushes FP16's subnormals, so it takes BF16 instead. With FP8 activations, a row is
-staged as FP8 with one scale.
+range. With FP8 activations, a row is staged as FP8 with one scale.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,8 @@ import triton.language as tl
 from dsv4_kernels import quant
 
 _FP16_MAX = tl.constexpr(65504.0)
+_MAX_GAIN_EXPONENT = 9
+"""FP16's smallest normal number over 2**9 is about its smallest subnormal one."""
 
 
 class Staging(NamedTuple):
@@ -25,6 +27,14 @@ class Staging(NamedTuple):
     Shifting a word of FP4 yields every fourth channel. Permuting the rows the same way once
     spares each GEMM the work of putting the weights back in order. A size of 1 changes nothing.
     """
+    gain: float = 1.0
+    """A power of two that multiplies the staged values, and divides their products."""
+
+
+def hidden_gain(swiglu_limit: float) -> float:
+    """It lifts a SwiGLU's small outputs out of FP16's subnormals. None exceeds limit**2."""
+    room = _FP16_MAX.value / swiglu_limit / swiglu_limit
+    return 2.0 ** min(math.floor(math.log2(max(room, 1))), _MAX_GAIN_EXPONENT)
 
 
 @triton.jit
@@ -62,8 +72,6 @@ def store_row(
         tl.store(scale_ptr + tl.arange(0, 1), quant.ue8m0_to_fp32(exponent))
         if tl.float16 == DTYPE:
             values = quant.fp8_to_fp16(codes, FP8_CASTS)
-        elif tl.bfloat16 == DTYPE:
-            values = quant.truncate_to_bf16(quant.fp8_to_fp32(codes, FP8_CASTS))
         else:
             values, out_ptr = codes, out_ptr.to(tl.pointer_type(tl.uint8))
     planes = values
