@@ -7,6 +7,7 @@ Triton has a public way to intercept a launch and to name a target.
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,7 +16,7 @@ from unittest import mock
 from triton import AsyncCompileMode, FutureKernel
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITCallable, JITFunction
 
 from dsv4_kernels.cases.served import Binary
 from dsv4_kernels.gpus import Gpu
@@ -44,6 +45,20 @@ def targeting(gpu: Gpu) -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(driver, "_active", _AbsentDriver(gpu))
 
 
+def _parsing_in_turn() -> contextlib.AbstractContextManager[Any]:
+    """In Python 3.11.7, `ast.parse` in two threads can raise SystemError (CPython's issue 106905).
+
+    Remove with support for Python 3.11.
+    """
+    parse, lock = JITCallable.parse, threading.RLock()
+
+    def in_turn(function: Any) -> Any:
+        with lock:
+            return parse(function)
+
+    return mock.patch.object(JITCallable, "parse", in_turn)
+
+
 @contextlib.contextmanager
 def compiling_only() -> Iterator[dict[str, Any]]:
     """Launches in the block compile side by side and never run, so their outputs are garbage.
@@ -57,6 +72,7 @@ def compiling_only() -> Iterator[dict[str, Any]]:
         kernels.append(launch(function, *args, **options | {"warmup": True}))
 
     with (
+        _parsing_in_turn(),
         ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool,
         AsyncCompileMode(pool),
         mock.patch.object(JITFunction, "run", compile_only),
