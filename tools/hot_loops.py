@@ -6,6 +6,7 @@ a model, which docs/hot-loops.md describes. No figure is a measurement of time.
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from rich.table import Column, Table
 
 from dsv4_kernels.gpus import AMD_GPUS
 
+os.environ.pop("TRITON_INTERPRET", None)  # The model needs compiled kernels.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "emulator"))
 
 from amdcost import Loop, survey
