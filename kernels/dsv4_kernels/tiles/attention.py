@@ -122,7 +122,8 @@ GFX12 = replace(
     prefill_logits={ANY: LogitsTile(block_m=1, block_n=32, num_stages=1)},
 )
 GFX11 = replace(
-    GFX12, gathered_attention={ANY: replace(_RADEON_PREFILL, block_d=64, holds_q=False)}
+    GFX12,
+    gathered_attention={ANY: replace(_RADEON_PREFILL, block_d=64, holds_q=False, num_warps=4)},
 )
 
 

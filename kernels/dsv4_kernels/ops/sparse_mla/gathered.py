@@ -63,6 +63,16 @@ def _rows(block_start, window_size, num_compressed, topk_indices_ptr, BLOCK_N: t
     return i
 
 
+@triton.jit
+def _scores_from_memory(q_ptrs, q_mask, kv_ptrs):
+    """A loop holds one tile of each. Unrolled, Triton 3.8 loads them all, and spills."""
+    scores = tl.zeros((q_ptrs.shape[0], kv_ptrs.shape[0]), tl.float32)
+    for channel in range(0, HEAD_DIM, q_ptrs.shape[1]):
+        q = tl.load(q_ptrs + channel, q_mask[:, None], 0.0)
+        scores = tl.dot(q, tl.trans(tl.load(kv_ptrs + channel)), scores)
+    return scores
+
+
 @triton.jit(
     do_not_specialize=["first_token", "num_prefills", "num_window_rows", "compress_ratio"],
     do_not_specialize_on_alignment=["positions_ptr"],
@@ -155,11 +165,14 @@ def _gathered_kernel(
         offsets = tl.minimum(rows.to(tl.uint32), last.to(tl.uint32)).to(tl.int32)
         offsets += tl.where(in_window, window_origin + first, compressed_origin)
         kv_ptrs = rows_ptr + offsets[:, None] * HEAD_DIM + tl.arange(0, BLOCK_D)
+        if not HOLDS_Q:
+            scores = _scores_from_memory(q[0], q_mask, kv_ptrs)
         kv = ()
         for i in tl.static_range(len(q)):
             kv += (tl.load(kv_ptrs + i * BLOCK_D),)  # type: ignore[assignment]
         rows = _rows(block_start + BLOCK_N, window_size, num_compressed, topk_indices_ptr, BLOCK_N)
-        scores = softmax.scores_of(q, q_mask, kv, block_start)
+        if HOLDS_Q:
+            scores = softmax.scores_of(q, q_mask, kv, block_start)
         row = block_start - window_size
         if topk_mask_ptr is not None:
             mask_ptrs = topk_mask_ptr + token_in_run[:, None] * topk_mask_stride + column
