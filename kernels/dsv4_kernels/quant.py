@@ -120,11 +120,19 @@ def without_negative_zero(codes):
     return tl.where(codes == 0x80, 0, codes).to(tl.uint8)
 
 
+_CACHED = tl.constexpr("")
+"""Triton 3.6 cannot compile a call whose default argument is a plain string."""
+
+
 @triton.jit
-def load_words(row_ptrs, WIDTH: tl.constexpr, CACHE: tl.constexpr = ""):
+def load_words(row_ptrs, WIDTH: tl.constexpr, CACHE: tl.constexpr = _CACHED):
     """WIDTH bytes from each aligned row [..., 1], four to an int32."""
-    ALIGNMENT: tl.constexpr = (16, 16) if len(row_ptrs.shape) == 2 else (16, 16, 16)
-    word_ptrs = tl.multiple_of(row_ptrs.to(tl.pointer_type(tl.int32)), ALIGNMENT)
+    word_ptrs = row_ptrs.to(tl.pointer_type(tl.int32))
+    # Triton 3.6 takes these tuples only as literals.
+    if len(row_ptrs.shape) == 2:
+        word_ptrs = tl.multiple_of(word_ptrs, (16, 16))
+    else:
+        word_ptrs = tl.multiple_of(word_ptrs, (16, 16, 16))
     return tl.load(word_ptrs + tl.arange(0, WIDTH // 4), cache_modifier=CACHE)
 
 
