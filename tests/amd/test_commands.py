@@ -39,6 +39,7 @@ def real_card(name):
         mock.patch.object(EngineArgs, "get_batch_defaults", untouched),
         mock.patch.multiple(
             type(current_platform),
+            device_type=RocmPlatform.device_type,
             pre_register_and_update=RocmPlatform.pre_register_and_update,
             get_device_total_memory=lambda *_: machine.CARDS[name].memory_gib * machine.GIB,
         ),
@@ -118,7 +119,8 @@ def check_the_plan(report, config):
         "gpu_memory_utilization": config.cache_config.resolved_gpu_memory_utilization,
         "cpu_offload_gb": config.offload_config.uva.cpu_offload_gb,
     }
-    assert report["settings"] == {name: real[name] for name in report["settings"]}
+    planned = report["settings"]
+    assert planned == {name: real[name] for name in planned}, (report["command"], planned)
 
 
 @on(*INSTINCT)

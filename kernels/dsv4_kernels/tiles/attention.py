@@ -124,6 +124,7 @@ GFX12 = replace(
 GFX11 = replace(
     GFX12,
     gathered_attention={ANY: replace(_RADEON_PREFILL, block_d=64, holds_q=False, num_warps=4)},
+    decode_logits={ANY: LogitsTile(block_m=1, block_n=32, num_stages=3)},
 )
 
 
