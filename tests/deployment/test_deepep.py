@@ -60,6 +60,7 @@ def test_sound_deployments_pass_with_our_variables(changes, heap):
     ("changes", "given", "message"),
     [
         ({"architecture": "gfx1201"}, {}, "not on gfx1201. Use --all2all-backend"),
+        ({"architecture": "gfx1151", "dp_size": 1}, {}, "not on gfx1151. Use"),
         ({"dp_size": 1}, {}, "would ignore .* --data-parallel-size of 2"),
         ({"expert_parallel": False}, {}, "would ignore .* --enable-expert-parallel"),
         ({"backend": "deepep_v2"}, {}, "no deepep_v2. Use"),

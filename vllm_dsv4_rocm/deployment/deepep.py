@@ -89,14 +89,15 @@ def variables(plan: Deployment, environment: Mapping[str, str]) -> dict[str, str
 
 
 def _either_mode(plan: Deployment) -> Iterator[str]:
+    """The GPU comes first, since no other remedy would help there."""
+    if plan.architecture not in ARCHITECTURES:
+        supported = " and ".join(ARCHITECTURES)
+        yield f"ROCm DeepEP runs on {supported}, not on {plan.architecture}. {_OTHERWISE}"
     if not plan.expert_parallel or plan.dp_size < 2:
         yield (
             f"vLLM would ignore --all2all-backend {plan.backend}. Add --enable-expert-parallel "
             "and a --data-parallel-size of 2 or more, or drop the flag."
         )
-    if plan.architecture not in ARCHITECTURES:
-        supported = " and ".join(ARCHITECTURES)
-        yield f"ROCm DeepEP runs on {supported}, not on {plan.architecture}. {_OTHERWISE}"
     if plan.spec.n_routed_experts % plan.ranks:
         yield (
             f"{plan.ranks} ranks cannot share {plan.spec.n_routed_experts} experts evenly. "
