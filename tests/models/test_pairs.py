@@ -48,12 +48,19 @@ def produce(llm, mailbox, consumers):
         wait_for(mailbox / f"done {rank}")
 
 
+def counted(llm, name, **labels):
+    metrics = (each for each in llm.get_metrics() if each.name == f"vllm:{name}")
+    return sum(each.value for each in metrics if labels.items() <= each.labels.items())
+
+
 def consume(llm, mailbox, rank):
+    """The tokens that arrived, and the scores. `num_cached_tokens` would be the producer's hit."""
     wait_for(mailbox / f"offer {rank}")
     offer = pickle.loads((mailbox / f"offer {rank}").read_bytes())
     (output,) = generate(llm, [MOVED], REPLY, **transfer(offer))
     (mailbox / f"done {rank}").touch()
-    return output
+    arrived = counted(llm, "prompt_tokens_by_source", source="external_kv_transfer")
+    return arrived, scored(output, MOVED)
 
 
 def save(llm, target):
@@ -78,18 +85,17 @@ def exercise(llm, case, folder, mailbox, rank):
     seen.ranks = [
         row[id_].rank for row, id_ in zip(long.prompt_logprobs[1:], LONG[1:], strict=True)
     ]
-    hits = [(generate(llm, [LONG], REPLY)[0], LONG)]
+    hits = generate(llm, [LONG], REPLY)
     if "offload" in case:
         assert llm.reset_prefix_cache()
-        hits.append((generate(llm, [LONG], REPLY)[0], LONG))
+        hits += generate(llm, [LONG], REPLY)
+    seen.hits = [(output.num_cached_tokens, scored(output, LONG)) for output in hits]
     if "transfer" in case:
-        hits.append((consume(llm, mailbox, rank), MOVED))
-    seen.hits = [(output.num_cached_tokens, scored(output, tokens)) for output, tokens in hits]
+        seen.hits.append(consume(llm, mailbox, rank))
     # vLLM gives the hash layers token 0 for each embedding.
     (embedded,) = generate(llm, [{"prompt_embeds": EMBEDS}], REPLY)
     seen.embedded = scored(embedded, [0] * len(EMBEDS))
-    drafts = [m.value for m in llm.get_metrics() if m.name == "vllm:spec_decode_num_draft_tokens"]
-    seen.drafted = sum(drafts)
+    seen.drafted = counted(llm, "spec_decode_num_draft_tokens")
     return seen
 
 
@@ -136,6 +142,8 @@ def nixl(role, case):
     config["kv_connector_extra_config"] = {
         # Each would spin on a core.
         "num_threads": 0,
+        # The offer waits while the consumer runs its other requests.
+        "kv_lease_duration": TIMEOUT,
         # The handshake compares the models' folders.
         "enforce_handshake_compat": "sharded" not in case,
     }
