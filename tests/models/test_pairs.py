@@ -67,12 +67,21 @@ def save(llm, target):
     llm.collective_rpc("save_sharded_state", kwargs={"path": str(target)})
 
 
+def reset_prefix_cache(llm):
+    """With KV offload, a finished request's blocks are freed only by a later step."""
+    deadline = time.monotonic() + 30
+    while not llm.reset_prefix_cache():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+        llm.llm_engine.step()
+
+
 def replace_dummy_weights(llm, folder):
     """As RL does. Gives the dummy weights' scores."""
     (output,) = generate(llm, [SHORT], 2)
     llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
     llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
-    assert llm.reset_prefix_cache()
+    reset_prefix_cache(llm)
     return scored(output, SHORT)
 
 
@@ -87,7 +96,7 @@ def exercise(llm, case, folder, mailbox, rank):
     ]
     hits = generate(llm, [LONG], REPLY)
     if "offload" in case:
-        assert llm.reset_prefix_cache()
+        reset_prefix_cache(llm)
         hits += generate(llm, [LONG], REPLY)
     seen.hits = [(output.num_cached_tokens, scored(output, LONG)) for output in hits]
     if "transfer" in case:
