@@ -76,6 +76,7 @@ class LinearTables(Tables):
 
 
 # Timed on an H100 80GB, at one rank's shapes of Pro at TP8, and of Flash at TP4 and TP1.
+# A step of 513 to 1,024 tokens has no graph and waits for the host, so it gets the fewest launches.
 _PAIR = LinearTile(block_m=2, block_n=8, warp_split_k=4, diagonal=True, num_warps=2, num_stages=5)
 _SQUARE = LinearTile(
     block_m=128, block_n=128, split_k=8, programs_per_cu=1, num_warps=8, num_stages=4
@@ -98,6 +99,8 @@ HOPPER = LinearTables(
         16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=5),
         32: LinearTile(block_m=32, block_n=64, split_k=4, num_stages=4),
         128: LinearTile(block_m=64, block_n=64, split_k=4, num_stages=4),
+        512: BLAS,
+        1024: _TALL,
         ANY: BLAS,
     },
     linear_medium={
@@ -107,7 +110,7 @@ HOPPER = LinearTables(
         32: LinearTile(block_m=32, block_n=64, split_k=4, num_stages=3),
         64: LinearTile(block_m=64, block_n=64, split_k=4, num_stages=3),
         128: _SQUARE,
-        512: _TALL,
+        1024: _TALL,
         ANY: BLAS,
     },
     linear_small={
@@ -116,6 +119,8 @@ HOPPER = LinearTables(
         16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=3),
         64: LinearTile(block_m=32, block_n=64, num_stages=6),
         256: LinearTile(block_m=64, block_n=64, num_stages=4),
+        512: BLAS,
+        1024: _TALL,
         ANY: BLAS,
     },
     linear_wide={
@@ -123,7 +128,7 @@ HOPPER = LinearTables(
         32: LinearTile(block_m=32, block_n=64, num_stages=6),
         128: LinearTile(block_m=64, block_n=64, num_stages=4),
         256: _SQUARE,
-        512: _TALL,
+        1024: _TALL,
         ANY: BLAS,
     },
     linear_widest={
@@ -132,7 +137,7 @@ HOPPER = LinearTables(
         32: LinearTile(block_m=32, block_n=64, num_stages=4),
         64: LinearTile(block_m=64, block_n=64, num_stages=3),
         128: _SQUARE,
-        512: _TALL,
+        1024: _TALL,
         ANY: BLAS,
     },
     linear_joined={
@@ -143,6 +148,8 @@ HOPPER = LinearTables(
         64: replace(_SQUARE, block_m=64),
         128: APART,
         256: _TALL,
+        512: APART,
+        1024: _TALL,
         ANY: APART,
     },
     linear_normed={
