@@ -86,6 +86,13 @@ def stop(process):
     process.wait()
 
 
+def wait_until(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def results(engines):
     """Wait for engines that depend on one another. If one fails, stop them all."""
     deadline = time.monotonic() + TIMEOUT

@@ -3,7 +3,6 @@
 import importlib.util
 import pickle
 import shutil
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +10,7 @@ import torch
 
 from tests.agreement import assert_agrees, oracle
 from tests.conftest import HAS_GPU
-from tests.harness import TIMEOUT, TWO_LAYERS, Engine, fork_workers, prompt, results
+from tests.harness import TIMEOUT, TWO_LAYERS, Engine, fork_workers, prompt, results, wait_until
 from tests.models import pairs
 from tests.models.outputs import generate, scored
 from tools.data_parallel import free_port
@@ -27,13 +26,6 @@ DRAFTED = {"mtp": 2, "dspark": 5, "ngram": 63}
 LOAD_FORMATS = {"dummy": "dummy", "sharded": "sharded_state"}
 
 
-def wait_for(path):
-    deadline = time.monotonic() + TIMEOUT
-    while not path.exists():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
 def transfer(params):
     return {"extra_args": {"kv_transfer_params": params}}
 
@@ -45,7 +37,7 @@ def produce(llm, mailbox, consumers):
         (mailbox / "draft").write_bytes(pickle.dumps(output.kv_transfer_params))
         (mailbox / "draft").rename(mailbox / f"offer {rank}")
     for rank in range(consumers):
-        wait_for(mailbox / f"done {rank}")
+        wait_until((mailbox / f"done {rank}").exists, TIMEOUT)
 
 
 def counted(llm, name, **labels):
@@ -55,7 +47,7 @@ def counted(llm, name, **labels):
 
 def consume(llm, mailbox, rank):
     """The tokens that arrived, and the scores. `num_cached_tokens` would be the producer's hit."""
-    wait_for(mailbox / f"offer {rank}")
+    wait_until((mailbox / f"offer {rank}").exists, TIMEOUT)
     offer = pickle.loads((mailbox / f"offer {rank}").read_bytes())
     (output,) = generate(llm, [MOVED], REPLY, **transfer(offer))
     (mailbox / f"done {rank}").touch()
@@ -69,11 +61,14 @@ def save(llm, target):
 
 def reset_prefix_cache(llm):
     """With KV offload, a finished request's blocks are freed only by a later step."""
-    deadline = time.monotonic() + 30
-    while not llm.reset_prefix_cache():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+
+    def reset_or_step():
+        if llm.reset_prefix_cache():
+            return True
         llm.llm_engine.step()
+        return False
+
+    wait_until(reset_or_step, 30)
 
 
 def replace_dummy_weights(llm, folder):

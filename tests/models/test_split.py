@@ -14,8 +14,8 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.agreement import assert_agrees
-from tests.harness import TIMEOUT, prompt
-from tests.toolkit.splitting import free_ports, has_ended, wait_until
+from tests.harness import TIMEOUT, prompt, wait_until
+from tests.toolkit.splitting import free_ports, has_ended
 from vllm_dsv4_rocm.toolkit.evaluation.oracle import MEAN_ERROR
 from vllm_dsv4_rocm.toolkit.evaluation.scoring import Scored
 

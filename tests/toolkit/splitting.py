@@ -1,7 +1,6 @@
 """What the tests of `split` share."""
 
 import os
-import time
 
 import psutil
 
@@ -19,13 +18,6 @@ def free_ports():
             continue
         return port
     raise AssertionError("no ports are free")
-
-
-def wait_until(condition, timeout_s=120):
-    deadline = time.monotonic() + timeout_s
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def has_ended(process):

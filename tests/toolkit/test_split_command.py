@@ -15,7 +15,8 @@ import psutil
 import pytest
 import requests
 
-from tests.toolkit.splitting import free_ports, has_ended, wait_until
+from tests.harness import wait_until
+from tests.toolkit.splitting import free_ports, has_ended
 from vllm_dsv4_rocm import cli
 from vllm_dsv4_rocm.toolkit.split import router
 
