@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsv4_kernels import dims
+from dsv4_kernels import dims, kv_cache
 from dsv4_kernels.batch import Batch, Run
 from dsv4_kernels.cases.case import BF16, EPS, EXACT, FP8_FLIPS, Case, Inputs, Observed, Served
 from dsv4_kernels.cases.random_batch import (
@@ -31,6 +31,10 @@ from dsv4_kernels.ops.sparse_mla.reference import (
 
 _MAX_SERVED_ROWS = 1024
 """As many compressed rows as any indexer selects, and enough to call for the most splits."""
+_HUGE = 200
+"""A score whose exponential float32 cannot hold."""
+TIMED_GAIN = 0.25
+"""For timed queries, so that outliers which the model's norms rule out cause no second pass."""
 
 
 class CompressorKind(NamedTuple):
@@ -112,18 +116,32 @@ def _term_norms(queries: Queries, keys: Keys, batch: Batch, out: torch.Tensor) -
     return squares.sqrt_().float()
 
 
+def _aim_at_own_row(q: torch.Tensor, window: PagedCache, score: float) -> None:
+    """Add `score` to what the last token's heads give that token's own row."""
+    row = kv_cache.read_rows(window, window.slot_mapping[-1:])
+    q[-1] += score * dims.HEAD_DIM**0.5 * row / row.square().sum()
+
+
 def sparse_mla(
-    step: RandomBatch, num_heads: int, ratio: int | None, k: int = 0, none_valid: bool = False
+    step: RandomBatch,
+    num_heads: int,
+    ratio: int | None,
+    k: int = 0,
+    none_valid: bool = False,
+    gain: float = 1,
+    own_score: float = 0,
 ) -> Inputs:
     """With no `ratio` there is only the window. With a `k`, an indexer has selected the rows."""
     rng = step.rng
-    q = rng.strided(rng.normal(step.num_tokens, num_heads, dims.HEAD_DIM), step.past_4_gib)
+    q = rng.strided(rng.normal(step.num_tokens, num_heads, dims.HEAD_DIM) * gain, step.past_4_gib)
     sinks = rng.floats(num_heads) * 3 + 3
     sinks[0], sinks[-1] = -torch.inf, torch.inf
     topk_indices = _topk_indices(step, k) if k else None
     if topk_indices is not None and none_valid:
         topk_indices.fill_(-1)
     keys = Keys(step.window())
+    if own_score:
+        _aim_at_own_row(q, keys.window, own_score)
     if ratio is not None:
         keys = keys._replace(compressed=CompressedKeys(step.compressed(ratio), ratio, topk_indices))
     out = rng.strided(torch.full_like(q, torch.nan), step.past_4_gib)
@@ -165,6 +183,10 @@ CASES = [
     batch_case(sparse_mla, "C4, several prefills under a mask", [(9, 1), *PREFILLS], 8, 4, 40),
     batch_case(sparse_mla, "C4, several prefills far past k", PREFILLS, 8, 4, 8),
     batch_case(sparse_mla, "C128 prefill, 40 heads", [(350, 64)], 40, 128, quick=True),
+    batch_case(sparse_mla, "C4, a huge score", [(9, 1), (900, 1)], 16, 4, 96, own_score=_HUGE),
+    batch_case(sparse_mla, "C4, a huge score, 64 heads", [(300, 9)], 64, 4, 40, own_score=_HUGE),
+    batch_case(sparse_mla, "C4 prefill, a huge score", PREFILLS, 8, 4, 40, own_score=_HUGE),
+    batch_case(sparse_mla, "only a very low score", [(9, 1), (0, 1)], 8, None, own_score=-_HUGE),
     batch_case(sparse_mla, "past 4 GiB", MIXED, 8, 4, 40, past_4_gib=True),
     batch_case(sparse_mla, "empty", NOTHING, 8, 4, 32),
 ]
@@ -205,7 +227,8 @@ def _served_sparse_mla(queries: Queries, keys: Keys, batch: Batch, _: torch.Tens
             (own,) = step.batch.runs
             own = own._replace(max_seq_len=max(run.max_seq_len if k else 0, own.max_seq_len))
         step.batch = Batch(step.batch.spans, (own,), max(batch.window, step.batch.window))
-        return sparse_mla(step, num_heads, ratio, k)
+        # One token takes the kernel's second pass, unless no other would check its first.
+        return sparse_mla(step, num_heads, ratio, k, own_score=_HUGE if num_tokens > 1 else 0)
 
     layer = "window" if ratio is None else f"C{ratio}"
     return Case("sparse_mla", f"{layer} {phase} to {seq_len}", make)

@@ -22,6 +22,7 @@ class AttentionTile(Tile):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._require(self.block_n >= 16, "block_n must be at least 16")
         self._require(dims.KV_GROUP <= self.block_d <= dims.HEAD_DIM, "block_d must be 64 to 512")
 
 
@@ -94,7 +95,7 @@ GFX950 = AttentionTables(
     paged_few_heads={ANY: _INSTINCT_DECODE},
     paged_many_heads={
         8: _INSTINCT_DECODE,
-        ANY: replace(_INSTINCT_DECODE, block_h=64, programs_per_cu=1, num_warps=4),
+        ANY: replace(_INSTINCT_DECODE, block_h=64, block_d=128, programs_per_cu=1, num_warps=4),
     },
     gathered_attention={
         16: AttentionTile(block_h=16, block_n=32, block_d=256, num_stages=1),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dsv4_kernels.cases import Case, Inputs, attention, batch_case, dense, indexer, moe, tensor_case
-from dsv4_kernels.cases.random_batch import WINDOW
+from dsv4_kernels.cases.random_batch import WINDOW, Requests
 from dsv4_kernels.dims import (
     HC_MULT,
     HEAD_DIM,
@@ -57,9 +57,13 @@ def compress(requests: int, new: int, kind: attention.CompressorKind) -> Workloa
     return Workload("compressor", case, tokens * width * 8)
 
 
+def _sparse_mla(requests: Requests, heads: int, k: int) -> Case:
+    name = f"T={sum(new for _, new in requests)} h={heads}" + ("" if k == TOP_K else f" k={k}")
+    return batch_case(attention.sparse_mla, name, requests, heads, 4, k, gain=attention.TIMED_GAIN)
+
+
 def sparse_decode(tokens: int, heads: int, k: int = TOP_K) -> Workload:
-    name = f"T={tokens} h={heads}" + ("" if k == TOP_K else f" k={k}")
-    case = batch_case(attention.sparse_mla, name, [(8191, 1)] * tokens, heads, 4, k)
+    case = _sparse_mla([(8191, 1)] * tokens, heads, k)
     keys = WINDOW + k
     moved = tokens * (keys * KV_ROW_BYTES + heads * _Q_BYTES)
     return Workload("sparse decode", case, moved, tokens * heads * keys * _FLOP_PER_KEY)
@@ -67,8 +71,7 @@ def sparse_decode(tokens: int, heads: int, k: int = TOP_K) -> Workload:
 
 def sparse_prefill(tokens: int, heads: int, k: int = TOP_K) -> Workload:
     """The request reaches 16,384 rows, and the time includes gathering them."""
-    name = f"T={tokens} h={heads}" + ("" if k == TOP_K else f" k={k}")
-    case = batch_case(attention.sparse_mla, name, [(49152 - tokens, tokens)], heads, 4, k)
+    case = _sparse_mla([(49152 - tokens, tokens)], heads, k)
     flop = tokens * heads * (WINDOW + k) * _FLOP_PER_KEY
     return Workload("sparse prefill", case, tokens * heads * _Q_BYTES, flop)
 

@@ -38,7 +38,8 @@ def _sparse_mla(context: int, queries: Queries, keys: Keys, batch: Batch, _: Any
         if run.prefills is None:
             # With the bound on the lengths that its graph was captured for.
             step.batch = step.batch._replace(runs=(run,))
-        return attention.sparse_mla(step, num_heads, keys.compress_ratio, keys.top_k)
+        ratio, k = keys.compress_ratio, keys.top_k
+        return attention.sparse_mla(step, num_heads, ratio, k, gain=attention.TIMED_GAIN)
 
     return Case("sparse_mla", "", make)
 

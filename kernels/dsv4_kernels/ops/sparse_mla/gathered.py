@@ -73,6 +73,66 @@ def _scores_from_memory(q_ptrs, q_mask, kv_ptrs):
     return scores
 
 
+@triton.jit
+def _attend(
+    q,
+    q_mask,
+    keys,
+    line,
+    topk_indices_ptr,
+    topk_mask_ptrs,
+    limits,
+    BLOCK_N: tl.constexpr,
+    ONLINE: tl.constexpr,
+):
+    """acc, m_i and l_i, from one pass over the keys.
+
+    `limits` has what each query row sees, where those are of several tokens.
+    """
+    rows_ptr, window_origin, compressed_origin = keys
+    first, end, window_size, num_visible, num_compressed = line
+    BLOCK_D: tl.constexpr = q[0].shape[1]
+    HOLDS_Q: tl.constexpr = not q[0].dtype.is_ptr()
+    acc, m_i, terms = softmax.begin(q, BLOCK_N, ONLINE)
+    # Indices are read a block ahead, so that the rows' loads need not wait for them.
+    rows = _rows(0, window_size, num_compressed, topk_indices_ptr, BLOCK_N)
+    column = tl.arange(0, BLOCK_N)[None, :]
+    for block_start in tl.range(
+        0, window_size + num_compressed, BLOCK_N, num_stages=1 if ONLINE else None
+    ):
+        in_window = block_start < window_size
+        # Spare lanes repeat the last row, which is cheaper than a mask. Unsigned, so -1 does too.
+        last = tl.where(in_window, end - first, num_visible) - 1
+        offsets = tl.minimum(rows.to(tl.uint32), last.to(tl.uint32)).to(tl.int32)
+        offsets += tl.where(in_window, window_origin + first, compressed_origin)
+        kv_ptrs = rows_ptr + offsets[:, None] * HEAD_DIM + tl.arange(0, BLOCK_D)
+        if not HOLDS_Q:
+            scores = _scores_from_memory(q[0], q_mask, kv_ptrs)
+        kv = ()
+        for i in tl.static_range(len(q)):
+            kv += (tl.load(kv_ptrs + i * BLOCK_D),)  # type: ignore[assignment]
+        rows = _rows(block_start + BLOCK_N, window_size, num_compressed, topk_indices_ptr, BLOCK_N)
+        if HOLDS_Q:
+            scores = softmax.scores_of(q, q_mask, kv, block_start)
+        row = block_start - window_size
+        if topk_mask_ptrs is not None:
+            mask_ptrs = topk_mask_ptrs[:, None] + column
+            is_listed = tl.load(mask_ptrs + tl.multiple_of(tl.maximum(row, 0), BLOCK_N)) != 0
+            scores = tl.where(is_listed | in_window, scores, -float("inf"))
+        if limits is None:
+            num_left = tl.where(in_window, end - first - block_start, num_compressed - row)
+            if num_left < BLOCK_N:
+                scores = tl.where(column < num_left, scores, -float("inf"))
+        else:
+            firsts, ends, counts, least_count = limits
+            if in_window | (row + BLOCK_N > least_count):
+                low = tl.where(in_window, firsts - first - block_start, 0)[:, None]
+                high = tl.where(in_window, ends - first - block_start, counts - row)[:, None]
+                scores = tl.where((column >= low) & (column < high), scores, -float("inf"))
+        acc, m_i, terms = softmax.update(scores, kv, acc, m_i, terms, ONLINE)
+    return acc, m_i, tl.sum(terms, 1)
+
+
 @triton.jit(
     do_not_specialize=["first_token", "num_prefills", "num_window_rows", "compress_ratio"],
     do_not_specialize_on_alignment=["positions_ptr"],
@@ -99,6 +159,7 @@ def _gathered_kernel(
     num_heads,
     top_k,
     CHIPLETS: tl.constexpr,
+    WAVE_SIZE: tl.constexpr,
     HOLDS_Q: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -138,57 +199,35 @@ def _gathered_kernel(
     q_ptrs = _row_ptrs(
         q_ptr + (first_token + start).to(tl.int64) * q_stride, q_stride, head, BLOCK_H
     )
-    q, acc, m_i, l_i = softmax.begin(q_ptrs, q_mask, BLOCK_D, BLOCK_N, HOLDS_Q)
+    q = softmax.load_q(q_ptrs, q_mask, BLOCK_D, HOLDS_Q)
 
-    first, end, counts = firsts, ends, ends // compress_ratio
+    first, end, limits = firsts, ends, None
     if BLOCK_M > 1:
-        end, least_count = tl.max(ends), tl.min(counts)
+        end, counts = tl.max(ends), ends // compress_ratio
+        limits = (firsts, ends, counts, tl.min(counts))
         first = tl.min(tl.where(ends > 0, firsts, end))
     num_visible = end // compress_ratio
     num_compressed = num_visible
     if topk_indices_ptr is not None:
-        num_compressed = softmax.count_valid(topk_indices, num_visible)
+        num_compressed = softmax.count_valid(topk_indices, num_visible, WAVE_SIZE)
     window_size = tl.cdiv(end - first, BLOCK_N) * BLOCK_N
-    num_keys = window_size + num_compressed
     out_ptr += (first_token + start).to(tl.int64) * out_stride
-    if num_keys <= 0:
+    if window_size + num_compressed <= 0:
         softmax.store_zeros(_row_ptrs(out_ptr, out_stride, head, BLOCK_H), q_mask)
         return
 
-    # Indices are read a block ahead, so that the rows' loads need not wait for them.
-    rows = _rows(0, window_size, num_compressed, topk_indices_ptr, BLOCK_N)
-    column = tl.arange(0, BLOCK_N)[None, :]
-    for block_start in range(0, num_keys, BLOCK_N):
-        in_window = block_start < window_size
-        # Spare lanes repeat the last row, which is cheaper than a mask. Unsigned, so -1 does too.
-        last = tl.where(in_window, end - first, num_visible) - 1
-        offsets = tl.minimum(rows.to(tl.uint32), last.to(tl.uint32)).to(tl.int32)
-        offsets += tl.where(in_window, window_origin + first, compressed_origin)
-        kv_ptrs = rows_ptr + offsets[:, None] * HEAD_DIM + tl.arange(0, BLOCK_D)
-        if not HOLDS_Q:
-            scores = _scores_from_memory(q[0], q_mask, kv_ptrs)
-        kv = ()
-        for i in tl.static_range(len(q)):
-            kv += (tl.load(kv_ptrs + i * BLOCK_D),)  # type: ignore[assignment]
-        rows = _rows(block_start + BLOCK_N, window_size, num_compressed, topk_indices_ptr, BLOCK_N)
-        if HOLDS_Q:
-            scores = softmax.scores_of(q, q_mask, kv, block_start)
-        row = block_start - window_size
-        if topk_mask_ptr is not None:
-            mask_ptrs = topk_mask_ptr + token_in_run[:, None] * topk_mask_stride + column
-            is_listed = tl.load(mask_ptrs + tl.multiple_of(tl.maximum(row, 0), BLOCK_N)) != 0
-            scores = tl.where(is_listed | in_window, scores, -float("inf"))
-        if BLOCK_M == 1:
-            num_left = tl.where(in_window, end - first - block_start, num_compressed - row)
-            if num_left < BLOCK_N:
-                scores = tl.where(column < num_left, scores, -float("inf"))
-        elif in_window | (row + BLOCK_N > least_count):
-            low = tl.where(in_window, firsts - first - block_start, 0)[:, None]
-            high = tl.where(in_window, ends - first - block_start, counts - row)[:, None]
-            scores = tl.where((column >= low) & (column < high), scores, -float("inf"))
-        acc, m_i, l_i = softmax.update(scores, kv, acc, m_i, l_i)
+    mask_ptrs = None if topk_mask_ptr is None else topk_mask_ptr + token_in_run * topk_mask_stride
+    line = (first, end, window_size, num_visible, num_compressed)
+    keys = (rows_ptr, window_origin, compressed_origin)
+    acc, m_i, l_i = _attend(
+        q, q_mask, keys, line, topk_indices_ptr, mask_ptrs, limits, BLOCK_N, False
+    )
+    if softmax.is_out_of_range(l_i):
+        acc, m_i, l_i = _attend(
+            q, q_mask, keys, line, topk_indices_ptr, mask_ptrs, limits, softmax.ONLINE_N, True
+        )
 
-    scale = softmax.output_scale(m_i, tl.sum(l_i, 1), sinks)
+    scale = softmax.output_scale(m_i, l_i, sinks)
     out_ptrs = _row_ptrs(out_ptr, out_stride, head, BLOCK_H)
     softmax.store_output(out_ptrs, q_mask, acc, scale, cos_sin_ptr, positions)
 
@@ -237,6 +276,7 @@ def attend_gathered(
         num_heads=num_heads,
         top_k=top_k,
         CHIPLETS=gpu.chiplets,
+        WAVE_SIZE=gpu.wave_size,
         HOLDS_Q=tile.holds_q,
         BLOCK_M=block_m,
         BLOCK_H=block_h,

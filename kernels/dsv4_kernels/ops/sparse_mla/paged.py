@@ -65,6 +65,56 @@ def _fetch(block_start, line, located, caches, PAGE_SIZES: tl.constexpr, AS_WORD
     return kv_cache.fetch_kv_rows(page_ptrs, places, page_size, AS_WORDS)
 
 
+@triton.jit
+def _attend(
+    q,
+    head_mask,
+    keys,
+    topk_indices_ptr,
+    PAGE_SIZES: tl.constexpr,
+    FORMAT: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    ONLINE: tl.constexpr,
+):
+    """acc, m_i and l_i, from one pass over a split's keys.
+
+    The block table is read a block before the keys, and the indices a block before that, so that no
+    load waits for another. With PREFETCH, all three are one more block ahead of the products.
+    """
+    start, line, num_visible, tables, caches = keys
+    first, end, window_size, stop = line
+    FP8_CASTS: tl.constexpr = FORMAT[2]
+    FNUZ_CASTS: tl.constexpr = FORMAT[3]
+    rows = _rows(start, line, topk_indices_ptr, BLOCK_N)
+    next_rows = _rows(start + BLOCK_N, line, topk_indices_ptr, BLOCK_N)
+    located = _look_up(start, line, rows, num_visible, tables, PAGE_SIZES)
+    # Bytes that wait for the next step would each take a register.
+    AS_WORDS: tl.constexpr = PREFETCH or FNUZ_CASTS
+    if PREFETCH:
+        following = _fetch(start, line, located, caches, PAGE_SIZES, AS_WORDS)
+        located = _look_up(start + BLOCK_N, line, next_rows, num_visible, tables, PAGE_SIZES)
+        next_rows = _rows(start + 2 * BLOCK_N, line, topk_indices_ptr, BLOCK_N)
+    acc, m_i, terms = softmax.begin(q, BLOCK_N, ONLINE)
+    for block_start in tl.range(start, stop, BLOCK_N, num_stages=1 if ONLINE else None):
+        in_window = block_start < window_size
+        fetch_start, to_fetch = block_start + PREFETCH * BLOCK_N, located
+        next_start = fetch_start + BLOCK_N
+        located = _look_up(next_start, line, next_rows, num_visible, tables, PAGE_SIZES)
+        next_rows = _rows(next_start + BLOCK_N, line, topk_indices_ptr, BLOCK_N)
+        fetched = _fetch(fetch_start, line, to_fetch, caches, PAGE_SIZES, AS_WORDS)
+        if PREFETCH:
+            fetched, following = following, fetched
+        unit = tl.where(in_window, FORMAT[0], FORMAT[1])
+        kv = kv_cache.dequantize_kv_rows(fetched, unit, FP8_CASTS, FNUZ_CASTS, q[0].shape[1])
+        scores = softmax.scores_of(q, head_mask, kv, block_start)
+        num_left = tl.where(in_window, end - first, stop) - block_start
+        if num_left < BLOCK_N:
+            scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < num_left, scores, -float("inf"))
+        acc, m_i, terms = softmax.update(scores, kv, acc, m_i, terms, ONLINE)
+    return acc, m_i, tl.sum(terms, 1)
+
+
 @triton.jit(
     do_not_specialize=["first_token", "window_table_stride", "compressed_table_stride"],
     do_not_specialize_on_alignment=["positions_ptr", "window_table_ptr", "compressed_table_ptr"],
@@ -100,6 +150,7 @@ def _paged_kernel(
     FP8_CASTS: tl.constexpr,
     FNUZ_CASTS: tl.constexpr,
     CHIPLETS: tl.constexpr,
+    WAVE_SIZE: tl.constexpr,
     PREFETCH: tl.constexpr,
     HOLDS_Q: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -126,7 +177,7 @@ def _paged_kernel(
         topk_indices_ptr += token * top_k
         k = tl.arange(0, BLOCK_K)
         topk_indices = tl.load(topk_indices_ptr + k, k < top_k, -1)
-        num_compressed = softmax.count_valid(topk_indices, num_visible)
+        num_compressed = softmax.count_valid(topk_indices, num_visible, WAVE_SIZE)
 
     out_ptr += token * out_stride
     first_partial = token_in_run * num_heads * tl.num_programs(1) + tl.program_id(1)
@@ -144,56 +195,36 @@ def _paged_kernel(
             tl.store(stats_ptrs + 1, 0.0, head_mask)
         return
 
-    # The block table is read a block before the keys, and the indices a block before that, so that
-    # no load waits for another. With PREFETCH, all three are one more block ahead of the products.
+    q = softmax.load_q(q_ptr + token * q_stride + head * HEAD_DIM, head_mask, BLOCK_D, HOLDS_Q)
+    if partial_out_ptr is None:
+        sinks = tl.load(sinks_ptr + head, head_mask, 0.0)
+        positions = tl.load(positions_ptr + token + tl.arange(0, 1)).to(tl.int64)
     line = (first, end, window_size, stop)
     tables = (
         window_table_ptr + request * window_table_stride,
         compressed_table_ptr + request * compressed_table_stride,
     )
-    PAGE_SIZES: tl.constexpr = (WINDOW_PAGE_SIZE, COMPRESSED_PAGE_SIZE)
-    rows = _rows(start, line, topk_indices_ptr, BLOCK_N)
-    next_rows = _rows(start + BLOCK_N, line, topk_indices_ptr, BLOCK_N)
-    located = _look_up(start, line, rows, num_visible, tables, PAGE_SIZES)
     caches = ((window_ptr, compressed_ptr), (window_stride, compressed_stride))
-    # Bytes that wait for the next step would each take a register.
-    AS_WORDS: tl.constexpr = PREFETCH or FNUZ_CASTS
-    if PREFETCH:
-        following = _fetch(start, line, located, caches, PAGE_SIZES, AS_WORDS)
-        located = _look_up(start + BLOCK_N, line, next_rows, num_visible, tables, PAGE_SIZES)
-        next_rows = _rows(start + 2 * BLOCK_N, line, topk_indices_ptr, BLOCK_N)
-    q_ptrs = q_ptr + token * q_stride + head * HEAD_DIM
-    BLOCK_L: tl.constexpr = BLOCK_N if BLOCK_H <= 16 else 1  # More heads have no registers left.
-    q, acc, m_i, l_i = softmax.begin(q_ptrs, head_mask, BLOCK_D, BLOCK_L, HOLDS_Q)
-    if partial_out_ptr is None:
-        sinks = tl.load(sinks_ptr + head, head_mask, 0.0)
-        positions = tl.load(positions_ptr + token + tl.arange(0, 1)).to(tl.int64)
-    for block_start in range(start, stop, BLOCK_N):
-        in_window = block_start < window_size
-        fetch_start, to_fetch = block_start + PREFETCH * BLOCK_N, located
-        next_start = fetch_start + BLOCK_N
-        located = _look_up(next_start, line, next_rows, num_visible, tables, PAGE_SIZES)
-        next_rows = _rows(next_start + BLOCK_N, line, topk_indices_ptr, BLOCK_N)
-        fetched = _fetch(fetch_start, line, to_fetch, caches, PAGE_SIZES, AS_WORDS)
-        if PREFETCH:
-            fetched, following = following, fetched
-        unit = tl.where(in_window, WINDOW_UNIT, COMPRESSED_UNIT)
-        kv = kv_cache.dequantize_kv_rows(fetched, unit, FP8_CASTS, FNUZ_CASTS, BLOCK_D)
-        scores = softmax.scores_of(q, head_mask, kv, block_start)
-        num_left = tl.where(in_window, end - first, stop) - block_start
-        if num_left < BLOCK_N:
-            scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < num_left, scores, -float("inf"))
-        acc, m_i, l_i = softmax.update(scores, kv, acc, m_i, l_i)
+    keys = (start, line, num_visible, tables, caches)
+    PAGE_SIZES: tl.constexpr = (WINDOW_PAGE_SIZE, COMPRESSED_PAGE_SIZE)
+    FORMAT: tl.constexpr = (WINDOW_UNIT, COMPRESSED_UNIT, FP8_CASTS, FNUZ_CASTS)
+    acc, m_i, l_i = _attend(
+        q, head_mask, keys, topk_indices_ptr, PAGE_SIZES, FORMAT, PREFETCH, BLOCK_N, False
+    )
+    if softmax.is_out_of_range(l_i):
+        acc, m_i, l_i = _attend(
+            q, head_mask, keys, topk_indices_ptr, PAGE_SIZES, FORMAT, False, softmax.ONLINE_N, True
+        )
 
     if partial_out_ptr is None:
-        scale = softmax.output_scale(m_i, tl.sum(l_i, 1), sinks)
+        scale = softmax.output_scale(m_i, l_i, sinks)
         out_ptrs = out_ptr + head * HEAD_DIM
         softmax.store_output(out_ptrs, head_mask, acc, scale, cos_sin_ptr, positions)
     else:
         partial = head * tl.num_programs(1)
         stats_ptrs = partial_stats_ptr + 2 * first_partial + 2 * partial
         tl.store(stats_ptrs, m_i, head_mask)
-        tl.store(stats_ptrs + 1, tl.sum(l_i, 1), head_mask)
+        tl.store(stats_ptrs + 1, l_i, head_mask)
         partial_ptrs = partial_out_ptr + first_partial * HEAD_DIM + partial[:, None] * HEAD_DIM
         for j in tl.static_range(len(acc)):
             channel = tl.arange(0, BLOCK_D) + j * BLOCK_D
@@ -256,6 +287,7 @@ def attend_paged(
         FP8_CASTS=gpu.fp8_casts and not (window.fnuz or compressed.fnuz),
         FNUZ_CASTS=gpu.fnuz_casts,
         CHIPLETS=gpu.chiplets,
+        WAVE_SIZE=gpu.wave_size,
         PREFETCH=tile.prefetch,
         HOLDS_Q=tile.holds_q,
         BLOCK_H=tile.block_h,

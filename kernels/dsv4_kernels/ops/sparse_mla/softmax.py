@@ -1,7 +1,11 @@
-"""The online softmax that the attention kernels share, as in FlashAttention and in base 2.
+"""The softmax that the attention kernels share, in base 2.
 
-All heads share each key, so a query row is one head of one token. m_i is each row's largest score
-so far, and l_i its sum of exp2(score - m_i). q, kv and acc are tuples of tiles of BLOCK_D channels.
+All heads share each key, so a query row is one head of one token. m_i is each row's shift, and l_i
+its sum of exp2(score - m_i). q, kv and acc are tuples of tiles of BLOCK_D channels.
+
+A first pass over the keys leaves m_i at 0, as FlashDecoding++ does. So no step rescales acc, or
+waits for another wave's maximum. Only extreme scores call for a second pass, with FlashAttention's
+ONLINE softmax, in which m_i is the largest score so far.
 """
 
 import math
@@ -16,30 +20,41 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 QK_SCALE = tl.constexpr(dims.HEAD_DIM**-0.5 * LOG2_E.value)
 INITIAL_M = tl.constexpr(-1e30)
 """It is finite, so that a head with no keys never computes infinity minus infinity."""
+ONLINE_N = tl.constexpr(16)
+"""The keys in a block of the second pass. With more, it takes registers from the first."""
+_MIN_SUM, _MAX_SUM = tl.constexpr(2.0**-80), tl.constexpr(2.0**100)
+"""Between these, float32's exponent has room for every term that counts, times its value."""
 
 
 @triton.jit
-def begin(q_ptrs, mask, BLOCK_D: tl.constexpr, BLOCK_L: tl.constexpr, HOLDS_Q: tl.constexpr):
-    """From a pointer to each query row, to q, acc, m_i and l_i [rows, BLOCK_L].
-
-    BLOCK_L is 1, or the keys in a block. That takes registers, and saves a reduction in each step.
-    Without HOLDS_Q, q is left as pointers, which `scores_of` reads in each step.
-    """
-    ROWS: tl.constexpr = q_ptrs.shape[0]
-    q, acc = (), ()
+def load_q(q_ptrs, mask, BLOCK_D: tl.constexpr, HOLDS_Q: tl.constexpr):
+    """From a pointer to each query row. Without HOLDS_Q, `scores_of` reads them in each step."""
+    q = ()
     for i in tl.static_range(HEAD_DIM // BLOCK_D):
-        channel = tl.arange(0, BLOCK_D)[None, :] + i * BLOCK_D
-        tile_ptrs = q_ptrs[:, None] + channel
+        tile_ptrs = q_ptrs[:, None] + (tl.arange(0, BLOCK_D)[None, :] + i * BLOCK_D)
         q += (tl.load(tile_ptrs, mask[:, None], 0.0) if HOLDS_Q else tile_ptrs,)  # type: ignore[assignment]
-        acc += (tl.zeros((ROWS, BLOCK_D), tl.float32),)  # type: ignore[assignment]
-    return q, acc, tl.full((ROWS,), INITIAL_M, tl.float32), tl.zeros((ROWS, BLOCK_L), tl.float32)
+    return q
 
 
 @triton.jit
-def count_valid(topk_indices, num_visible):
+def begin(q, BLOCK_N: tl.constexpr, ONLINE: tl.constexpr):
+    """acc, m_i, and the terms of l_i as [rows, BLOCK_N], which saves a reduction in each step."""
+    ROWS: tl.constexpr = q[0].shape[0]
+    acc = ()
+    for i in tl.static_range(len(q)):
+        acc += (tl.zeros(q[i].shape, tl.float32),)  # type: ignore[assignment]
+    m_i = tl.full((ROWS,), INITIAL_M if ONLINE else 0.0, tl.float32)
+    return acc, m_i, tl.zeros((ROWS, BLOCK_N), tl.float32)
+
+
+@triton.jit
+def count_valid(topk_indices, num_visible, WAVE_SIZE: tl.constexpr):
     """How many of a token's indices name a row. The others come last."""
     is_read = tl.arange(0, topk_indices.shape[0]) < num_visible
-    return tl.sum((is_read & (topk_indices >= 0) & (topk_indices < num_visible)).to(tl.int32))
+    count = tl.sum((is_read & (topk_indices >= 0) & (topk_indices < num_visible)).to(tl.int32))
+    # This changes no value. AMD's compiler knows that all lanes agree only after a reduction within
+    # one wave, and would otherwise keep the loop's bounds and pointers in vector registers.
+    return tl.max(count - tl.arange(0, WAVE_SIZE))
 
 
 @triton.jit
@@ -67,20 +82,25 @@ def scores_of(q, mask, kv, block_start):
 
 
 @triton.jit
-def update(scores, kv, acc, m_i, l_i):
+def update(scores, kv, acc, m_i, terms, ONLINE: tl.constexpr):
     """Add one block of keys."""
-    m_new = tl.maximum(m_i, tl.max(scores, 1) * QK_SCALE)
-    alpha = tl.exp2(m_i - m_new)[:, None]
-    p = tl.exp2(scores * QK_SCALE - m_new[:, None])
-    if l_i.shape[1] == 1:
-        l_i = l_i * alpha + tl.sum(p, 1)[:, None]
-    else:
-        l_i = l_i * alpha + p
+    alpha = 1.0
+    if ONLINE:
+        m_old, m_i = m_i, tl.maximum(m_i, tl.max(scores, 1) * QK_SCALE)
+        alpha = tl.exp2(m_old - m_i)[:, None]
+    p = tl.exp2(scores * QK_SCALE - m_i[:, None])
+    terms = terms * alpha + p
     p = p.to(tl.bfloat16)
     updated = ()
     for i in tl.static_range(len(kv)):
         updated += (tl.dot(p, kv[i], acc[i] * alpha),)
-    return updated, m_new, l_i
+    return updated, m_i, terms
+
+
+@triton.jit
+def is_out_of_range(l_i):
+    """Whether any row needs the online softmax, after a pass with no shift."""
+    return tl.min(((l_i >= _MIN_SUM) & (l_i <= _MAX_SUM)).to(tl.int32)) == 0
 
 
 @triton.jit
