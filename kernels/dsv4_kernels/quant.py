@@ -51,6 +51,12 @@ def decode_fp8(codes: torch.Tensor, fnuz: bool = False) -> torch.Tensor:
     return codes.view(torch.float8_e4m3fn).float()
 
 
+def round_to_fp8(x: torch.Tensor) -> torch.Tensor:
+    """The float32 values that FP8 leaves of x, with one power-of-two scale for each row."""
+    codes, exponents = quantize_fp8(x)
+    return decode_fp8(codes) * decode_ue8m0(exponents)[..., None]
+
+
 def decode_fp4(packed: torch.Tensor) -> torch.Tensor:
     """Two E2M1 codes a byte, the even column in the low nibble, as float32."""
     codes = torch.stack((packed & 15, packed >> 4), -1).flatten(-2)

@@ -2,7 +2,7 @@
 
 import torch
 
-from dsv4_kernels import dims
+from dsv4_kernels import dims, quant
 from dsv4_kernels.cases.case import (
     BF16,
     EXACT,
@@ -20,10 +20,12 @@ from dsv4_kernels.ops.batched_experts import ReceiveBuffer
 from dsv4_kernels.ops.experts import ExpertWeights
 from dsv4_kernels.ops.route import Gate
 from dsv4_kernels.released import FLASH
-from dsv4_kernels.weights import WeightFormat
+from dsv4_kernels.weights import Weight, WeightFormat
 
 TOP_K = FLASH.num_experts_per_tok
 _MAX_COMBINED_TOKENS = 64
+_SWIGLU_ERROR = 2**-19
+"""Sixteen steps of float32, for a GPU's approximate exponential and reciprocal."""
 
 
 def route(rng: Rng, num_tokens: int, num_experts: int, kind: str = "bias") -> Inputs:
@@ -72,6 +74,32 @@ def choices(
     return ids - 1 if first_expert else ids
 
 
+def _with_exact_sums(rng: Rng, x: torch.Tensor, w13: Weight) -> torch.Tensor:
+    """Change x and the weights so that even a matrix unit with 14-bit sums adds them exactly.
+
+    Its errors would otherwise flip some FP8 roundings in every row of the down projection's input.
+    """
+    if w13.format == "fp8":
+        assert w13.scales is not None
+        # The exponent field becomes 10xx, so the values span four octaves.
+        w13.values.bitwise_and_(0b1_0011_111).bitwise_or_(0b0_1000_000)
+        w13.scales.mul_(8)
+    unit = 2.0 ** rng.integers(-1, 2, len(x), 1)
+    # Rounding to FP8 takes the hundredth away again.
+    return (x.float().round().clamp(-2, 2) * unit * 1.01).bfloat16()
+
+
+def _may_round_apart(x: torch.Tensor, ids: torch.Tensor, weights: ExpertWeights) -> torch.Tensor:
+    """The few pairs in whose hidden row the SwiGLU's last bits decide a rounding to FP8."""
+    found, x = torch.zeros_like(ids, dtype=torch.bool), quant.round_to_fp8(x)
+    for expert in torch.arange(weights.num_local_experts, device=x.device)[:, None]:
+        chosen = ids - weights.first_expert == expert
+        hidden = weights.hidden(x[chosen.nonzero()[:, 0]], expert)
+        low, high = (quant.round_to_fp8(hidden * (1 + e)) for e in (-_SWIGLU_ERROR, _SWIGLU_ERROR))
+        found[chosen] = (low != high).any(1)
+    return found
+
+
 def experts(
     rng: Rng,
     format: WeightFormat,
@@ -93,10 +121,19 @@ def experts(
     x = rng.normal(num_tokens, hidden_size) * gain
     x[~is_local.any(1)] = torch.nan
     weights = expert_weights(rng, format, num_experts, hidden_size, intermediate_size, first_expert)
-    return Inputs(
-        (rng.strided(x, past_4_gib), ids, weights._replace(ep_size=ep_size), fp8_activations),
-        lambda outputs: {"outputs": Observed(outputs[is_local], BF16)},
-    )
+    if fp8_activations:
+        x = _with_exact_sums(rng, x, weights.w13)
+
+    def observe(outputs: torch.Tensor) -> dict[str, Observed]:
+        def scale() -> torch.Tensor:
+            rms = outputs.float().square().mean(2).sqrt()
+            return rms.masked_fill(_may_round_apart(x, ids, weights), torch.inf)[is_local, None]
+
+        observed = Observed(outputs[is_local], BF16, scale=scale if fp8_activations else None)
+        return {"outputs": observed}
+
+    args = (rng.strided(x, past_4_gib), ids, weights._replace(ep_size=ep_size), fp8_activations)
+    return Inputs(args, observe)
 
 
 def batched_experts(
@@ -207,6 +244,14 @@ CASES = [
             quick=format == "fp4",
         )
         for format in ("fp4", "fp8")
+    ),
+    tensor_case(
+        experts,
+        "FP8 activations, a later rank",
+        "fp4",
+        *(90, 3, 128, 640),
+        first_expert=4,
+        fp8_activations=True,
     ),
     tensor_case(experts, "past 4 GiB", "fp4", 4, 2, 128, 128, past_4_gib=True),
     tensor_case(experts, "empty", "fp4", 0, 4, 128, 128),

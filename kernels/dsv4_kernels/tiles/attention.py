@@ -17,6 +17,8 @@ class AttentionTile(Tile):
     num_stages: int
     holds_q: bool = True
     """If not, each step reads the queries again. Sixteen fill a lane's registers on gfx11."""
+    fixed_shift: bool = True
+    """Whether the softmax first tries to do without a maximum. With it, Radeons spill."""
     joined_cost: int = 2
     """What a key costs in this tile, as a multiple of its cost in a tile of few heads."""
 
@@ -111,9 +113,17 @@ GFX950 = AttentionTables(
 GFX90A = GFX942 = with_options(GFX950, kpack=2)
 
 _RADEON_DECODE = DecodeTile(
-    block_h=16, block_n=16, block_d=64, holds_q=False, programs_per_cu=2, num_stages=1
+    block_h=16,
+    block_n=16,
+    block_d=64,
+    holds_q=False,
+    fixed_shift=False,
+    programs_per_cu=2,
+    num_stages=1,
 )
-_RADEON_PREFILL = AttentionTile(block_h=16, block_n=16, num_warps=8, num_stages=1)
+_RADEON_PREFILL = AttentionTile(
+    block_h=16, block_n=16, fixed_shift=False, num_warps=8, num_stages=1
+)
 GFX12 = replace(
     GFX950,
     paged_few_heads={ANY: _RADEON_DECODE},

@@ -45,7 +45,7 @@ class ExpertTables(Tables):
     experts: Table[ExpertTile]
     """FP8 and BF16 weights."""
     experts_fp8_rows: Table[ExpertTile]
-    """The gate and up projections with FP8 activations."""
+    """Both GEMMs with FP8 activations."""
     experts_token_up: Table[ExpertTile]
     """For one token at a time, by K, as is the next."""
     experts_token_down: Table[ExpertTile]
@@ -86,15 +86,14 @@ HOPPER = ExpertTables(
         64: ExpertTile(block_m=64, block_n=128, block_k=128, num_warps=8, num_stages=3),
         ANY: ExpertTile(block_m=128, block_n=128, block_k=128, num_warps=8, num_stages=3),
     },
-    experts_fp8_rows={ANY: ExpertTile(block_m=128, block_n=128, block_k=128, num_stages=3)},
+    experts_fp8_rows={
+        ANY: ExpertTile(block_m=128, block_n=256, block_k=128, num_warps=8, num_stages=4)
+    },
     experts_token_up={
         4096: ExpertTile(block_m=8, block_n=64, block_k=256, slices=4, num_stages=3),
         ANY: ExpertTile(block_m=8, block_n=64, block_k=128, slices=8, num_stages=4),
     },
-    experts_token_down={
-        NARROW_K: ExpertTile(block_m=8, block_n=64, block_k=128, num_stages=1),
-        ANY: ExpertTile(block_m=8, block_n=64, block_k=256, num_stages=3),
-    },
+    experts_token_down={ANY: ExpertTile(block_m=8, block_n=64, block_k=256, num_stages=3)},
 )
 
 # Waves side by side along M would each unpack the same weights. Triton stacks four along N only

@@ -99,6 +99,7 @@ HOPPER = LinearTables(
         16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=5),
         32: LinearTile(block_m=32, block_n=64, split_k=4, num_stages=4),
         128: LinearTile(block_m=64, block_n=64, split_k=4, num_stages=4),
+        256: _SQUARE,
         512: BLAS,
         1024: _TALL,
         ANY: BLAS,

@@ -15,8 +15,15 @@ from dsv4_kernels.ops.experts import product, row_tiles, staging
 from dsv4_kernels.ops.experts.convert import fp4_to_fp8
 from dsv4_kernels.ops.experts.plan import Plan
 from dsv4_kernels.ops.experts.reference import ExpertWeights
+from dsv4_kernels.ops.experts.round_hidden import round_hidden
 from dsv4_kernels.ops.experts.row_tiles import SortedRows
 from dsv4_kernels.swiglu import swiglu_tile
+
+
+@triton.jit
+def _row_scales(x_scale_ptr, row, mask):
+    """Only rows of FP8 activations have any."""
+    return 1.0 if x_scale_ptr is None else tl.load(x_scale_ptr + row, mask)
 
 
 @triton.jit
@@ -50,6 +57,7 @@ def _sweep(
     row,
     x_ptrs,
     x_mask,
+    x_scales,
     out_ptrs,
     K: tl.constexpr,
     how,
@@ -69,7 +77,7 @@ def _sweep(
             k = i * BLOCK_K
             ahead = product.load_ahead(weight, row + n, k, K, how.METHOD, BLOCK_K)
             acc = product.accumulate(acc, weight, row + n, k, max_scale, ahead, x[i], K, how)
-        y = product.rescale(acc, weight, max_scale, how)
+        y = product.rescale(acc, weight, max_scale, how) * x_scales
         tl.store(out_ptrs + n, y.to(tl.bfloat16), x_mask)
 
 
@@ -122,8 +130,7 @@ def _up_kernel(
             x_ptrs = x_ptr + source.to(tl.int64) * K + j % SLICES * DEPTH
             first_k = i % SLICES * DEPTH
             y = _multiply(weight, row, first_k, x_ptrs, x_mask, K, DEPTH, how, BLOCK_K, NUM_STAGES)
-            if x_scale_ptr is not None:
-                y *= tl.load(x_scale_ptr + source)
+            y *= _row_scales(x_scale_ptr, source, None)
             y = swiglu_tile(tl.trans(product.diagonal(y, SLICES)), swiglu_limit) * OUT_GAIN
             m = tl.arange(0, BLOCK_M // SLICES)[:, None]
             column = tl.program_id(0) * OUT_N + tl.arange(0, OUT_N)[None, :]
@@ -135,6 +142,7 @@ def _up_kernel(
 @triton.jit
 def _down_kernel(
     x_ptr,
+    x_scale_ptr,
     w_ptr,
     scale_ptr,
     max_scale_ptr,
@@ -168,9 +176,13 @@ def _down_kernel(
             place = tl.load(places_ptr + first_row + j, mask, 0)
             out_ptrs = out_ptr + place.to(tl.int64) * N + column
             if STEPS > 1:
-                _sweep(weight, row, x_ptrs, mask, out_ptrs, K, how, BLOCK_K, STEPS, NUM_STAGES)
+                scales = _row_scales(x_scale_ptr, first_row + j, mask)
+                _sweep(
+                    weight, row, x_ptrs, mask, scales, out_ptrs, K, how, BLOCK_K, STEPS, NUM_STAGES
+                )
             else:
                 y = _multiply(weight, row, 0, x_ptrs, mask, K, K, how, BLOCK_K, NUM_STAGES)
+                y *= _row_scales(x_scale_ptr, first_row + j, mask)
                 tl.store(out_ptrs, y.to(tl.bfloat16), mask)
         entry = row_tiles.load(list_ptr, index + step, index + step < num_entries)
 
@@ -179,7 +191,7 @@ def _up(plan: Plan, rows: SortedRows, weights: ExpertWeights, num_programs: int)
     """One launch, or with a tile for short tails, one for those and one for the rest."""
     slices, size, min_rows = plan.up.slices, weights.intermediate_size, 1
     w13 = fp4_to_fp8(weights.w13, rows.staged.dtype) if plan.converts else weights.w13
-    hidden = rows.staged.new_empty(rows.places.shape[0], size, dtype=plan.down.staging.dtype)
+    hidden = rows.staged.new_empty(rows.places.shape[0], size, dtype=plan.hidden.dtype)
     for tile in filter(None, (plan.up.tile.tail, plan.up.tile)):
         block_n = math.gcd(tile.block_n, 2 * size)
         _up_kernel[2 * size * slices // block_n, num_programs](
@@ -197,8 +209,8 @@ def _up(plan: Plan, rows: SortedRows, weights: ExpertWeights, num_programs: int)
             K=weights.hidden_size,
             TOP_K=rows.top_k,
             how=plan.up.product,
-            OUT_PLANE_SIZE=plan.down.staging.plane_size,
-            OUT_GAIN=plan.down.staging.gain,
+            OUT_PLANE_SIZE=plan.hidden.plane_size,
+            OUT_GAIN=plan.hidden.gain,
             BLOCK_M=tile.block_m,
             BLOCK_N=block_n,
             BLOCK_K=plan.up.block_k,
@@ -221,11 +233,16 @@ def run_sorted(
     checks.contiguous(out=out)
     expected_rows = min(expected_rows, rows.places.shape[0])
     num_programs = row_tiles.max_entries(expected_rows, weights.num_local_experts, plan.tile_rows)
-    hidden = _up(plan, rows, weights, num_programs)
+    hidden, hidden_scales = _up(plan, rows, weights, num_programs), None
+    if plan.fp8_activations:
+        hidden, hidden_scales = round_hidden(plan, hidden, rows.tile_list, expected_rows)
+    if plan.converts:
+        w2 = fp4_to_fp8(w2, hidden.dtype)
     block_n = math.gcd(tile.block_n, n)
     parts, steps = dims.cdiv(plan.tile_rows, tile.block_m), math.gcd(tile.steps, n // block_n)
     _down_kernel[parts * n // (steps * block_n), num_programs](
         x_ptr=hidden,
+        x_scale_ptr=hidden_scales,
         w_ptr=w2.values,
         scale_ptr=w2.scales,
         max_scale_ptr=w2.max_scales,

@@ -53,11 +53,16 @@ class Plan(NamedTuple):
     down: Gemm
     fp8_activations: bool
     converts: bool
-    """Whether the gate and up weights are first converted from FP4 to FP8."""
+    """Whether the weights are first converted from FP4 to FP8."""
 
     @property
     def tile_rows(self) -> int:
         return self.up.tile.block_m // self.up.slices
+
+    @property
+    def hidden(self) -> Staging:
+        """How the first GEMM stores its rows. To round one to FP8 takes all of it, and a launch."""
+        return Staging(torch.bfloat16, 1) if self.fp8_activations else self.down.staging
 
 
 def gemm(gpu: Gpu, format: WeightFormat, k: int, tile: ExpertTile, slices: int = 1) -> Gemm:
@@ -87,6 +92,12 @@ def down_gemm(gpu: Gpu, weights: ExpertWeights, tile: ExpertTile) -> Gemm:
     return down
 
 
+def _fp8_gemm(gpu: Gpu, format: WeightFormat, k: int, tile: ExpertTile, converts: bool) -> Gemm:
+    assert gpu.fp8_gemm is not None
+    in_fp8 = gemm(gpu, format, k, tile)._replace(staging=Staging(_FP8_TYPES[gpu.fp8_gemm], 1))
+    return in_fp8._replace(method="plain") if converts else in_fp8
+
+
 def expected_rows(weights: ExpertWeights, num_pairs: int) -> int:
     """How many of these (token, choice) pairs each expert gets, if routing is even."""
     return dims.cdiv(num_pairs, weights.num_local_experts * weights.ep_size)
@@ -109,25 +120,19 @@ def make_plan(
         raise ValueError(f"widths must be multiples of 128: {hidden_size}, {size}")
     if fp8_activations and format == "bf16":
         raise ValueError("FP8 activations need quantized experts")
+    if fp8_activations and gpu.fp8_gemm is not None:
+        converts = format == "fp4" and not gpu.fp4_dot
+        tile = tiles.pick(gpu.tiles.experts_fp8_rows, expected_m)
+        up, down = (_fp8_gemm(gpu, format, k, tile, converts) for k in (hidden_size, size))
+        return Plan(gpu, up, down, True, converts)
     up_table = down_table = gpu.tiles.experts_fp4 if format == "fp4" else gpu.tiles.experts
     if format == "fp4" and size <= NARROW_K:
         down_table = gpu.tiles.experts_fp4_narrow
-    down = down_gemm(gpu, weights, tiles.pick(down_table, expected_m))
-    if fp8_activations and gpu.fp8_gemm is not None:
-        converts = format == "fp4" and not gpu.fp4_dot
-        up = gemm(gpu, format, hidden_size, tiles.pick(gpu.tiles.experts_fp8_rows, expected_m))
-        up = up._replace(
-            method="plain" if converts else up.method, staging=Staging(_FP8_TYPES[gpu.fp8_gemm], 1)
-        )
-        return Plan(gpu, up, down, True, converts)
-    # A GPU that cannot multiply FP8 gets the rounded values in 16 bits.
-    tile = tiles.pick(up_table, expected_m)
+    tile, down_tile = tiles.pick(up_table, expected_m), tiles.pick(down_table, expected_m)
     weight_rows = min(num_pairs, weights.num_local_experts) * 2 * size
     is_thin = weight_rows < _FEW_ROWS_PER_CU * gpu.compute_units
-    return Plan(
-        gpu,
-        gemm(gpu, format, hidden_size, tile, tile.slices if is_thin else 1),
-        down,
-        fp8_activations,
-        False,
-    )
+    up = gemm(gpu, format, hidden_size, tile, tile.slices if is_thin else 1)
+    if fp8_activations:
+        # This GPU cannot multiply FP8. As FP16, no rounded value is subnormal, or needs a gain.
+        return Plan(gpu, up, gemm(gpu, format, size, down_tile), True, False)
+    return Plan(gpu, up, down_gemm(gpu, weights, down_tile), False, False)

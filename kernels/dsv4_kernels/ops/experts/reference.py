@@ -34,10 +34,20 @@ class ExpertWeights(NamedTuple):
     def intermediate_size(self) -> int:
         return self.w13.values.shape[1] // 2
 
-    def apply(self, x: torch.Tensor, expert: torch.Tensor) -> torch.Tensor:
+    def hidden(self, x: torch.Tensor, expert: torch.Tensor) -> torch.Tensor:
+        """The float32 input of the down projection. `expert` is as for `apply`."""
+        w13 = self.w13.of_expert(expert).dequantize()
+        return swiglu_reference(x.float() @ w13.T, self.swiglu_limit)
+
+    def apply(
+        self, x: torch.Tensor, expert: torch.Tensor, fp8_activations: bool = False
+    ) -> torch.Tensor:
         """The reference output of the local expert whose index is in the tensor `expert` [1]."""
-        w13, w2 = self.w13.of_expert(expert).dequantize(), self.w2.of_expert(expert).dequantize()
-        return (swiglu_reference(x.float() @ w13.T, self.swiglu_limit) @ w2.T).bfloat16()
+        if fp8_activations:
+            hidden = quant.round_to_fp8(self.hidden(quant.round_to_fp8(x), expert))
+        else:
+            hidden = self.hidden(x, expert)
+        return (hidden @ self.w2.of_expert(expert).dequantize().T).bfloat16()
 
 
 def experts_reference(
@@ -45,13 +55,9 @@ def experts_reference(
 ) -> torch.Tensor:
     """Each chosen expert's output, [tokens, top_k, hidden size]. Skipped ones are undefined.
 
-    `fp8_activations` first rounds x to FP8, with a power-of-two scale for each token. The input
-    of the down projection is not rounded.
+    `fp8_activations` rounds the inputs of both GEMMs to FP8, with a power-of-two scale a row.
     """
     out = x.new_zeros(*topk_ids.shape, x.shape[1])
-    if fp8_activations:
-        codes, exponents = quant.quantize_fp8(x)
-        x = quant.decode_fp8(codes) * quant.decode_ue8m0(exponents)[:, None]
     local_ids = topk_ids.long() - weights.first_expert
     if topk_ids.numel() <= weights.num_local_experts:
         experts = local_ids.flatten().clamp(0, weights.num_local_experts - 1)
@@ -61,7 +67,8 @@ def experts_reference(
         chosen = local_ids == expert
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
             # Selecting rows would wait for the device.
-            out = torch.where(chosen[:, :, None], weights.apply(x, expert)[:, None], out)
+            y = weights.apply(x, expert, fp8_activations)
+            out = torch.where(chosen[:, :, None], y[:, None], out)
         elif chosen.any():
-            out[chosen] = weights.apply(x[chosen.nonzero()[:, 0]], expert)
+            out[chosen] = weights.apply(x[chosen.nonzero()[:, 0]], expert, fp8_activations)
     return out

@@ -37,7 +37,7 @@ def max_entries(num_rows: int, num_experts: int, tile_rows: int) -> int:
 
 
 def empty(like: torch.Tensor, num_rows: int, num_experts: int, tile_rows: int) -> torch.Tensor:
-    """Room for the number of entries, and then for the entries."""
+    """Room for the numbers of entries and of rows, and then for the entries."""
     size = 1 + max_entries(num_rows, num_experts, tile_rows)
     return like.new_empty(size, _ENTRY_SIZE.value, dtype=torch.int32)
 
@@ -62,11 +62,17 @@ def store(list_ptr, expert, num_experts, first_row, num_rows, tile_rows):
         tl.store(entry_ptrs + _NUM_ROWS, tl.minimum(num_rows - done, tile_rows), entry < stop)
     if expert == num_experts - 1:
         tl.store(list_ptr, stop)
+        tl.store(list_ptr + 1, first_row + num_rows)
 
 
 @triton.jit
 def count(list_ptr):
     return tl.load(list_ptr)
+
+
+@triton.jit
+def count_rows(list_ptr):
+    return tl.load(list_ptr + 1)
 
 
 @triton.jit

@@ -33,8 +33,7 @@ def linear_reference(
     With `fp8_activations`, x is first rounded to FP8, with one power-of-two scale for each token.
     """
     if fp8_activations:
-        codes, exponents = quant.quantize_fp8(x)
-        x = quant.decode_fp8(codes) * quant.decode_ue8m0(exponents)[:, None]
+        x = quant.round_to_fp8(x)
     matrix = weight.dequantize().unflatten(0, (groups, -1))
     y = torch.einsum("tgk,gnk->tgn", x.float().unflatten(1, (groups, -1)), matrix).flatten(1)
     return (y if swiglu_limit is None else swiglu_reference(y, swiglu_limit)).to(out_dtype)

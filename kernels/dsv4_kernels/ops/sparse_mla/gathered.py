@@ -83,6 +83,7 @@ def _attend(
     topk_mask_ptrs,
     limits,
     BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
     ONLINE: tl.constexpr,
 ):
     """acc, m_i and l_i, from one pass over the keys.
@@ -97,9 +98,7 @@ def _attend(
     # Indices are read a block ahead, so that the rows' loads need not wait for them.
     rows = _rows(0, window_size, num_compressed, topk_indices_ptr, BLOCK_N)
     column = tl.arange(0, BLOCK_N)[None, :]
-    for block_start in tl.range(
-        0, window_size + num_compressed, BLOCK_N, num_stages=1 if ONLINE else None
-    ):
+    for block_start in tl.range(0, window_size + num_compressed, BLOCK_N, num_stages=NUM_STAGES):
         in_window = block_start < window_size
         # Spare lanes repeat the last row, which is cheaper than a mask. Unsigned, so -1 does too.
         last = tl.where(in_window, end - first, num_visible) - 1
@@ -160,6 +159,7 @@ def _gathered_kernel(
     top_k,
     CHIPLETS: tl.constexpr,
     WAVE_SIZE: tl.constexpr,
+    FIXED_SHIFT: tl.constexpr,
     HOLDS_Q: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -220,11 +220,12 @@ def _gathered_kernel(
     line = (first, end, window_size, num_visible, num_compressed)
     keys = (rows_ptr, window_origin, compressed_origin)
     acc, m_i, l_i = _attend(
-        q, q_mask, keys, line, topk_indices_ptr, mask_ptrs, limits, BLOCK_N, False
+        q, q_mask, keys, line, topk_indices_ptr, mask_ptrs, limits, BLOCK_N, None, not FIXED_SHIFT
     )
-    if softmax.is_out_of_range(l_i):
+    if FIXED_SHIFT and softmax.is_out_of_range(l_i):
+        SMALL_N: tl.constexpr = min(BLOCK_N, softmax.SECOND_PASS_N)
         acc, m_i, l_i = _attend(
-            q, q_mask, keys, line, topk_indices_ptr, mask_ptrs, limits, softmax.ONLINE_N, True
+            q, q_mask, keys, line, topk_indices_ptr, mask_ptrs, limits, SMALL_N, 1, True
         )
 
     scale = softmax.output_scale(m_i, l_i, sinks)
@@ -277,6 +278,7 @@ def attend_gathered(
         top_k=top_k,
         CHIPLETS=gpu.chiplets,
         WAVE_SIZE=gpu.wave_size,
+        FIXED_SHIFT=tile.fixed_shift,
         HOLDS_Q=tile.holds_q,
         BLOCK_M=block_m,
         BLOCK_H=block_h,

@@ -75,6 +75,7 @@ def _attend(
     FORMAT: tl.constexpr,
     PREFETCH: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
     ONLINE: tl.constexpr,
 ):
     """acc, m_i and l_i, from one pass over a split's keys.
@@ -96,7 +97,7 @@ def _attend(
         located = _look_up(start + BLOCK_N, line, next_rows, num_visible, tables, PAGE_SIZES)
         next_rows = _rows(start + 2 * BLOCK_N, line, topk_indices_ptr, BLOCK_N)
     acc, m_i, terms = softmax.begin(q, BLOCK_N, ONLINE)
-    for block_start in tl.range(start, stop, BLOCK_N, num_stages=1 if ONLINE else None):
+    for block_start in tl.range(start, stop, BLOCK_N, num_stages=NUM_STAGES):
         in_window = block_start < window_size
         fetch_start, to_fetch = block_start + PREFETCH * BLOCK_N, located
         next_start = fetch_start + BLOCK_N
@@ -152,6 +153,7 @@ def _paged_kernel(
     CHIPLETS: tl.constexpr,
     WAVE_SIZE: tl.constexpr,
     PREFETCH: tl.constexpr,
+    FIXED_SHIFT: tl.constexpr,
     HOLDS_Q: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -209,11 +211,21 @@ def _paged_kernel(
     PAGE_SIZES: tl.constexpr = (WINDOW_PAGE_SIZE, COMPRESSED_PAGE_SIZE)
     FORMAT: tl.constexpr = (WINDOW_UNIT, COMPRESSED_UNIT, FP8_CASTS, FNUZ_CASTS)
     acc, m_i, l_i = _attend(
-        q, head_mask, keys, topk_indices_ptr, PAGE_SIZES, FORMAT, PREFETCH, BLOCK_N, False
+        q,
+        head_mask,
+        keys,
+        topk_indices_ptr,
+        PAGE_SIZES,
+        FORMAT,
+        PREFETCH,
+        BLOCK_N,
+        None,
+        not FIXED_SHIFT,
     )
-    if softmax.is_out_of_range(l_i):
+    if FIXED_SHIFT and softmax.is_out_of_range(l_i):
+        SMALL_N: tl.constexpr = min(BLOCK_N, softmax.SECOND_PASS_N)
         acc, m_i, l_i = _attend(
-            q, head_mask, keys, topk_indices_ptr, PAGE_SIZES, FORMAT, False, softmax.ONLINE_N, True
+            q, head_mask, keys, topk_indices_ptr, PAGE_SIZES, FORMAT, False, SMALL_N, 1, True
         )
 
     if partial_out_ptr is None:
@@ -289,6 +301,7 @@ def attend_paged(
         CHIPLETS=gpu.chiplets,
         WAVE_SIZE=gpu.wave_size,
         PREFETCH=tile.prefetch,
+        FIXED_SHIFT=tile.fixed_shift,
         HOLDS_Q=tile.holds_q,
         BLOCK_H=tile.block_h,
         BLOCK_N=tile.block_n,

@@ -3,9 +3,9 @@
 All heads share each key, so a query row is one head of one token. m_i is each row's shift, and l_i
 its sum of exp2(score - m_i). q, kv and acc are tuples of tiles of BLOCK_D channels.
 
-A first pass over the keys leaves m_i at 0, as FlashDecoding++ does. So no step rescales acc, or
-waits for another wave's maximum. Only extreme scores call for a second pass, with FlashAttention's
-ONLINE softmax, in which m_i is the largest score so far.
+In FlashAttention's ONLINE softmax, m_i is the largest score so far. With a fixed shift, as in
+FlashDecoding++, it stays 0, so no step rescales acc or waits for another wave's maximum. Extreme
+scores then call for a second pass over the keys, which is online.
 """
 
 import math
@@ -20,8 +20,8 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 QK_SCALE = tl.constexpr(dims.HEAD_DIM**-0.5 * LOG2_E.value)
 INITIAL_M = tl.constexpr(-1e30)
 """It is finite, so that a head with no keys never computes infinity minus infinity."""
-ONLINE_N = tl.constexpr(16)
-"""The keys in a block of the second pass. With more, it takes registers from the first."""
+SECOND_PASS_N = tl.constexpr(32)
+"""The most keys in its blocks. With more, on an H100 it takes registers from the first pass."""
 _MIN_SUM, _MAX_SUM = tl.constexpr(2.0**-80), tl.constexpr(2.0**100)
 """Between these, float32's exponent has room for every term that counts, times its value."""
 
