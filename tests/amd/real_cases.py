@@ -64,6 +64,9 @@ REAL_CASES = [
     tensor_case(by_token.route_up, "Pro at TP8", "fp4", 1, 6, 7168, 128),
     tensor_case(by_token.down_combine, "Pro at TP8", "fp4", 1, 6, 512, 384, shared_w2=("fp8", 384)),
     tensor_case(moe.experts, "FP8 activations", "fp4", 70, 2, 4096, 128, fp8_activations=True),
+    tensor_case(
+        moe.experts, "FP8 activations, wide", "fp8", 70, 2, 128, 2048, fp8_activations=True
+    ),
     tensor_case(moe.combine, "Pro", 3, 7168),
     batch_case(attention.kv_insert, "128 heads", [(255, 1), (300, 4)], 128, past_4_gib=True),
     batch_case(indexer.index_logits, "a million tokens", [((1 << 20) - 1, 1), (70000, 1)], 64),

@@ -64,7 +64,7 @@ def test_only_attention_with_many_heads_is_short_of_the_bandwidth(architecture):
 
     many_heads, most_heads = names_where(architecture, is_short)
     assert "64 heads" in many_heads and "128 heads" in most_heads
-    assert loops_of(architecture)[many_heads]["ceiling"] >= 0.55
+    assert loops_of(architecture)[many_heads]["ceiling"] >= 0.9
     assert not names_where(architecture, lambda loop: loop["exposed_waits"])
 
 

@@ -69,10 +69,12 @@ class AttentionTables(Tables):
 
 # Timed on an H100 80GB, at the shapes listed in tools/tune.py.
 _HOPPER_DECODE = DecodeTile(block_h=16, block_n=32, block_d=128, programs_per_cu=2, num_stages=3)
+# With few tokens a program has a block or two of keys, which do not repay the check of its sums.
+_HOPPER_SHORT = replace(_HOPPER_DECODE, fixed_shift=False)
 HOPPER = AttentionTables(
-    paged_few_heads={ANY: _HOPPER_DECODE},
+    paged_few_heads={4: _HOPPER_SHORT, ANY: _HOPPER_DECODE},
     paged_many_heads={
-        8: _HOPPER_DECODE,
+        8: _HOPPER_SHORT,
         ANY: DecodeTile(block_h=64, block_n=64, programs_per_cu=1, num_warps=8, num_stages=3),
     },
     gathered_attention={

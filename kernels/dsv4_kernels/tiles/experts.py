@@ -45,7 +45,7 @@ class ExpertTables(Tables):
     experts: Table[ExpertTile]
     """FP8 and BF16 weights."""
     experts_fp8_rows: Table[ExpertTile]
-    """Both GEMMs with FP8 activations."""
+    """FP4 weights with FP8 activations. They need no second accumulator, as FP8 weights do."""
     experts_token_up: Table[ExpertTile]
     """For one token at a time, by K, as is the next."""
     experts_token_down: Table[ExpertTile]

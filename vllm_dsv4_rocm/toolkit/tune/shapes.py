@@ -121,6 +121,7 @@ def _attentions(gpu: Gpu, slot: Slot, is_decode: bool) -> Iterator[Fields]:
         "num_stages": 1 if gpu.amd_compiler else _stages(gpu) - (not is_decode),
         "prefetch": gpu.amd_compiler and not is_radeon,
         "holds_q": not is_radeon,
+        "fixed_shift": not is_radeon,
     }
     has_many = slot.table == "paged_many_heads" if is_decode else slot.bound >= 64
     for block_n in (16, 32) if is_radeon else (32, 64):

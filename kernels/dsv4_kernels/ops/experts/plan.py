@@ -122,7 +122,8 @@ def make_plan(
         raise ValueError("FP8 activations need quantized experts")
     if fp8_activations and gpu.fp8_gemm is not None:
         converts = format == "fp4" and not gpu.fp4_dot
-        tile = tiles.pick(gpu.tiles.experts_fp8_rows, expected_m)
+        table = gpu.tiles.experts_fp8_rows if format == "fp4" else gpu.tiles.experts
+        tile = tiles.pick(table, expected_m)
         up, down = (_fp8_gemm(gpu, format, k, tile, converts) for k in (hidden_size, size))
         return Plan(gpu, up, down, True, converts)
     up_table = down_table = gpu.tiles.experts_fp4 if format == "fp4" else gpu.tiles.experts
