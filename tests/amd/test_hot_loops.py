@@ -65,6 +65,9 @@ def test_only_attention_with_many_heads_is_short_of_the_bandwidth(architecture):
     many_heads, most_heads = names_where(architecture, is_short)
     assert "64 heads" in many_heads and "128 heads" in most_heads
     assert loops_of(architecture)[many_heads]["ceiling"] >= 0.9
+    # On gfx942 the matrix unit alone would allow 0.55.
+    least = {"gfx942": 0.5, "gfx950": 0.55}[architecture]
+    assert loops_of(architecture)[most_heads]["ceiling"] >= least
     assert not names_where(architecture, lambda loop: loop["exposed_waits"])
 
 

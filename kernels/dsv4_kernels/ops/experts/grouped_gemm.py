@@ -18,6 +18,7 @@ from dsv4_kernels.ops.experts.reference import ExpertWeights
 from dsv4_kernels.ops.experts.round_hidden import round_hidden
 from dsv4_kernels.ops.experts.row_tiles import SortedRows
 from dsv4_kernels.swiglu import swiglu_tile
+from dsv4_kernels.weights import Weight
 
 
 @triton.jit
@@ -187,10 +188,20 @@ def _down_kernel(
         entry = row_tiles.load(list_ptr, index + step, index + step < num_entries)
 
 
+def _operand(plan: Plan, weight: Weight, row_type: torch.dtype) -> Weight:
+    """The weight as the kernel takes it, beside rows of this type."""
+    if plan.converts:
+        return fp4_to_fp8(weight, row_type)
+    if weight.format == "fp8" and row_type == torch.float8_e4m3fn:
+        # Bytes that the kernel cast would pass through registers on their way to the matrix unit.
+        return weight._replace(values=weight.values.view(row_type))
+    return weight
+
+
 def _up(plan: Plan, rows: SortedRows, weights: ExpertWeights, num_programs: int) -> torch.Tensor:
     """One launch, or with a tile for short tails, one for those and one for the rest."""
     slices, size, min_rows = plan.up.slices, weights.intermediate_size, 1
-    w13 = fp4_to_fp8(weights.w13, rows.staged.dtype) if plan.converts else weights.w13
+    w13 = _operand(plan, weights.w13, rows.staged.dtype)
     hidden = rows.staged.new_empty(rows.places.shape[0], size, dtype=plan.hidden.dtype)
     for tile in filter(None, (plan.up.tile.tail, plan.up.tile)):
         block_n = math.gcd(tile.block_n, 2 * size)
@@ -236,8 +247,7 @@ def run_sorted(
     hidden, hidden_scales = _up(plan, rows, weights, num_programs), None
     if plan.fp8_activations:
         hidden, hidden_scales = round_hidden(plan, hidden, rows.tile_list, expected_rows)
-    if plan.converts:
-        w2 = fp4_to_fp8(w2, hidden.dtype)
+    w2 = _operand(plan, w2, hidden.dtype)
     block_n = math.gcd(tile.block_n, n)
     parts, steps = dims.cdiv(plan.tile_rows, tile.block_m), math.gcd(tile.steps, n // block_n)
     _down_kernel[parts * n // (steps * block_n), num_programs](

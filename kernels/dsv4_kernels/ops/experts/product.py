@@ -143,9 +143,6 @@ def _fp4_by_dot(acc, w_ptrs, exponents, max_scale, x, CACHE: tl.constexpr):
 
 @triton.jit
 def _fp8(acc, w_ptrs, scale_ptrs, x, FP8_CASTS: tl.constexpr, CACHE: tl.constexpr):
-    if x.dtype == tl.float8e4nv:
-        # Cast after their load, the weights would pass through registers.
-        w_ptrs = w_ptrs.to(tl.pointer_type(x.dtype))
     w, scale = tl.load(w_ptrs, cache_modifier=CACHE), tl.load(scale_ptrs)
     if x.dtype == tl.float16:
         w = quant.fp8_to_fp16(w, FP8_CASTS)
