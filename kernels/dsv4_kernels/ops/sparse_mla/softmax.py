@@ -93,7 +93,7 @@ def update(scores, kv, acc, m_i, terms, ONLINE: tl.constexpr):
     p = p.to(tl.bfloat16)
     updated = ()
     for i in tl.static_range(len(kv)):
-        updated += (tl.dot(p, kv[i], acc[i] * alpha),)
+        updated += (tl.dot(p, kv[i], acc[i] * alpha),)  # type: ignore[assignment]
     return updated, m_i, terms
 
 
