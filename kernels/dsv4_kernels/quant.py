@@ -9,6 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
+from dsv4_kernels.dims import cdiv
+
+FP8_TYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
 MIN_AMAX = tl.constexpr(1e-4)
 """As in vLLM, a group's largest magnitude counts as at least this."""
 ROUND_UP_TO_448 = tl.constexpr(0x7FFFFF - 0x600000)
@@ -27,6 +30,13 @@ _REBIAS_FP16 = tl.constexpr(2.0 ** (15 - 7))
 #   mask      1 0000 1111 111 00000000000000000000      mask   1 0 1111 111 0000000
 _FP8_IN_FP32 = tl.constexpr(0x87F00000 - 2**32)
 _FP8_IN_FP16 = tl.constexpr(0xBF80 - 2**16)
+
+_CHANNELS_PER_WARP, _MAX_WARPS = 1024, 16  # Untuned.
+
+
+def warps_for_row(block: int) -> int:
+    """For a program that quantizes one row of `block` channels."""
+    return min(cdiv(block, _CHANNELS_PER_WARP), _MAX_WARPS)
 
 
 def decode_ue8m0(exponents: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from dsv4_kernels import dims, tiles
+from dsv4_kernels import dims, quant, tiles
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.experts.product import Method, Product
 from dsv4_kernels.ops.experts.reference import ExpertWeights
@@ -18,7 +18,6 @@ from dsv4_kernels.weights import WeightFormat
 MAX_CONVERTED_BYTES = 640 << 20
 """The most scratch for FP4 weights as FP8. One rank's gate and up at Flash's EP8 take 512 MiB."""
 
-_FP8_TYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
 _MIN_FP8_ROWS = 65
 """With fewer rows for each expert, the weights' bytes set the time, whatever the arithmetic."""
 _MIN_ROWS_TO_CONVERT = 384
@@ -61,7 +60,7 @@ class Plan(NamedTuple):
 
     @property
     def hidden(self) -> Staging:
-        """How the first GEMM stores its rows. To round one to FP8 takes all of it, and a launch."""
+        """How the first GEMM stores its rows. FP8 needs a row's maximum, so it comes later."""
         return Staging(torch.bfloat16, 1) if self.fp8_activations else self.down.staging
 
 
@@ -94,7 +93,7 @@ def down_gemm(gpu: Gpu, weights: ExpertWeights, tile: ExpertTile) -> Gemm:
 
 def _fp8_gemm(gpu: Gpu, format: WeightFormat, k: int, tile: ExpertTile, converts: bool) -> Gemm:
     assert gpu.fp8_gemm is not None
-    in_fp8 = gemm(gpu, format, k, tile)._replace(staging=Staging(_FP8_TYPES[gpu.fp8_gemm], 1))
+    in_fp8 = gemm(gpu, format, k, tile)._replace(staging=Staging(quant.FP8_TYPES[gpu.fp8_gemm], 1))
     return in_fp8._replace(method="plain") if converts else in_fp8
 
 

@@ -4,11 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import dims
+from dsv4_kernels import dims, quant
 from dsv4_kernels.ops.experts import row_tiles, staging
 from dsv4_kernels.ops.experts.plan import Plan
-
-_CHANNELS_PER_WARP = 1024  # Untuned.
 
 
 @triton.jit
@@ -46,6 +44,6 @@ def round_hidden(
         PLANE_SIZE=plan.down.staging.plane_size,
         FP8_CASTS=plan.gpu.fp8_casts,
         BLOCK_K=block_k,
-        num_warps=dims.cdiv(block_k, _CHANNELS_PER_WARP),
+        num_warps=quant.warps_for_row(block_k),
     )
     return staged, scales

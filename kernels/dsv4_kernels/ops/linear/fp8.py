@@ -15,13 +15,11 @@ from dsv4_kernels.swiglu import swiglu
 from dsv4_kernels.tl_dims import FP8_BLOCK
 from dsv4_kernels.weights import Weight
 
-_CHANNELS_PER_WARP = 1024  # Untuned, as is the next.
-_COPY_BLOCK = 4096
+_COPY_BLOCK = 4096  # Untuned.
 _GROUP_M = 8
 """On an H100, 16 is as fast at Pro's and Flash's shapes."""
 _CHIPLET_RUN = tl.constexpr(32)
 """Untuned: about as many programs as a chiplet has compute units."""
-_TYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
 
 
 @triton.jit
@@ -124,7 +122,7 @@ def _quantize(gpu: Gpu, x: torch.Tensor, out: torch.Tensor, scales: torch.Tensor
         FNUZ=gpu.fp8_gemm == "fnuz",
         FP8_CASTS=gpu.fp8_casts,
         BLOCK=block,
-        num_warps=min(cdiv(block, _CHANNELS_PER_WARP), 16),
+        num_warps=quant.warps_for_row(block),
     )
 
 
@@ -146,9 +144,9 @@ def multiply(gpu: Gpu, x: torch.Tensor, weight: Weight, swiglu_limit: float | No
         _fnuz_kernel[(n * k // _COPY_BLOCK,)](weight.values, values, BLOCK=_COPY_BLOCK)
     out, tile = x.new_empty(m, n), tiles.pick(gpu.tiles.linear_fp8, m)
     _fp8_linear_kernel[(cdiv(m, tile.block_m) * (n // dims.FP8_BLOCK),)](
-        x_ptr=codes.view(_TYPES[gpu.fp8_gemm]),
+        x_ptr=codes.view(quant.FP8_TYPES[gpu.fp8_gemm]),
         x_scale_ptr=scales,
-        w_ptr=values.view(_TYPES[gpu.fp8_gemm]),
+        w_ptr=values.view(quant.FP8_TYPES[gpu.fp8_gemm]),
         w_scale_ptr=weight.scales,
         out_ptr=out,
         M=m,
