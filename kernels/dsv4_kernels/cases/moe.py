@@ -127,7 +127,8 @@ def experts(
     def observe(outputs: torch.Tensor) -> dict[str, Observed]:
         def scale() -> torch.Tensor:
             rms = outputs.float().square().mean(2).sqrt()
-            return rms.masked_fill(_may_round_apart(x, ids, weights), torch.inf)[is_local, None]
+            any_finite = torch.finfo(rms.dtype).max
+            return rms.masked_fill(_may_round_apart(x, ids, weights), any_finite)[is_local, None]
 
         observed = Observed(outputs[is_local], BF16, scale=scale if fp8_activations else None)
         return {"outputs": observed}
