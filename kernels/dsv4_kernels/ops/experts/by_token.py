@@ -78,9 +78,8 @@ def multiply(
     x_ptrs = x_ptr + column * DEPTH + tl.arange(0, BLOCK_K)[None, :]
     max_scale = product.load_max_scale(weight, row)
     acc = tl.zeros((row.shape[0], BLOCK_M), tl.float32)
-    UNROLL: tl.constexpr = DEPTH // BLOCK_K if NUM_STAGES == 1 else 1
     following = product.load_ahead(weight, row, first_k, K, how.METHOD, BLOCK_K)
-    for k in tl.range(0, DEPTH, BLOCK_K, num_stages=NUM_STAGES, loop_unroll_factor=UNROLL):
+    for k in tl.range(0, DEPTH, BLOCK_K, num_stages=NUM_STAGES):
         next_k, ahead = first_k + tl.minimum(k + BLOCK_K, DEPTH - BLOCK_K), following
         following = product.load_ahead(weight, row, next_k, K, how.METHOD, BLOCK_K)
         x = _stage(tl.load(x_ptrs + k, column < COUNT, 0.0).to(tl.float32), how, BLOCK_M)
