@@ -72,7 +72,9 @@ def _attend(
     keys,
     topk_indices_ptr,
     PAGE_SIZES: tl.constexpr,
-    FORMAT: tl.constexpr,
+    UNITS: tl.constexpr,
+    FP8_CASTS: tl.constexpr,
+    FNUZ_CASTS: tl.constexpr,
     PREFETCH: tl.constexpr,
     BLOCK_N: tl.constexpr,
     NUM_STAGES: tl.constexpr,
@@ -85,8 +87,6 @@ def _attend(
     """
     start, line, num_visible, tables, caches = keys
     first, end, window_size, stop = line
-    FP8_CASTS: tl.constexpr = FORMAT[2]
-    FNUZ_CASTS: tl.constexpr = FORMAT[3]
     rows = _rows(start, line, topk_indices_ptr, BLOCK_N)
     next_rows = _rows(start + BLOCK_N, line, topk_indices_ptr, BLOCK_N)
     located = _look_up(start, line, rows, num_visible, tables, PAGE_SIZES)
@@ -106,7 +106,7 @@ def _attend(
         fetched = _fetch(fetch_start, line, to_fetch, caches, PAGE_SIZES, AS_WORDS)
         if PREFETCH:
             fetched, following = following, fetched
-        unit = tl.where(in_window, FORMAT[0], FORMAT[1])
+        unit = tl.where(in_window, UNITS[0], UNITS[1])
         kv = kv_cache.dequantize_kv_rows(fetched, unit, FP8_CASTS, FNUZ_CASTS, q[0].shape[1])
         scores = softmax.scores_of(q, head_mask, kv, block_start)
         num_left = tl.where(in_window, end - first, stop) - block_start
@@ -209,23 +209,35 @@ def _paged_kernel(
     caches = ((window_ptr, compressed_ptr), (window_stride, compressed_stride))
     keys = (start, line, num_visible, tables, caches)
     PAGE_SIZES: tl.constexpr = (WINDOW_PAGE_SIZE, COMPRESSED_PAGE_SIZE)
-    FORMAT: tl.constexpr = (WINDOW_UNIT, COMPRESSED_UNIT, FP8_CASTS, FNUZ_CASTS)
+    UNITS: tl.constexpr = (WINDOW_UNIT, COMPRESSED_UNIT)
     acc, m_i, l_i = _attend(
         q,
         head_mask,
         keys,
         topk_indices_ptr,
         PAGE_SIZES,
-        FORMAT,
-        PREFETCH,
-        BLOCK_N,
-        None,
-        not FIXED_SHIFT,
+        UNITS,
+        FP8_CASTS,
+        FNUZ_CASTS,
+        PREFETCH=PREFETCH,
+        BLOCK_N=BLOCK_N,
+        NUM_STAGES=None,
+        ONLINE=not FIXED_SHIFT,
     )
     if FIXED_SHIFT and softmax.is_out_of_range(l_i):
-        SMALL_N: tl.constexpr = min(BLOCK_N, softmax.SECOND_PASS_N)
         acc, m_i, l_i = _attend(
-            q, head_mask, keys, topk_indices_ptr, PAGE_SIZES, FORMAT, False, SMALL_N, 1, True
+            q,
+            head_mask,
+            keys,
+            topk_indices_ptr,
+            PAGE_SIZES,
+            UNITS,
+            FP8_CASTS,
+            FNUZ_CASTS,
+            PREFETCH=False,
+            BLOCK_N=min(BLOCK_N, softmax.SECOND_PASS_N),
+            NUM_STAGES=1,
+            ONLINE=True,
         )
 
     if partial_out_ptr is None:
