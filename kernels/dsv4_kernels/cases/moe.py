@@ -89,15 +89,16 @@ def _with_exact_sums(rng: Rng, x: torch.Tensor, w13: Weight) -> torch.Tensor:
     return (x.float().round().clamp(-2, 2) * unit * 1.01).bfloat16()
 
 
-def _may_round_apart(x: torch.Tensor, ids: torch.Tensor, weights: ExpertWeights) -> torch.Tensor:
-    """The few pairs in whose hidden row the SwiGLU's last bits decide a rounding to FP8."""
-    found, x = torch.zeros_like(ids, dtype=torch.bool), quant.round_to_fp8(x)
+def _rounding_slack(x: torch.Tensor, ids: torch.Tensor, weights: ExpertWeights) -> torch.Tensor:
+    """How far each output can move where the SwiGLU's last bits decide a rounding to FP8."""
+    slack, x = x.new_zeros(*ids.shape, x.shape[1]), quant.round_to_fp8(x)
     for expert in torch.arange(weights.num_local_experts, device=x.device)[:, None]:
         chosen = ids - weights.first_expert == expert
         hidden = weights.hidden(x[chosen.nonzero()[:, 0]], expert)
         low, high = (quant.round_to_fp8(hidden * (1 + e)) for e in (-_SWIGLU_ERROR, _SWIGLU_ERROR))
-        found[chosen] = (low != high).any(1)
-    return found
+        w2 = weights.w2.of_expert(expert).dequantize()
+        slack[chosen] = ((high - low).abs() @ w2.abs().T).to(slack.dtype)
+    return slack
 
 
 def experts(
@@ -126,9 +127,8 @@ def experts(
 
     def observe(outputs: torch.Tensor) -> dict[str, Observed]:
         def scale() -> torch.Tensor:
-            rms = outputs.float().square().mean(2).sqrt()
-            any_finite = torch.finfo(rms.dtype).max
-            return rms.masked_fill(_may_round_apart(x, ids, weights), any_finite)[is_local, None]
+            rms = outputs[is_local].float().square().mean(1, keepdim=True).sqrt()
+            return rms + _rounding_slack(x, ids, weights)[is_local] / BF16
 
         observed = Observed(outputs[is_local], BF16, scale=scale if fp8_activations else None)
         return {"outputs": observed}
