@@ -88,7 +88,10 @@ def _loop(gpu: Gpu, workload: Workload, launch: Launch, streamed: Sequence[Span]
     all_bytes = loops.distinct_bytes(events, streamed)
     # A pass loads for later ones, and the last loads nothing new. So bytes follow the products.
     share = loops.products(passes.events) / loops.products(events)
-    in_loop = [span for span in streamed if loops.distinct_bytes(passes.events, [span])]
+    # The first pass alone may read a short stream, and does so before its products.
+    blocks = {event.block for event in passes.events}
+    every_pass = [event for event in events if event.block in blocks]
+    in_loop = [span for span in streamed if loops.distinct_bytes(every_pass, [span])]
     num_bytes = share * loops.distinct_bytes(events, in_loop)
     cycles = _cycles(gpu.name, passes.events, num_bytes)
     spills = re.search(r"\.vgpr_spill_count:\s+(\d+)", launch.assembly)
