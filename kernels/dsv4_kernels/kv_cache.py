@@ -197,7 +197,7 @@ def _pinned(tile):
 
 
 @triton.jit
-def fetch_kv_rows(page_ptrs, i, page_size, AS_WORDS: tl.constexpr):
+def fetch_kv_rows(page_ptrs, i, page_size, AS_WORDS: tl.constexpr, SHORT_LOADS: tl.constexpr):
     """Row `i` of each page as it is stored: its scales, each group's FP8, and its BF16.
 
     Masks are costly here, so callers point their spare lanes at some row that is written.
@@ -211,7 +211,7 @@ def fetch_kv_rows(page_ptrs, i, page_size, AS_WORDS: tl.constexpr):
     for group in tl.static_range(NOPE_DIM // KV_GROUP):
         group_ptrs = row_ptrs[:, None] + group * KV_GROUP
         if AS_WORDS:
-            groups += (quant.load_words(group_ptrs, KV_GROUP),)
+            groups += (quant.load_words(group_ptrs, KV_GROUP, SHORT_LOADS=SHORT_LOADS),)
         else:
             groups += (tl.load(group_ptrs + channel),)
     rope_ptrs = tl.multiple_of((row_ptrs + NOPE_DIM).to(tl.pointer_type(tl.bfloat16)), 16)
@@ -251,5 +251,5 @@ def dequantize_kv_rows(
 
 @triton.jit
 def load_kv_rows(page_ptrs, i, page_size, unit, FP8_CASTS: tl.constexpr, BLOCK_D: tl.constexpr):
-    fetched = fetch_kv_rows(page_ptrs, i, page_size, False)
+    fetched = fetch_kv_rows(page_ptrs, i, page_size, AS_WORDS=False, SHORT_LOADS=False)
     return dequantize_kv_rows(fetched, unit, FP8_CASTS, False, BLOCK_D)

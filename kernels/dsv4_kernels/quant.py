@@ -141,15 +141,20 @@ _CACHED = tl.constexpr("")
 
 
 @triton.jit
-def load_words(row_ptrs, WIDTH: tl.constexpr, CACHE: tl.constexpr = _CACHED):
-    """WIDTH bytes from each aligned row [..., 1], four to an int32."""
+def load_words(
+    row_ptrs, WIDTH: tl.constexpr, CACHE: tl.constexpr = _CACHED, SHORT_LOADS: tl.constexpr = False
+):
+    """WIDTH bytes from each aligned row [..., 1], four to an int32. A short load has 8 bytes."""
     word_ptrs = row_ptrs.to(tl.pointer_type(tl.int32))
     # Triton 3.6 takes these tuples only as literals.
     if len(row_ptrs.shape) == 2:
         word_ptrs = tl.multiple_of(word_ptrs, (16, 16))
     else:
         word_ptrs = tl.multiple_of(word_ptrs, (16, 16, 16))
-    return tl.load(word_ptrs + tl.arange(0, WIDTH // 4), cache_modifier=CACHE)
+    word = tl.arange(0, WIDTH // 4)
+    if SHORT_LOADS:
+        word = tl.max_contiguous(word, 2)
+    return tl.load(word_ptrs + word, cache_modifier=CACHE)
 
 
 @triton.jit

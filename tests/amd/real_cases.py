@@ -75,7 +75,8 @@ REAL_CASES = [
     batch_case(
         attention.sparse_mla, "C4, 128 heads", [(9000, 1)] * 2, 128, 4, 1024, past_4_gib=True
     ),
-    batch_case(attention.sparse_mla, "C4, unsplit", [(400, 3)] * 40, 64, 4, 512),
+    batch_case(attention.sparse_mla, "C4, 128 heads, split", [(900, 3)] * 11, 128, 4, 1024),
+    batch_case(attention.sparse_mla, "C4, unsplit", [(400, 3)] * 52, 64, 4, 512, own_score=200),
     batch_case(
         attention.sparse_mla, "C4 prefill, 64 heads", [(3000, 64)], 64, 4, 512, past_4_gib=True
     ),

@@ -14,6 +14,7 @@ import pytest
 
 from amdcost import survey
 from amdcost.workloads import workloads
+from dsv4_kernels import dims
 from dsv4_kernels.gpus import AMD_GPUS
 from dsv4_kernels.tiles import ANY
 from dsv4_kernels.tiles.linear import LinearTile
@@ -65,10 +66,15 @@ def test_only_attention_with_many_heads_is_short_of_the_bandwidth(architecture):
     many_heads, most_heads = names_where(architecture, is_short)
     assert "64 heads" in many_heads and "128 heads" in most_heads
     assert loops_of(architecture)[many_heads]["ceiling"] >= 0.9
-    # On gfx942 the matrix unit alone would allow 0.55.
-    least = {"gfx942": 0.5, "gfx950": 0.55}[architecture]
-    assert loops_of(architecture)[most_heads]["ceiling"] >= least
+    assert loops_of(architecture)[most_heads]["ceiling"] >= 0.55
     assert not names_where(architecture, lambda loop: loop["exposed_waits"])
+
+
+@on("gfx942")
+def test_the_model_counts_a_window_that_is_fetched_before_the_first_product(architecture):
+    (name,) = names_where(architecture, lambda loop: "128 heads" in loop["name"])
+    # Two workgroups of 64 heads share each block of 64 keys.
+    assert loops_of(architecture)[name]["bytes"] == 64 * dims.KV_ROW_BYTES // 2
 
 
 def thin_linear_on_gfx942(tile):

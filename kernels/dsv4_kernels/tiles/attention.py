@@ -32,6 +32,8 @@ class AttentionTile(Tile):
 class DecodeTile(AttentionTile):
     prefetch: bool = False
     """Whether the next block's keys wait in registers. AMD's compiler does not fetch them ahead."""
+    short_loads: bool = False
+    """Whether a lane prefetches 8 bytes of a key at a time. As BF16, 16 would conflict in LDS."""
     programs_per_cu: int
     """The keys are split until each compute unit has this many programs."""
 
@@ -95,12 +97,10 @@ HOPPER = AttentionTables(
 _INSTINCT_DECODE = DecodeTile(
     block_h=16, block_n=32, prefetch=True, programs_per_cu=2, num_warps=2, num_stages=1
 )
+_INSTINCT_WIDE = replace(_INSTINCT_DECODE, block_h=64, block_d=128, programs_per_cu=1, num_warps=4)
 GFX950 = AttentionTables(
     paged_few_heads={ANY: _INSTINCT_DECODE},
-    paged_many_heads={
-        8: _INSTINCT_DECODE,
-        ANY: replace(_INSTINCT_DECODE, block_h=64, block_d=128, programs_per_cu=1, num_warps=4),
-    },
+    paged_many_heads={8: _INSTINCT_DECODE, ANY: _INSTINCT_WIDE},
     gathered_attention={
         16: AttentionTile(block_h=16, block_n=32, block_d=256, num_stages=1),
         32: AttentionTile(block_h=32, block_n=32, block_d=256, num_stages=1),
@@ -112,7 +112,14 @@ GFX950 = AttentionTables(
     top_k={ANY: Tile(num_warps=8)},
     short_top_k={ANY: Tile(num_warps=8)},
 )
-GFX90A = GFX942 = with_options(GFX950, kpack=2)
+GFX90A = with_options(GFX950, kpack=2)
+# Triton leaves the values unswizzled in gfx942's LDS, where only a 32 x 32 MFMA reads them without
+# conflicts. Four waves then need 64 keys a block, which shares a small batch out less evenly.
+_MFMA_32 = replace(_INSTINCT_WIDE, block_n=64, matrix_instr_nonkdim=32, short_loads=True)
+GFX942 = with_options(
+    replace(GFX950, paged_many_heads={8: _INSTINCT_DECODE, 64: _INSTINCT_WIDE, ANY: _MFMA_32}),
+    kpack=2,
+)
 
 _RADEON_DECODE = DecodeTile(
     block_h=16,

@@ -52,7 +52,15 @@ def _either(condition, ptr, other_ptr):
 
 
 @triton.jit
-def _fetch(block_start, line, located, caches, PAGE_SIZES: tl.constexpr, AS_WORDS: tl.constexpr):
+def _fetch(
+    block_start,
+    line,
+    located,
+    caches,
+    PAGE_SIZES: tl.constexpr,
+    AS_WORDS: tl.constexpr,
+    SHORT_LOADS: tl.constexpr,
+):
     """The stored rows of a block of keys, from what `_look_up` found."""
     _, _, window_size, stop = line
     blocks, places = located
@@ -62,7 +70,7 @@ def _fetch(block_start, line, located, caches, PAGE_SIZES: tl.constexpr, AS_WORD
     cache_ptr = _either(in_window, cache_ptrs[0], cache_ptrs[1])
     page_ptrs = cache_ptr + tl.maximum(blocks, 0).to(tl.int64) * stride
     page_size = tl.where(in_window, PAGE_SIZES[0], PAGE_SIZES[1])
-    return kv_cache.fetch_kv_rows(page_ptrs, places, page_size, AS_WORDS)
+    return kv_cache.fetch_kv_rows(page_ptrs, places, page_size, AS_WORDS, SHORT_LOADS)
 
 
 @triton.jit
@@ -76,6 +84,7 @@ def _attend(
     FP8_CASTS: tl.constexpr,
     FNUZ_CASTS: tl.constexpr,
     PREFETCH: tl.constexpr,
+    SHORT_LOADS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     NUM_STAGES: tl.constexpr,
     ONLINE: tl.constexpr,
@@ -93,7 +102,7 @@ def _attend(
     # Bytes that wait for the next step would each take a register.
     AS_WORDS: tl.constexpr = PREFETCH or FNUZ_CASTS
     if PREFETCH:
-        following = _fetch(start, line, located, caches, PAGE_SIZES, AS_WORDS)
+        following = _fetch(start, line, located, caches, PAGE_SIZES, AS_WORDS, SHORT_LOADS)
         located = _look_up(start + BLOCK_N, line, next_rows, num_visible, tables, PAGE_SIZES)
         next_rows = _rows(start + 2 * BLOCK_N, line, topk_indices_ptr, BLOCK_N)
     acc, m_i, terms = softmax.begin(q, BLOCK_N, ONLINE)
@@ -103,7 +112,7 @@ def _attend(
         next_start = fetch_start + BLOCK_N
         located = _look_up(next_start, line, next_rows, num_visible, tables, PAGE_SIZES)
         next_rows = _rows(next_start + BLOCK_N, line, topk_indices_ptr, BLOCK_N)
-        fetched = _fetch(fetch_start, line, to_fetch, caches, PAGE_SIZES, AS_WORDS)
+        fetched = _fetch(fetch_start, line, to_fetch, caches, PAGE_SIZES, AS_WORDS, SHORT_LOADS)
         if PREFETCH:
             fetched, following = following, fetched
         unit = tl.where(in_window, UNITS[0], UNITS[1])
@@ -153,6 +162,7 @@ def _paged_kernel(
     CHIPLETS: tl.constexpr,
     WAVE_SIZE: tl.constexpr,
     PREFETCH: tl.constexpr,
+    SHORT_LOADS: tl.constexpr,
     FIXED_SHIFT: tl.constexpr,
     HOLDS_Q: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -178,6 +188,8 @@ def _paged_kernel(
     if topk_indices_ptr is not None:
         topk_indices_ptr += token * top_k
         k = tl.arange(0, BLOCK_K)
+        if SHORT_LOADS:  # Otherwise Triton 3.8 spills a register on gfx942, with Pro's top-k.
+            k = tl.max_contiguous(k, 2)
         topk_indices = tl.load(topk_indices_ptr + k, k < top_k, -1)
         num_compressed = softmax.count_valid(topk_indices, num_visible, WAVE_SIZE)
 
@@ -220,6 +232,7 @@ def _paged_kernel(
         FP8_CASTS,
         FNUZ_CASTS,
         PREFETCH=PREFETCH,
+        SHORT_LOADS=SHORT_LOADS,
         BLOCK_N=BLOCK_N,
         NUM_STAGES=None,
         ONLINE=not FIXED_SHIFT,
@@ -235,6 +248,7 @@ def _paged_kernel(
             FP8_CASTS,
             FNUZ_CASTS,
             PREFETCH=False,
+            SHORT_LOADS=SHORT_LOADS,
             BLOCK_N=min(BLOCK_N, softmax.SECOND_PASS_N),
             NUM_STAGES=1,
             ONLINE=True,
@@ -313,6 +327,7 @@ def attend_paged(
         CHIPLETS=gpu.chiplets,
         WAVE_SIZE=gpu.wave_size,
         PREFETCH=tile.prefetch,
+        SHORT_LOADS=tile.short_loads,
         FIXED_SHIFT=tile.fixed_shift,
         HOLDS_Q=tile.holds_q,
         BLOCK_H=tile.block_h,
