@@ -96,7 +96,6 @@ def _listed_values(gpu: Gpu, tile: Tile) -> dict[str, tuple[Any, ...]]:
         "waves_per_eu": waves if "waves_per_eu" in passed else (),
         "kpack": (1, 2) if shapes.packs_k(gpu) else (),
         "fnuz_casts": (False, True) if gpu.fnuz_casts else (),
-        "short_loads": (False, True) if gpu.amd_compiler else (),
         # It is a threshold, so one step may change nothing where two would.
         "min_k_to_split": (1024, 2048, 4096, 8192),
     }
