@@ -27,15 +27,16 @@ def configure(folder, **options):
 def _one_rank(checkpoint, tmp_path_factory):
     from vllm import distributed
     from vllm.config import set_current_vllm_config
-    from vllm.model_executor.layers import utils as layer_utils
 
+    from vllm_dsv4_rocm.compat import vllm_cpu
+
+    # No worker starts here, and on a host with AMX the weights do not load without its patches.
+    vllm_cpu.patch()
     store = tmp_path_factory.mktemp("ranks") / "store"
     with set_current_vllm_config(configure(checkpoint())):
         distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
         distributed.initialize_model_parallel()
-    # As in our CPU worker: on an AMX host, vLLM would pick a GEMM that its GPU wheel lacks.
-    with mock.patch.object(layer_utils, "check_cpu_sgl_kernel", return_value=False):
-        yield
+    yield
     distributed.destroy_model_parallel()
     distributed.destroy_distributed_environment()
 
