@@ -110,6 +110,26 @@ def test_a_load_into_lds_is_poison_until_a_wait_covers_it(outstanding, expected)
     assert (run(body, 7, 4 * LANE, on="gfx950", lds_bytes=256)[0] == expected).all()
 
 
+def test_only_tritons_address_drops_a_load_into_lds():
+    def after(load, address):
+        body = f"""
+            {DESCRIPTOR.format(bytes=1024)}
+            ds_write_b32 v2, v3
+            s_mov_b32 m0, {address}
+            {load}
+            s_waitcnt vmcnt(0)
+            ds_read_b32 v8, v2
+        """
+        return set(run(body, 7, 4 * LANE, 5, on="gfx950", lds_bytes=256)[0])
+
+    by_buffer = "buffer_load_dword v15, s[8:11], 0 offen lds"
+    assert after(by_buffer, "0") == {7}
+    assert after(by_buffer, "0x7fffffff") == {5}
+    for load, address in (by_buffer, "4"), ("global_load_lds_dword v15, s[4:5]", "0x7fffffff"):
+        with pytest.raises(Fault, match="outside the workgroup's LDS"):
+            after(load, address)
+
+
 @pytest.mark.parametrize("order", ["together", "forward", "backward"])
 def test_a_barrier_orders_the_waves(order):
     got = run(READ_OTHER_WAVE.format(between="s_barrier"), waves=2, lds_bytes=2048, order=order)

@@ -17,6 +17,8 @@ _NAME = (
     r"(?P<sign>[usib]?)(?P<unit>byte|short|dword(?:x\d+)?|\d+)"
     r"(?P<late_half>_d16(?:_hi)?)?(?:_tr_b(?P<transposed>8|16))?"
 )
+_NOWHERE = 0x7FFFFFFF
+"""Triton 3.8 idles a wave in a buffer load into LDS with this address, which the GPU drops."""
 
 
 class _Form(NamedTuple):
@@ -95,9 +97,11 @@ def _load_into_lds(line: Line, space: str, size: int) -> Step:
     def step(w: Waves) -> None:
         memory, at, live = locate(w)
         offsets, lanes = w.s[M0] + places, w.active.copy()
-        w.lds.check(offsets, size, w.live)
+        if space == "buffer":
+            lanes &= w.s[M0] != _NOWHERE
+        w.lds.check(offsets, size, lanes)
         to, poison = w.lds_base + offsets, np.full((*w.shape, size // 4), POISON, np.uint32)
-        w.lds.store(to, poison.view(np.uint8), w.live)
+        w.lds.store(to, poison.view(np.uint8), lanes)
         w.issued = w.issued + w.running
         w.pending.append(PendingLoad(w.issued, to, memory.load(at, size, live), lanes))
 
