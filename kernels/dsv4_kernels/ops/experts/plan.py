@@ -78,8 +78,10 @@ def gemm(gpu: Gpu, format: WeightFormat, k: int, tile: ExpertTile, slices: int =
     elif gpu.fp4_dot:
         method = "fp4_dot"
     else:
-        # AMD GPUs shift both halves of a register at once.
-        method = "fp4_halves" if gpu.is_amd else method
+        # AMD GPUs shift both halves of a register at once. On NVIDIA's, Triton 3.6 miscompiles
+        # a dot of `fp4_words` that is only 16 deep (triton-lang/triton#11691).
+        if gpu.is_amd or (method == "fp4_words" and block_k == 64):
+            method = "fp4_halves"
         staging = staging._replace(plane_size=block_k // 4)
     return Gemm(tile, block_k, slices, method, staging)
 
