@@ -16,7 +16,7 @@ from dsv4_kernels.cases import (
 
 def _in_big_storage(tensor):
     """Past 2 GiB, Triton uses global loads where it would use buffer loads."""
-    big = torch.empty(3 << 30, dtype=torch.uint8)
+    big = tensor.new_empty(3 << 30, dtype=torch.uint8)
     return big[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 

@@ -7,11 +7,14 @@ from dsv4_kernels.cases import CASES, QUICK_CASES, Rng, check
 from dsv4_kernels.cases.case import differences
 from dsv4_kernels.cases.large import LARGE_CASES
 from dsv4_kernels.device import adapt, detect
-from dsv4_kernels.gpus import AMD_GPUS
+from dsv4_kernels.gpus import AMD_GPUS, find
 from dsv4_kernels.registry import OPS
+from tests.amd.real_cases import REAL_CASES
 from tests.conftest import HAS_GPU
 from tests.ops.poison import poisoned
 from vllm_dsv4_rocm.backends.flydsl import FLYDSL
+
+UNLISTED = "sm_80"
 
 
 def test_every_op_has_cases():
@@ -25,11 +28,11 @@ def test_kernel_matches_reference(case, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", QUICK_CASES, ids=str)
-@pytest.mark.parametrize("architecture", AMD_GPUS)
-def test_each_amd_targets_path_matches_reference(architecture, case, device):
-    """Without a GPU, `tests/amd/test_op_cases.py` runs each GPU's assembly instead."""
-    gpu = adapt(AMD_GPUS[architecture], device)
+@pytest.mark.parametrize("case", [*QUICK_CASES, *REAL_CASES], ids=str)
+@pytest.mark.parametrize("architecture", [*AMD_GPUS, UNLISTED])
+def test_each_targets_path_matches_reference(architecture, case, device):
+    """Without a GPU, `tests/amd/test_op_cases.py` runs each AMD GPU's assembly instead."""
+    gpu = adapt(find(architecture), device)
     assert not check(case, poisoned(OPS[case.op].on(gpu)), device, gpu.fnuz_window)
 
 
