@@ -17,6 +17,13 @@ from vllm_dsv4_rocm.backends.flydsl import FLYDSL
 UNLISTED = "sm_80"
 
 
+@pytest.fixture(autouse=True)
+def _free_memory():
+    """Workers share the GPU, and some cases reserve many GiB."""
+    yield
+    torch.cuda.empty_cache()
+
+
 def test_every_op_has_cases():
     assert {case.op for case in CASES} == set(OPS)
 
