@@ -1,14 +1,18 @@
 """Every kernel against its reference: interpreted on a CPU, compiled on a GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from dsv4_kernels.cases import CASES, QUICK_CASES, Rng, check
+from dsv4_kernels.cases import CASES, QUICK_CASES, Rng, check, moe, tensor_case
 from dsv4_kernels.cases.case import differences
 from dsv4_kernels.cases.large import LARGE_CASES
 from dsv4_kernels.device import adapt, detect
 from dsv4_kernels.gpus import AMD_GPUS, find
 from dsv4_kernels.registry import OPS
+from dsv4_kernels.tiles import ANY
+from dsv4_kernels.tiles.experts import ExpertTile
 from tests.amd.real_cases import REAL_CASES
 from tests.conftest import HAS_GPU
 from tests.ops.poison import poisoned
@@ -40,6 +44,18 @@ def test_kernel_matches_reference(case, device):
 def test_each_targets_path_matches_reference(architecture, case, device):
     """Without a GPU, `tests/amd/test_op_cases.py` runs each AMD GPU's assembly instead."""
     gpu = adapt(find(architecture), device)
+    assert not check(case, poisoned(OPS[case.op].on(gpu)), device, gpu.fnuz_window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block_n", [64, 128, 256])
+@pytest.mark.parametrize("table", ["experts_fp4", "experts_fp4_narrow"])
+def test_the_smallest_fp4_dot_matches_reference(table, block_n, device):
+    """The tuner tries such tiles. See `plan.gemm` for what Triton makes of them."""
+    tile = ExpertTile(block_m=8, block_n=block_n, block_k=64, steps=2, num_stages=2)
+    gpu = detect(device)
+    gpu = replace(gpu, tiles=replace(gpu.tiles, **{table: {ANY: tile}}))
+    case = tensor_case(moe.experts, "narrow", "fp4", 3, 8, 4096, 384)
     assert not check(case, poisoned(OPS[case.op].on(gpu)), device, gpu.fnuz_window)
 
 
