@@ -1,7 +1,9 @@
 """Run a function against a real vLLM engine, in a process of its own."""
 
 import contextlib
+import functools
 import importlib
+import multiprocessing
 import os
 import pickle
 import signal
@@ -9,7 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -27,6 +31,53 @@ DEFAULTS = {
     # Only the check for free memory reads it. Several tests share one GPU.
     "gpu_memory_utilization": 0.04,
 }
+_VARIABLES = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+}
+_PRELOADED = [
+    "vllm.entrypoints.llm",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.v1.worker.gpu.model_runner",
+    "vllm_dsv4_rocm.cpu.worker",
+    "vllm_dsv4_rocm.models.target",
+]
+"""Importing these takes most of a CPU engine's time."""
+
+
+@functools.cache
+def _forking():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    with mock.patch.dict(os.environ, _VARIABLES):
+        forkserver.ensure_running()
+    return context
+
+
+class _Fork:
+    """`_main` in a fork of a process that has imported vLLM, with the methods of a `Popen`."""
+
+    def __init__(self, job, log, environment):
+        self._process = _forking().Process(target=_forked_main, args=(job, log, environment))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def kill(self):
+        self._process.kill()
+
+    def wait(self, timeout=None):
+        # Not `join`, which would also wait for the workers that inherit the engine's pipe.
+        deadline = time.monotonic() + (timeout or TIMEOUT)
+        while self.poll() is None:
+            if time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired("the engine", timeout)
+            time.sleep(0.05)
+        return self.poll()
 
 
 class EngineFailed(Exception):
@@ -44,13 +95,12 @@ class Engine:
         self._job, self._log = Path(self._scratch.name, "job"), Path(self._scratch.name, "log")
         job = (before, scenario, str(folder), args, DEFAULTS | options)
         self._job.write_bytes(pickle.dumps(job))
-        environment = os.environ | {
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-            "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
-            "HF_HUB_OFFLINE": "1",
-            "OMP_NUM_THREADS": "1",
-        }
-        environment |= env or {}
+        environment = os.environ | _VARIABLES | (env or {})
+        # vLLM settles its platform, and which libraries it has, as it is imported.
+        if not (emulate or torch.cuda.is_available() or "PYTHONPATH" in (env or {})):
+            self._log.touch()
+            self.process = _Fork(self._job, self._log, environment)
+            return
         if emulate:
             import rocm_on_cpu  # An engine that runs this module may not find it.
 
@@ -83,6 +133,7 @@ def stop(process):
     """End a process that was started in a new session, and its children."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
+    process.kill()  # A fork may not have its session yet.
     process.wait()
 
 
@@ -112,23 +163,19 @@ def in_engine(scenario, folder, *args, **options):
     return Engine(scenario, folder, *args, **options).result()
 
 
-def fork_workers():
-    """For `before`, on a CPU. vLLM would spawn its workers, and each would import it again."""
-    from vllm import envs
-
-    envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
-    for module in ("cpu.worker", "models.target"):
-        importlib.import_module(f"vllm_dsv4_rocm.{module}")
-
-
 def prompt(length, seed=0):
     random = torch.Generator().manual_seed(seed)
     return torch.randint(8, 380, (length,), generator=random).tolist()
 
 
 def _main(job):
-    from vllm import LLM
+    from vllm import LLM, envs
 
+    if os.environ.get("VLLM_DSV4_ROCM_CPU") == "1":
+        # vLLM would spawn its workers, and each would import it again.
+        envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
+        for module in _PRELOADED:
+            importlib.import_module(module)
     before, scenario, folder, args, options = pickle.loads(job.read_bytes())
     if before is not None:
         before()
@@ -137,6 +184,17 @@ def _main(job):
     sys.stdout.flush()
     # The parent ends any workers. An orderly exit takes seconds.
     os._exit(0)
+
+
+def _forked_main(job, log, environment):
+    os.setsid()
+    os.chdir(ROOT)
+    os.environ.clear()
+    os.environ.update(environment)
+    with log.open("w") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    _main(job)
 
 
 if __name__ == "__main__":

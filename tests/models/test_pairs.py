@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from tests.agreement import assert_agrees, oracle
-from tests.conftest import HAS_GPU
-from tests.harness import TIMEOUT, TWO_LAYERS, Engine, fork_workers, prompt, results, wait_until
+from tests.harness import TIMEOUT, TWO_LAYERS, Engine, prompt, results, wait_until
 from tests.models import pairs
 from tests.models.outputs import generate, scored
 from tools.data_parallel import free_port
@@ -108,7 +107,6 @@ def layout(case):
         "tensor_parallel_size": 1 + ("tp" in case),
         "pipeline_parallel_size": 1 + ("pp" in case),
         "enable_expert_parallel": "dp" in case,
-        "before": None if HAS_GPU else fork_workers,
     }
 
 
@@ -211,7 +209,7 @@ def true_ranks(folder, tokens):
 
 
 def marked(case):
-    marks = [] if case == pairs.QUICK else [pytest.mark.slow]
+    marks = [] if case == pairs.QUICK else [pytest.mark.full]
     if "offload" in case:
         marks.append(pytest.mark.gpu)
     if pairs.ranks(case) > 1 or "transfer" in case:

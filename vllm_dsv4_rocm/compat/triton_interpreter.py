@@ -6,6 +6,7 @@ those steps through private names. Remove them when `tests/ops/test_number_forma
 `tests/test_interpreter.py` pass without them.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -55,6 +56,15 @@ def _patch_once_a_launch() -> None:
     interpreter._patch_lang = once
 
 
+def _skip_unused_overflow_checks() -> None:
+    """Each integer sum is repeated in 64 bits, for an assertion that only `debug` makes.
+
+    That is a third of a run's time. Remove when Triton ties the two options together.
+    """
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
 def _in_float32(operation: Any) -> Any:
     """An elementwise method of the builder, whose last argument is a NumPy function."""
 
@@ -93,6 +103,7 @@ def supply_mm_out_dtype() -> torch.library.Library:
 def patch() -> None:
     supply_mm_out_dtype()
     _patch_once_a_launch()
+    _skip_unused_overflow_checks()
     builder = interpreter.InterpreterBuilder
     dot = builder.create_dot
 
