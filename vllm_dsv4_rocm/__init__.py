@@ -15,17 +15,22 @@ _MODELS = {
 def register() -> None:
     """Put our models in vLLM's registry. vLLM calls this in each process; it imports no model.
 
-    It runs for every model, so all flags but the main switch are left for ours to check.
+    It runs for every model, so all flags but two switches are left for ours to check.
     """
     from vllm_dsv4_rocm import compat, cpu, settings
     from vllm_dsv4_rocm.compat import vllm_hooks
 
-    switch = settings.variable("enable")
-    enabled = settings.load({switch: os.environ.get(switch, "")}).enable
+    enabled = settings.is_on("enable")
     if problem := compat.unsupported_vllm():
-        if enabled:
-            compat.logger().warning("%s vLLM's own class will serve DeepSeek-V4.", problem)
-        return
+        flag = settings.variable("untested_vllm")
+        if not enabled:
+            return
+        if not settings.is_on("untested_vllm"):
+            compat.logger().warning(
+                "%s vLLM's own class will serve DeepSeek-V4. Set %s=1 to try ours.", problem, flag
+            )
+            return
+        compat.logger().warning("%s It is tried all the same, as %s=1.", problem, flag)
     variables = [*settings.VARIABLES, cpu.SHARED_NUMA_NODE]
     if not enabled:
         # vLLM would call these unknown, and can be told to stop for that.

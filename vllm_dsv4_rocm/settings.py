@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.tiles import Tiles
+from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.backends import BACKENDS
 from vllm_dsv4_rocm.backends.interface import FAMILIES
 from vllm_dsv4_rocm.errors import SetupError
@@ -32,6 +33,7 @@ CHOICES = {
     "fp8_activations": ("auto", "0", "1"),
     "self_check": ("1", "0"),
     "cpu": ("0", "1"),
+    "untested_vllm": ("0", "1"),
     **BACKEND_CHOICES,
 }
 """Each flag's values, the default first."""
@@ -77,6 +79,19 @@ def _read(flag: str, environment: Mapping[str, str]) -> str:
     if value not in choices:
         raise SetupError(f"{variable(flag)}={given!r} is not valid. Choose {', '.join(choices)}.")
     return value
+
+
+def is_on(switch: str) -> bool:
+    """One flag alone, for code that runs for every model. The others are for ours to check."""
+    return _read(switch, os.environ) == "1"
+
+
+def require_supported_vllm() -> None:
+    """For commands, which exist to run our model."""
+    if (problem := compat.unsupported_vllm()) and not is_on("untested_vllm"):
+        raise SetupError(
+            f"{problem} Install that release, or set {variable('untested_vllm')}=1 to try this one."
+        )
 
 
 def values(environment: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -11,6 +11,7 @@ import triton
 import rocm_on_cpu
 from amdsim import EmulatedDriver, Launch, gpus
 from rocm_on_cpu import hip
+from vllm_dsv4_rocm import compat
 
 _HIP_VERSION = "7.15.0"
 """What PyTorch reports in vLLM's image."""
@@ -66,7 +67,7 @@ def _returning(value: Any) -> Any:
 
 def _replace(owner: Any, **members: Any) -> None:
     for name, member in members.items():
-        setattr(owner, name, member)
+        compat.replace(owner, name, member)
 
 
 @functools.cache

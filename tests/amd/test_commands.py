@@ -128,7 +128,7 @@ def test_vllm_starts_every_recipe():
     check_the_grid([FLASH, PRO_0813], [None, 256])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @on(*AMD_GPUS)
 def test_vllm_starts_every_recipe_on_every_card():
     check_the_grid(configs.RELEASES, [None, 1, 64, 256, 5000])

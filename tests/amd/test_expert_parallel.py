@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.amd.served import PROMPTS, SHORT, assert_sound, start
-from tests.amd.test_engine import AITER_ON_GFX942, replayed
+from tests.amd.test_engine import AITER_ON_GFX942, AITER_ON_GFX950, replayed
 from tests.deployment.stand_in import WITH_STAND_IN
 from tests.emulated import WITH_AITER
 from tests.harness import ROOT, results
@@ -16,11 +16,15 @@ from vllm_dsv4_rocm.toolkit.recipes import book
 pytestmark = pytest.mark.cpu
 
 
-def two_ranks(folder, backend, env):
+MORI_SITE = str(ROOT / "tests/stand_ins/mori_site")
+WITH_MORI = WITH_AITER | {"PYTHONPATH": os.pathsep.join((MORI_SITE, WITH_AITER["PYTHONPATH"]))}
+
+
+def two_ranks(folder, backend, env, gpu="gfx942"):
     env = env | {"VLLM_DP_SIZE": "2", "VLLM_DP_MASTER_PORT": str(free_port())}
     engines = [
         start(
-            "gfx942", folder, "0", [prompt], enable_expert_parallel=True, all2all_backend=backend,
+            gpu, folder, "0", [prompt], enable_expert_parallel=True, all2all_backend=backend,
             env=env | {"VLLM_DP_RANK": str(rank), "VLLM_DP_RANK_LOCAL": str(rank)},
         )
         for rank, prompt in enumerate(PROMPTS)
@@ -45,8 +49,16 @@ def test_deepep_low_latency_with_fp8_rows_under_graphs(checkpoint):
 
 def test_mori_starts_on_mi300x_from_its_recipe(checkpoint):
     folder, recipe = checkpoint(**SHORT), book.load()["mori"]
-    paths = os.pathsep.join((str(ROOT / "tests/stand_ins/mori_site"), WITH_AITER["PYTHONPATH"]))
-    env = recipe.variables("gfx942") | {"PYTHONPATH": paths}
+    env = recipe.variables("gfx942") | {"PYTHONPATH": WITH_MORI["PYTHONPATH"]}
     outcome = two_ranks(folder, recipe.flags["all2all-backend"], env)
     assert_sound(folder, outcome, AITER_ON_GFX942)
     assert replayed(outcome) == {"serial"}
+
+
+def test_mori_sends_mxfp8_rows_to_aiters_experts_on_mi355x(checkpoint):
+    """EPv1, which vLLM takes across nodes."""
+    folder = checkpoint(**SHORT)
+    outcome = two_ranks(folder, "mori_high_throughput", WITH_MORI, "gfx950")
+    assert_sound(folder, outcome, AITER_ON_GFX950)
+    builds = outcome[1][0][1].aiter_builds
+    assert {build.endswith("as MXFP8") for build in builds if "fused_moe" in build} == {True}

@@ -191,7 +191,7 @@ def three_at_once(llm, folder, prompts, reply):
 
 
 @pytest.mark.cpu
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_update_kv_offload_and_adaptive_verification_on_an_emulated_gpu(folder):
     """The emulator has no memory to map, for sleep or for weight offload."""
     # For speed. The other references choose shapes by a host tensor's values, so cannot replay.

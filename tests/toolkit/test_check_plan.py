@@ -39,7 +39,7 @@ def test_it_fails_beyond_five_percent(planned, is_judged, status, capsys):
     assert ("failed" in capsys.readouterr().out) == bool(status)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.cpu
 def test_it_reads_a_real_engine_and_fails_where_no_memory_is_counted(tmp_path):
     (script := tmp_path / "rehearsal.py").write_text(REHEARSAL)
@@ -50,7 +50,7 @@ def test_it_reads_a_real_engine_and_fails_where_no_memory_is_counted(tmp_path):
     assert re.search(r"vLLM may use +0.250 +0.250", done.stdout) and done.returncode == 1
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.gpu
 def test_the_plan_is_within_five_percent_of_real_engines():
     done = run(TOOL)

@@ -9,7 +9,7 @@ from vllm_dsv4_rocm import cli
 MODEL, COMMIT = "deepseek-ai/DeepSeek-V4-Pro-0813", "72e1d3230f6c080a530b0a1d46f8eb4602340597"
 SEQUENCES = {1: 2, 4: 8, 8: 16, 16: 32, 32: 64, 40: 80, 48: 96, 56: 112, 64: 128}
 """--max-num-seqs at each published concurrency. Nothing else differs between them."""
-# The published commands also set VLLM_USE_V2_MODEL_RUNNER, which is obsolete in vLLM 0.35.
+# The published commands also set VLLM_USE_V2_MODEL_RUNNER, which vLLM no longer has.
 VARIABLES = {
     "OMP_NUM_THREADS": "1",
     "VLLM_ENGINE_READY_TIMEOUT_S": "10800",

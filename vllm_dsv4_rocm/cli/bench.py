@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest import mock
 
-from vllm_dsv4_rocm import compat
+from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.cli.support import positive, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display
@@ -113,7 +113,7 @@ def _measure(args: argparse.Namespace, earlier: results.Run | None) -> results.R
 
 
 def run(args: argparse.Namespace) -> int:
-    compat.require_supported_vllm()
+    settings.require_supported_vllm()
     earlier = None if args.compare is None else results.load(args.compare)
     if use_best_device() == "cpu":
         raise SetupError("Benchmarks need a GPU, and PyTorch sees none. Run `dsv4-rocm doctor`.")

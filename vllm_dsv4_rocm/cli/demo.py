@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from vllm_dsv4_rocm import compat, cpu, settings
+from vllm_dsv4_rocm import cpu, settings
 from vllm_dsv4_rocm.cli.support import use_best_device
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _prepare(verbose: bool) -> str:
-    compat.require_supported_vllm()
+    settings.require_supported_vllm()
     if not settings.load().enable:
         raise SetupError("The demo shows the plugin. Unset VLLM_DSV4_ROCM_ENABLE.")
     device = use_best_device()

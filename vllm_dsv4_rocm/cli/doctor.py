@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_dsv4_rocm import compat, cpu, settings
+from vllm_dsv4_rocm import cpu, settings
 from vllm_dsv4_rocm.checkpoint import files, spec
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, rocm_version, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _compile(architecture: str, as_json: bool) -> int:
-    compat.require_supported_vllm()
+    settings.require_supported_vllm()
     # vLLM builds the layers on its CPU platform, and Triton compiles their kernels for real.
     os.environ.update(cpu.ENVIRONMENT, VLLM_LOGGING_STREAM="ext://sys.stderr")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
@@ -110,7 +110,7 @@ def _findings(name: str, gpus: int, model: str | None) -> Iterator[supervisor.Fi
         op_checks.on_this_machine, name, tp_size=largest_tp_size(described.o_groups, gpus)
     )
     try:
-        compat.require_supported_vllm()
+        settings.require_supported_vllm()
     except SetupError as error:
         yield supervisor.Finding("vLLM's version", "", "failed", str(error))
         yield from supervisor.run(functools.partial(list_jobs, content=None))

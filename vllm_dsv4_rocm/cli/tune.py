@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from dsv4_kernels import gpus
 from dsv4_kernels.released import MODELS
-from vllm_dsv4_rocm import compat, settings
+from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint import locate, spec
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError, one_line
@@ -165,7 +165,7 @@ def run(args: argparse.Namespace) -> int:
     deadline = time.monotonic() + seconds - min(_CHECK_SECONDS, _CHECK_SHARE * seconds)
     if max(args.batch) > _MAX_BATCH or args.context > _MAX_CONTEXT:
         raise SetupError(f"--batch goes up to {_MAX_BATCH}, and --context to {_MAX_CONTEXT}.")
-    compat.require_supported_vllm()
+    settings.require_supported_vllm()
     content, folder = _content(args.model), settings.load().tuning_folder
     tp_size = _tp_size(args, spec.parse(content))
     device, gpu = hardware()

@@ -19,4 +19,6 @@ def also_verify(check: Callable[[Any], None]) -> None:
             check(vllm_config)
             config.DeepseekV4ForCausalLMConfig.verify_and_update_config(vllm_config)
 
+    if _ARCHITECTURE not in config.MODELS_CONFIG_MAP:
+        raise KeyError(f"vllm-dsv4-rocm extends vLLM's check of {_ARCHITECTURE}, which is gone.")
     config.MODELS_CONFIG_MAP[_ARCHITECTURE] = Verified

@@ -10,6 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from vllm_dsv4_rocm.compat import replace
+
 
 def declare_variables(names: Iterable[str]) -> None:
     """Stop vLLM from warning about our flags, and have it copy them to Ray workers.
@@ -54,8 +56,8 @@ def scratch_config(config: Any) -> Any:
     scratch = copy.copy(config)
     scratch.attention_config = copy.copy(config.attention_config)
     scratch.compilation_config = copy.copy(config.compilation_config)
-    scratch.compilation_config.static_forward_context = {}
-    scratch.compilation_config.static_all_moe_layers = []
+    replace(scratch.compilation_config, "static_forward_context", {})
+    replace(scratch.compilation_config, "static_all_moe_layers", [])
     return scratch
 
 
@@ -108,7 +110,7 @@ def keep_shared_expert_on_main_stream(runner: Any) -> None:
     Remove when `FusedMoEFactory` takes that choice as an argument.
     """
     if runner.shared_experts is not None:
-        runner.shared_experts._stream = None
+        replace(runner.shared_experts, "_stream", None)
 
 
 def turn_graphs_off(config: Any) -> None:
@@ -116,5 +118,6 @@ def turn_graphs_off(config: Any) -> None:
     from vllm.config import CUDAGraphMode
 
     graphs = config.compilation_config
-    graphs.cudagraph_mode, graphs.max_cudagraph_capture_size = CUDAGraphMode.NONE, 0
-    graphs.cudagraph_capture_sizes = []
+    replace(graphs, "cudagraph_mode", CUDAGraphMode.NONE)
+    replace(graphs, "max_cudagraph_capture_size", 0)
+    replace(graphs, "cudagraph_capture_sizes", [])

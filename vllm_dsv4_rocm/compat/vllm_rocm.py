@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+from vllm_dsv4_rocm.compat import replace
+
 
 def opus_min_queries() -> int:
     """The length of prefill from which vLLM prefers AITER's OPUS attention."""
@@ -29,4 +31,4 @@ def aiter_mhc_hidden_sizes() -> frozenset[int]:
 
 def replace_experts_class(method: Any, experts_class: type) -> None:
     """Remove when `Mxfp4MoEMethod` takes the class as an argument."""
-    method.experts_cls = experts_class
+    replace(method, "experts_cls", experts_class)

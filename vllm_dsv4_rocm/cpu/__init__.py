@@ -1,7 +1,5 @@
 """An opt-in platform that runs the real vLLM engine, from its GPU wheel, on a CPU."""
 
-import os
-
 SHARED_NUMA_NODE = "VLLM_CPU_SIM_MULTI_NUMA"
 """Its presence lets data-parallel workers share one node. vLLM reads it but does not list it."""
 
@@ -31,6 +29,4 @@ def platform_class() -> str | None:
     """The entry point of `vllm.platform_plugins`. It runs for every model, so it reads one flag."""
     from vllm_dsv4_rocm import settings
 
-    switch = settings.variable("cpu")
-    is_wanted = settings.load({switch: os.environ.get(switch, "")}).cpu
-    return "vllm_dsv4_rocm.cpu.platform.InterpretedPlatform" if is_wanted else None
+    return "vllm_dsv4_rocm.cpu.platform.InterpretedPlatform" if settings.is_on("cpu") else None

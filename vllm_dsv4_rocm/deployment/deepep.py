@@ -1,6 +1,6 @@
 """ROCm DeepEP's limits and buffer sizes, checked before it can hang or corrupt memory.
 
-The limits come from the source of ROCm/DeepEP at 92b4ae1. Of the way from there to 0f63d3e9, which
+The limits come from the source of ROCm/DeepEP at 92b4ae1. Of the way from there to e38ca42b, which
 the Dockerfile builds, only pull requests 16 and 17 are accounted for, from their descriptions.
 This module imports neither torch nor vLLM.
 """

@@ -36,14 +36,14 @@ def _options(config: VllmConfig) -> rules.Options:
     )
 
 
-def _follows_stock_target(config: VllmConfig) -> bool:
+def follows_stock_target(config: VllmConfig) -> bool:
     """A draft gets a config of its own, which may no longer show why its target was handed over."""
     layers = config.compilation_config.static_forward_context.values()
     return any(isinstance(layer, DeepseekV4Attention) for layer in layers)
 
 
 def _reason(config: VllmConfig) -> str | None:
-    if _follows_stock_target(config):
+    if follows_stock_target(config):
         return "the draft, like its target,"
     return features.handover_reason(config) or rules.decide(_options(config))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.distributed import in_single_pp_stage
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -14,7 +14,7 @@ from vllm.model_executor.models.utils import maybe_prefix
 from dsv4_kernels.ops.mhc import Residual
 from vllm_dsv4_rocm.checkpoint import schema, speculation
 from vllm_dsv4_rocm.models import loading, startup, warm_up
-from vllm_dsv4_rocm.models.handover import Replacement
+from vllm_dsv4_rocm.models.handover import Replacement, follows_stock_target
 from vllm_dsv4_rocm.models.launches import dummy_run
 from vllm_dsv4_rocm.models.layers.drafts import MtpLayer
 
@@ -22,8 +22,18 @@ _EMBEDDINGS = ("embed.weight", "mtp.0.emb.tok_emb.weight")
 _NUMBERED = re.compile(r"(mtp|layers)\.(\d+)\.(.+)")
 
 
+class _UnlessHandedOver:
+    """vLLM asks the class, just after it has built the target on the last pipeline stage."""
+
+    def __get__(self, *_: object) -> bool:
+        config = get_current_vllm_config_or_none()
+        return config is None or not follows_stock_target(config)
+
+
 class MtpDraft(Replacement):
     stock = "DeepSeekV4MTP"
+    # Otherwise vLLM adds an embedding to the target's last stage, which `sharded_state` saves lack.
+    has_own_embed_tokens: Any = _UnlessHandedOver()
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()

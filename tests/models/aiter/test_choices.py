@@ -46,7 +46,7 @@ def test_an_indexer_that_cannot_be_built_leaves_fp8_keys(monkeypatch):
 @on("gfx950")
 def test_the_table_names_the_experts_that_will_serve():
     choice = settled("fp8", {"indexer": "triton"}, moe="aiter").choices["moe"]
-    assert choice.backend == "triton" and "may drop the SwiGLU clamp" in choice.reason
+    assert choice.backend == "triton" and "only FP4 experts" in choice.reason
     with pytest.raises(SetupError, match=r"_MOE=aiter cannot be used: .* SwiGLU clamp"):
         settled("fp8", {"moe": "aiter"}, moe="aiter")
 

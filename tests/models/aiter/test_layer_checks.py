@@ -58,8 +58,24 @@ def test_experts_are_checked_as_this_rank_holds_them(expert_parallel, monkeypatc
 
 
 @on("gfx950")
+def test_experts_behind_mori_are_checked_on_the_mxfp8_rows_that_it_sends(monkeypatch):
+    from aiter.ops import quant
+
+    over_mori = spread(2, enable_expert_parallel=True, all2all_backend="mori_high_throughput")
+    assert (found := experts_problem(*over_mori)) is None, found
+
+    def misscaled(x, right=quant.mx_quant, **options):
+        codes, exponents = right(x, **options)
+        return codes, (exponents.view(torch.uint8) - 1).view(exponents.dtype)
+
+    monkeypatch.setattr(quant, "mx_quant", misscaled)
+    assert "off the reference" in experts_problem(*over_mori)
+    assert experts_problem(*spread(2, enable_expert_parallel=True)) is None
+
+
+@on("gfx950")
 def test_experts_that_aiter_cannot_serve_give_the_reason():
-    assert "clamp" in experts_problem(*deployment("fp8"))
+    assert "only FP4" in experts_problem(*deployment("fp8"))
     low_latency = {"enable_expert_parallel": True, "all2all_backend": "deepep_low_latency"}
     assert "low-latency" in experts_problem(*spread(2, **low_latency))
 

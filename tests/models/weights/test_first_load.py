@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.models.test_construction import build, configure
+from tests.models.test_construction import build, building, configure
 from tests.models.weights.common import (
     SPECULATION,
     config_of,
@@ -171,6 +171,21 @@ def test_a_dspark_draft_may_lack_its_confidence_head(loaded):
     draft, _ = loaded("dspark", content, without("confidence_head")(tensors_of(content)))
     assert draft.model.confidence_head is None
     assert differences(state(draft), state(whole)) == ["model.confidence_head.proj.weight"]
+
+
+@pytest.mark.parametrize("is_handed_over", [False, True])
+def test_the_last_stage_gets_the_targets_embedding_only_for_vllms_draft(
+    is_handed_over, classes, tmp_path
+):
+    from vllm.model_executor.models import utils
+
+    speculating = {"speculative_config": dict(SPECULATION["mtp"]), "kv_cache_dtype": "fp8"}
+    config = configure(folder_with(tmp_path, config_of(kind="bf16")), **speculating)
+    config.parallel_config.enable_dbo = is_handed_over
+    assert isinstance(build(classes["target"], config, "meta"), classes["target"]) != is_handed_over
+    last_stage = mock.Mock(world_size=2, is_last_rank=True)
+    with building(config), mock.patch("vllm.distributed.parallel_state._PP", last_stage):
+        assert utils.spec_decode_needs_target_embed(config) == is_handed_over
 
 
 @pytest.mark.parametrize("name", ["embed.weight", "mtp.0.emb.tok_emb.weight"])

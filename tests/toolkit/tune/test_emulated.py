@@ -78,7 +78,7 @@ def test_a_kernel_that_writes_nothing_does_not_pass_on_earlier_values(monkeypatc
             stopwatch.microseconds(CPU, gpu, work)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @on("gfx942")
 def test_every_kind_of_call_passes_the_stopwatch_twice(monkeypatch):
     """The second time has the first one's inputs, which its copies must have left alone."""
@@ -162,7 +162,7 @@ def test_other_ops_are_raced_too(family, changes, entry_point, monkeypatch):
     assert entry_point in timed and runtime.choices[family].backend == "triton"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @on("gfx950")
 def test_aiters_side_of_each_race_can_be_captured(monkeypatch):
     from aiter._gpu import CALLS
@@ -198,7 +198,7 @@ def test_a_refusal_is_one_line(words, cause, capsys):
     assert cause in line
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.cpu
 @pytest.mark.parametrize("is_stopped", [False, True])
 def test_the_command_tunes_an_emulated_gpu(is_stopped, tmp_path):

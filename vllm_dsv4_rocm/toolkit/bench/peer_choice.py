@@ -1,6 +1,6 @@
 """Which kernel vLLM would run for each op on this GPU, and which one we can time.
 
-The rules follow vLLM 0.35's `models/deepseek_v4`. An op with no entry has no peer.
+The rules follow vLLM's `models/deepseek_v4`. An op with no entry has no peer.
 """
 
 import functools

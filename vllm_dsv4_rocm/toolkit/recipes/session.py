@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from unittest import mock
 
-from vllm_dsv4_rocm import compat, cpu, settings
+from vllm_dsv4_rocm import cpu, settings
 from vllm_dsv4_rocm.toolkit import display
 
 
@@ -31,7 +31,7 @@ def with_vllm(variables: Mapping[str, str] | None = None) -> Iterator[None]:
     it logs again when the server starts.
     """
     if settings.load().enable or importlib.util.find_spec("vllm") is None:
-        compat.require_supported_vllm()
+        settings.require_supported_vllm()
     changes = {**(variables or {}), **cpu.LOCAL_ENVIRONMENT, **_platform_variables()}
     level = logging.root.manager.disable
     logging.disable()

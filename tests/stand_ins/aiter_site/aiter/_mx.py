@@ -13,9 +13,17 @@ def _scaled(x, largest):
     return groups / exponents.exp2(), exponents
 
 
-def round_to_fp8(x):
+def pack_fp8(x):
     scaled, exponents = _scaled(x, 448)
-    return (scaled.to(torch.float8_e4m3fn).float() * exponents.exp2()).flatten(-2)
+    return scaled.flatten(-2).to(torch.float8_e4m3fn), (exponents[..., 0] + 127).to(torch.uint8)
+
+
+def unpack_fp8(codes, exponents):
+    return codes.float() * (exponents.float() - 127).exp2().repeat_interleave(GROUP, -1)
+
+
+def round_to_fp8(x):
+    return unpack_fp8(*pack_fp8(x))
 
 
 def pack_fp4(x):

@@ -49,24 +49,34 @@ class EpDispatchCombineOp:
         self.config = config
         capacity = config.world_size * config.max_num_inp_token_per_rank
         self._rows = torch.empty(capacity, config.hidden_dim, dtype=config.data_type)
+        self._scales = torch.empty(
+            capacity, config.scale_dim * config.scale_type_size, dtype=torch.uint8
+        )
         self._weights = torch.empty(capacity, config.num_experts_per_token, dtype=torch.float32)
         self._ids = torch.empty(self._weights.shape, dtype=torch.int32)
 
     @hip.kernel
     def dispatch(self, rows, weights, scales, ids):
         config = self.config
-        assert scales is None and rows.dtype == config.data_type and ids.dtype == torch.int32
+        assert rows.dtype == config.data_type and ids.dtype == torch.int32
+        scale_bytes = self._scales[: len(rows)] if scales is None else scales.view(torch.uint8)
+        assert (scales is None) == (config.scale_dim == 0)
+        assert scale_bytes.shape == (len(rows), self._scales.shape[1])
         assert len(rows) <= config.max_num_inp_token_per_rank and rows.is_contiguous()
-        self._rows.fill_(torch.nan), self._weights.fill_(1)
+        # As bytes, since PyTorch cannot index FP8. These are NaN in every type.
+        buffers = (self._rows.view(torch.uint8), self._weights, self._ids, self._scales)
+        buffers[0].fill_(255), self._scales.fill_(255), self._weights.fill_(1)
         self._ids.fill_(config.rank * config.num_experts_per_rank)
         self._sources, count = [], 0
-        for sent in _from_everyone((rows.clone(), weights.clone(), ids.clone())):
+        parts = (rows.view(torch.uint8), weights, ids, scale_bytes)
+        for sent in _from_everyone([part.clone() for part in parts]):
             mine = (sent[2] // config.num_experts_per_rank == config.rank).any(1).nonzero()[:, 0]
-            for buffer, values in zip((self._rows, self._weights, self._ids), sent, strict=True):
+            for buffer, values in zip(buffers, sent, strict=True):
                 buffer[count : count + len(mine)] = values[mine]
             self._sources.append(mine)
             count += len(mine)
-        return self._rows, self._weights, None, self._ids, ids.new_tensor([count])
+        received_scales = None if scales is None else self._scales.view(scales.dtype)
+        return self._rows, self._weights, received_scales, self._ids, ids.new_tensor([count])
 
     @hip.kernel
     def combine(self, answers, weights, ids):

@@ -125,7 +125,7 @@ def _inputs(rng: Rng, num_tokens: int, hidden_size: int, limit: float) -> torch.
 
 
 def _misses(
-    layer: Any, weights: ExpertWeights, spec: ModelSpec, rng: Rng, num_tokens: int
+    layer: Any, weights: ExpertWeights, spec: ModelSpec, rng: Rng, num_tokens: int, as_mxfp8: bool
 ) -> torch.Tensor:
     """For each row, its distance from the reference as a fraction of the reference's length."""
     num_global, mask = weights.first_expert + weights.num_local_experts, None
@@ -144,7 +144,11 @@ def _misses(
 
     outputs = experts_reference(x, ids, weights)
     wanted = combine_reference(outputs, topk_weights, ids, weights)[:real].float()
-    got = apply(layer, x, topk_weights, ids, num_global, mask)
+    if as_mxfp8:
+        kernel = layer.quant_method.moe_kernel.fused_experts
+        got = kernel.alone(x, topk_weights, ids, num_global, mask, as_mxfp8)
+    else:
+        got = apply(layer, x, topk_weights, ids, num_global, mask)
     return (got[:real] - wanted).norm(dim=1) / wanted.norm(dim=1)
 
 
@@ -164,7 +168,8 @@ def layer_problem(config: VllmConfig, spec: ModelSpec, runtime: Runtime) -> str 
         weights = weights._replace(first_expert=weights.num_local_experts)
     for num_tokens in _BATCHES:
         with override_forward_context(create_forward_context(None, scratch)):
-            worst = float(_misses(layer, weights, spec, rng, num_tokens).max())
+            misses = _misses(layer, weights, spec, rng, num_tokens, experts.sends_mxfp8(parallel))
+        worst = float(misses.max())
         if not worst <= TOLERANCE:
             return (
                 f"experts, batch of {num_tokens}: a row is {worst:.0%} off the reference, "
