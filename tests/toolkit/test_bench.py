@@ -67,11 +67,11 @@ def test_a_deployment_has_one_ranks_matrices_and_their_floors():
 
 
 def test_a_plan_that_cannot_run_is_refused():
-    plans.make("engine", contexts=[1047552], batches=[1], max_model_len=1 << 20)
+    plans.make("flash-ep8", contexts=[1047552], batches=[1], max_model_len=1 << 20)
     with pytest.raises(SetupError, match="--max-model-len of at least"):
         plans.make("pro-tp8", max_model_len=8192)
     with pytest.raises(SetupError, match="Lower --batch"):
-        plans.make("engine", batches=[2048], drafted=6)
+        plans.make("flash-ep8", batches=[2048], drafted=6)
 
 
 def test_the_table_and_the_verdict_name_the_peer_and_the_losses(tmp_path):
@@ -114,17 +114,16 @@ def test_an_engine_that_is_wrong_or_unfinished_fails(changes, problem):
 
 
 def test_a_folder_of_format_1_is_compared_and_replaced(tmp_path):
-    earlier, plan = results.load(FORMAT_1), plans.make("engine")
+    earlier, plan = results.load(FORMAT_1), plans.make("flash-ep8")
     run = run_of(plan, figures(plan, 2.2))
     run.results += [Result("compressor", "C128 T=64", 0.2, 7), Result("mHC", "T=64 width=7168", 4)]
-    assert len(compare.changes(run, earlier)) == len(earlier.results)
+    assert [row.group for row in earlier.results] == ["compressor", "mHC", *["engine"] * 3]
+    assert len(compare.changes(run, earlier)) == 2
     assert verdict.problems(run, earlier) == [
         "mHC T=64 width=7168 failed",
-        "engine its layers alone, batch 1, context 8192 regressed",
-        "engine prefill, a token, context 8192 regressed",
         "mHC T=64 width=7168 regressed",
     ]
-    assert report.tables(run, earlier).count("REGRESSION") == 3
+    assert report.tables(run, earlier).count("REGRESSION") == 1
     folder = shutil.copytree(FORMAT_1, tmp_path / "out")
     before = json.loads((folder / results.FILE).read_text())
     report.claim(folder)
@@ -136,13 +135,13 @@ def test_other_work_is_no_regression():
     usual, deep, long = (
         run_of(plan, figures(plan, over_floor))
         for plan, over_floor in (
-            (plans.make("engine"), 2),
-            (plans.make("engine", layers=43), 2),
-            (plans.make("engine", max_model_len=1 << 20), 3),
+            (plans.make("flash-ep8"), 2),
+            (plans.make("flash-ep8", layers=43), 2),
+            (plans.make("flash-ep8", max_model_len=1 << 20), 3),
         )
     )
     elsewhere = Run(MACHINE | {"device": "another"}, long.results)
-    for run, earlier in ((deep, results.load(FORMAT_1)), (long, usual), (elsewhere, usual)):
+    for run, earlier in ((deep, usual), (long, usual), (elsewhere, usual)):
         assert compare.changes(run, earlier) and not verdict.problems(run, earlier)
 
 
@@ -162,7 +161,7 @@ def test_work_is_chosen_by_name():
 
     assert choose("pro-tp8", "flash-ep8", "mhc") == ({"mHC"}, ["pro-tp8", "flash-ep8"])
     assert choose("pr") == ({"prefill logits"}, [])
-    assert choose()[1] == ["engine"]
+    assert choose()[1] == ["flash-ep8"]
     with pytest.raises(SetupError, match="Choose among pro-tp8"):
         choose("pro-tp3")
 

@@ -1,6 +1,6 @@
 """Time the ops, or one rank of a real deployment, beside vLLM's own code and the hardware's floor.
 
-With no WORK it times every op, and then `engine`: Flash's EP8 rank under a short list of work.
+With no WORK it times every op, and then one rank of flash-ep8.
 """
 
 import argparse
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="WORK",
         help=f"a deployment ({', '.join(plans.DEPLOYMENTS)}), "
-        "or the start of a row's name, such as sparse or engine",
+        "or the start of a row's name, such as sparse",
     )
     parser.add_argument(
         "--output", type=Path, default=Path("dsv4-bench"), help="a folder (dsv4-bench)"
@@ -33,13 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compare", type=Path, metavar="FOLDER", help="an earlier --output; regressions fail"
     )
-    engine = parser.add_argument_group("deployments and engine")
+    engine = parser.add_argument_group("deployments")
     engine.add_argument("--layers", type=positive, help="(12 for a tp deployment, or else 8)")
     engine.add_argument("--context", type=positive, nargs="+", help="(8192; 4096 at batch 256)")
-    engine.add_argument("--batch", type=positive, nargs="+", help="(1 8 64 256; engine: 1 8 64)")
-    engine.add_argument(
-        "--max-model-len", type=positive, help="(16384; engine: just over the longest context)"
-    )
+    engine.add_argument("--batch", type=positive, nargs="+", help="(1 8 64 256)")
+    engine.add_argument("--max-model-len", type=positive, help="(16384, or what the work needs)")
     engine.add_argument("--drafted", type=positive, default=0, help="DSpark tokens a step (none)")
     engine.add_argument("--ours-only", action="store_true", help="skip vLLM's own model class")
     engine.add_argument(
@@ -55,12 +53,12 @@ def _choose(args: argparse.Namespace) -> tuple[list["Workload"], list[plans.Plan
 
     words = tuple(dict.fromkeys(word.lower() for word in args.only)) or ("",)
     names = [word for word in words if word in plans.DEPLOYMENTS]
-    names += [plans.SLICE] if plans.SLICE.startswith(words) else []
+    names += [] if args.only else [plans.DEFAULT]
     chosen = [work for work in SUITE if work.name.lower().startswith(words)]
-    known = [*(work.name.lower() for work in chosen), plans.SLICE]
+    known = [work.name.lower() for work in chosen]
     unknown = [w for w in words if w not in names and not any(n.startswith(w) for n in known)]
     if unknown:
-        choices = dict.fromkeys([*plans.DEPLOYMENTS, *(work.group for work in SUITE), plans.SLICE])
+        choices = dict.fromkeys([*plans.DEPLOYMENTS, *(work.group for work in SUITE)])
         message = f"No benchmark starts with {unknown}. Choose among {', '.join(choices)}."
         if not chosen and not names:
             raise SetupError(message)

@@ -69,7 +69,8 @@ class AttentionTables(Tables):
             raise ValueError("decode_logits: block_m must be 1, as a tile reads one request's keys")
 
 
-# Timed on an H100 80GB, at the shapes listed in tools/tune.py.
+# Timed on an H100 80GB: decode of 1 to 448 tokens with 16 to 128 heads, prefills of 4,096, and
+# logits and top-k over 2,048 to 262,144 keys.
 _HOPPER_DECODE = DecodeTile(block_h=16, block_n=32, block_d=128, programs_per_cu=2, num_stages=3)
 # With few tokens a program has a block or two of keys, which do not repay the check of its sums.
 _HOPPER_SHORT = replace(_HOPPER_DECODE, fixed_shift=False)

@@ -12,7 +12,7 @@ from dsv4_kernels.gpus import Gpu
 from vllm_dsv4_rocm.checkpoint.spec import parse
 from vllm_dsv4_rocm.toolkit.bench import floors, processes
 from vllm_dsv4_rocm.toolkit.bench.jobs import Figures
-from vllm_dsv4_rocm.toolkit.bench.plans import SLICE, Plan
+from vllm_dsv4_rocm.toolkit.bench.plans import Plan
 from vllm_dsv4_rocm.toolkit.bench.results import MAX_DIFFERENCE, Engine, Rank, Result
 from vllm_dsv4_rocm.toolkit.bench.timing import Ceilings
 
@@ -34,13 +34,9 @@ def _times(plan: Plan, figures: Figures) -> dict[str, float]:
         if plan.compares_steps and requests in figures.step_us:
             times[f"decode step, {where}"] = figures.step_us[requests]
         if requests in figures.layers_us:
-            name = "its layers alone" if plan.name == SLICE else "layers"
-            times[f"{name}, {where}"] = figures.layers_us[requests]
+            times[f"layers, {where}"] = figures.layers_us[requests]
     for (number, length), time_us in figures.prefill_us.items():
-        if plan.name == SLICE:
-            times[f"prefill, a token, context {length}"] = time_us / (number * length)
-        else:
-            times[f"prefill, {number} x {length}"] = time_us
+        times[f"prefill, {number} x {length}"] = time_us
     return times
 
 

@@ -8,8 +8,6 @@ from dsv4_kernels.dims import cdiv
 from dsv4_kernels.released import MODELS
 from vllm_dsv4_rocm.errors import SetupError
 
-SLICE = "engine"
-"""The name of Flash's EP8 rank under a shorter list of work, which includes whole steps."""
 TIMED_STEPS, SETTLING_STEPS = 48, 6
 AGREEMENT_REPLY = 64
 
@@ -45,6 +43,8 @@ DEPLOYMENTS = {
     "flash-tp8": Deployment("flash", 8, 1, layers=12),
     "flash-ep8": Deployment("flash", 1, 8, layers=8),
 }
+DEFAULT = "flash-ep8"
+"""The one that `bench` times when none is named."""
 
 
 class Requests(NamedTuple):
@@ -80,7 +80,7 @@ class Plan:
     @property
     def compares_steps(self) -> bool:
         """Whole steps on so few layers wait for vLLM's scheduler, but only they hold the draft."""
-        return self.name == SLICE or self.drafted > 0
+        return self.drafted > 0
 
     def reply_tokens(self, requests: Requests) -> int:
         """Enough that the first request still decodes when the last has been timed."""
@@ -97,11 +97,10 @@ def make(
     max_model_len: int | None = None,
     drafted: int = 0,
 ) -> Plan:
-    """The plan of a deployment, or of `SLICE`. None leaves a choice to its default."""
-    is_slice = name == SLICE
-    deployment = DEPLOYMENTS["flash-ep8" if is_slice else name]
+    """The plan of a deployment. None leaves a choice to its default."""
+    deployment = DEPLOYMENTS[name]
     config = deployment.config(layers or deployment.layers, "dspark" if drafted else None)
-    usual = dict(_DECODES[:3] if is_slice else _DECODES)
+    usual = dict(_DECODES)
     decodes = sorted(
         {
             Requests(batch, context)
@@ -112,18 +111,14 @@ def make(
     )
     if (rows := max(decodes).number * (1 + drafted)) > _CHUNK // 2:
         raise SetupError(f"A step of {rows} rows leaves prefills no room. Lower --batch.")
-    prefills: tuple[Requests, ...] = _PREFILLS
-    if is_slice:
-        lengths = sorted({requests.length for requests in decodes})
-        prefills = tuple(Requests(max(1, 4 * _CHUNK // length), length) for length in lengths)
     tokens = max(_CACHE_TOKENS, *(number * length for number, length in decodes))
     cache_bytes = len(config["compress_ratios"]) * _CACHE_BYTES_A_LAYER * tokens // _CACHE_TOKENS
-    plan = Plan(name, config, tuple(decodes), prefills, _MAX_MODEL_LEN, cache_bytes, drafted)
+    plan = Plan(name, config, tuple(decodes), _PREFILLS, _MAX_MODEL_LEN, cache_bytes, drafted)
     needed = max(
         *(requests.length + plan.reply_tokens(requests) for requests in decodes),
-        *(requests.length + 1 for requests in prefills),
+        *(requests.length + 1 for requests in _PREFILLS),
     )
     if max_model_len is not None and max_model_len < needed:
         raise SetupError(f"{name} needs a --max-model-len of at least {needed}.")
-    usual_len = needed if is_slice else max(needed, _MAX_MODEL_LEN)
+    usual_len = max(needed, _MAX_MODEL_LEN)
     return dataclasses.replace(plan, max_model_len=max_model_len or usual_len)

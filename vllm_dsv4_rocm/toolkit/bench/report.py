@@ -5,7 +5,6 @@ from pathlib import Path
 
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.bench import compare, results, verdict
-from vllm_dsv4_rocm.toolkit.bench.plans import SLICE
 from vllm_dsv4_rocm.toolkit.bench.results import Engine, Rank, Result, Run
 
 TEXT, PICTURE = "results.md", "results.png"
@@ -56,13 +55,13 @@ def _op_table(ops: Sequence[Result]) -> str:
 
 
 def _rank_table(rank: Rank, times: Sequence[Result]) -> str:
-    ours, peer, unit = rank.ours, rank.peer or Engine(), "µs" if rank.name == SLICE else "ms"
+    ours, peer = rank.ours, rank.peer or Engine()
     drafted = f", {rank.drafted} drafted" if rank.drafted else ""
-    title = f"`{rank.name}`, {rank.layers} layers{drafted}, {unit}"
+    title = f"`{rank.name}`, {rank.layers} layers{drafted}, ms"
     absent = "No peer" if rank.peer is None else "vLLM's class, not started"
     classes = (ours.model_class or "This plugin", peer.model_class or absent)
     rows = [[title, *classes, "Speed-up", "Floor", "Over floor"]]
-    rows += [[time.shape.capitalize(), *_cells(time, unit)] for time in times]
+    rows += [[time.shape.capitalize(), *_cells(time, "ms")] for time in times]
 
     def add(name: str, decimals: int, *values: float | None) -> None:
         if any(value is not None for value in values):

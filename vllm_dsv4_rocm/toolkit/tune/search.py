@@ -75,7 +75,6 @@ class Search:
         self.before: dict[Work, float] = {}
         self.after: dict[Work, float] = {}
         """Microseconds for one call, or infinity if no tile has worked."""
-        self.timed: list[tuple[Work, Candidate, float]] = []
         self.rejections: list[Rejection] = []
         self.winners: dict[Slot, None] = {}
         """The slots that have changed, in order."""
@@ -198,7 +197,6 @@ class Search:
             time = self._time(gpu, work, traced, anew)
             if not math.isfinite(time):
                 return -math.inf
-            self.timed.append((work, trial.tile, time))
             saved += self.weights[work] * (self.after[work] - time)
             if saved < -_HOPELESS * total:
                 return -math.inf
@@ -261,8 +259,6 @@ class Search:
             self._reject(work.name, "the tile in use", failure)
         self._time_in_use(work)
         self.before[work] = self.after[work]
-        for slot in self._traces[work].slots:
-            self.timed.append((work, tile_in(self.gpu, slot), self.after[work]))
         self._take_stock()
 
     def run(self, is_over: Callable[[], bool]) -> Iterator[bool]:
