@@ -1,17 +1,25 @@
 """The recorded launches, and the cases that the self-check and `doctor` make of them."""
 
+import collections
 import dataclasses
+import re
+import tempfile
+from pathlib import Path
 
+import pytest
 import torch
 
-from dsv4_kernels.cases import served
+from dsv4_kernels.cases import Rng, dense, served
 from dsv4_kernels.device import detect
 from dsv4_kernels.registry import OPS
+from dsv4_kernels.tiles import ANY, Tile
+from dsv4_kernels.tiles.linear import LinearTile
 from tests.emulated import on
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint import released, tiny
 from vllm_dsv4_rocm.compat import triton_jit
-from vllm_dsv4_rocm.runtime import selection, self_check
+from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.runtime import deployed, selection, self_check, tuning
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 MI300X_BYTES = 192 << 30
@@ -64,8 +72,46 @@ def test_a_fault_in_one_served_tile_alone_is_caught(monkeypatch):
 
     monkeypatch.setitem(OPS, "experts", dataclasses.replace(op, triton=wrong_when_long))
     assert selection.build_runtime(flags, CPU, detect(GPU)).choices["moe"].backend == "triton"
-    choice = selection.build_runtime(flags, CPU, detect(GPU), listed).choices["moe"]
-    assert choice.backend == "reference" and "experts: fp4, batch of" in choice.reason
+    with pytest.raises(SetupError, match="experts: fp4, batch of"):
+        selection.build_runtime(flags, CPU, detect(GPU), listed)
+
+
+@on("gfx942")
+def test_an_unwritable_triton_cache_stops_start_up(monkeypatch):
+    from dsv4_kernels.ops import rms_norm
+
+    # Whatever this process has compiled would hide it.
+    kernel = rms_norm._norm_kernel
+    monkeypatch.setattr(kernel, "device_caches", collections.defaultdict(kernel.create_binder))
+    # No folder can be made under a file, not even by root.
+    monkeypatch.setenv("TRITON_CACHE_DIR", f"{__file__}/cache")
+    with pytest.raises(SetupError, match=r"cannot write its cache in .*Set TRITON_CACHE_DIR"):
+        selection.build_runtime(settings.load({}), CPU, detect(GPU))
+
+
+@on("gfx942")
+def test_a_tile_that_triton_compiles_with_a_race_is_refused_everywhere():
+    from vllm_dsv4_rocm.toolkit.doctor import compile_gate
+    from vllm_dsv4_rocm.toolkit.tune import lab
+
+    shipped = detect(GPU)
+    racy = LinearTile(block_m=256, block_n=128, block_k=64, num_warps=8, num_stages=2)
+    tiles = dataclasses.replace(shipped.tiles, linear_bf16_thin={ANY: racy}, top_k={ANY: Tile()})
+    gpu = dataclasses.replace(shipped, tiles=tiles)
+    args = dense.linear(Rng(CPU), "bf16", 256, 256, 256).args
+    launch = served.Launch("linear", args, frozenset(), 256)
+    with pytest.raises(lab.Failure, match="race on LDS"):
+        lab.build(gpu, [launch])
+    built = map(compile_gate._resources, self_check.compile_launches([launch], gpu).values())
+    assert "race on LDS" in compile_gate.problems("gfx942", list(built))[0]
+    with tempfile.TemporaryDirectory() as folder:
+        tuning.save(tuning.path_for(Path(folder), gpu), shipped, tuning.Tuning(tiles), {})
+        others = {settings.variable(f): "reference" for f in settings.BACKEND_CHOICES}
+        given = others | {settings.variable("linear"): "auto", settings.variable("tuning"): folder}
+        flags = settings.load(given)
+        runtime = deployed.build_deployed_runtime(flags, CPU, shipped, lambda _: [launch])
+    assert list(tuning.tuned_tables(shipped, runtime.gpu.tiles)) == ["top_k"]
+    assert re.search(r"not used: linear_bf16_thin \(.*race on LDS", runtime.tiles.reason)
 
 
 @on("gfx950")

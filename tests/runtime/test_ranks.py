@@ -16,7 +16,7 @@ from tests.runtime.test_tuning import write
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.compat import triton_interpreter
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.runtime import ranks, selection
+from vllm_dsv4_rocm.runtime import deployed, ranks, selection
 
 pytestmark = pytest.mark.cpu
 
@@ -47,7 +47,7 @@ def tiles_of(folder, has_file):
         write(folder, gpu)
     wanted = dict.fromkeys(settings.BACKEND_CHOICES, "reference")
     flags = dataclasses.replace(settings.load({}), backends=wanted, tuning_folder=folder)
-    return selection.build_deployed_runtime(flags, CPU, gpu, lambda _: (), ranks.any_problem).tiles
+    return deployed.build_deployed_runtime(flags, CPU, gpu, lambda _: (), ranks.any_problem).tiles
 
 
 def on_rank(rank, store, outcomes):
@@ -90,10 +90,9 @@ class TestTwoRanks:
     def test_sound_ranks_keep_triton(self, outcomes):
         assert [backend for backend, _ in outcomes["sound"]] == ["triton", "triton"]
 
-    def test_both_fall_back_for_the_same_reason(self, outcomes):
+    def test_both_stop_for_the_same_reason(self, outcomes):
         first, second = outcomes["auto"]
-        assert first == second and first[0] == "reference"
-        assert first[1].startswith("on rank 1, triton failed the self-check on mhc_post")
+        assert first == second and "on rank 1, triton failed the self-check on mhc_post" in first
 
     def test_both_stop_if_the_backend_was_named(self, outcomes):
         first, second = outcomes["explicit"]

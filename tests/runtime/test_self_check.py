@@ -10,7 +10,7 @@ from dsv4_kernels.device import adapt
 from dsv4_kernels.gpus import AMD_GPUS
 from dsv4_kernels.registry import OPS
 from tests.backends.idle import IDLE_FLYDSL
-from vllm_dsv4_rocm import compat, settings
+from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.backends import BACKENDS
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.runtime import selection
@@ -24,7 +24,7 @@ def planted(monkeypatch):
     monkeypatch.setitem(OPS, "mhc_post", wrong)
 
 
-def build(device, **flags):
+def build(device, launches=(), **flags):
     """As on a GPU, with every family but mHC left to its reference."""
     given = dict.fromkeys(settings.BACKEND_CHOICES, "reference") | {"mhc": "auto"} | flags
     gpu = adapt(AMD_GPUS["gfx90a"], device)
@@ -32,6 +32,7 @@ def build(device, **flags):
         settings.load({settings.variable(flag): value for flag, value in given.items()}),
         device,
         gpu,
+        launches,
     )
 
 
@@ -43,16 +44,10 @@ def test_a_right_kernel_is_kept(device):
     assert build(device).choices["mhc"].backend == "triton"
 
 
-def test_auto_moves_on_with_a_warning(planted, device, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(
-        compat.logger(), "warning", lambda *args: warnings.append(args[0] % args[1:])
-    )
-    runtime = build(device)
-    assert runtime.choices["mhc"].backend == "reference"
-    assert runtime.ops.mhc_post is OPS["mhc_post"].reference
-    (warning,) = warnings
-    assert warning.startswith("VLLM_DSV4_ROCM_MHC: triton failed the self-check on mhc_post")
+def test_auto_stops_start_up_rather_than_serve_the_references(planted, device):
+    with pytest.raises(SetupError, match=r"self-check on mhc_post.* VLLM_DSV4_ROCM_MHC=reference"):
+        build(device)
+    assert build(device, mhc="reference").ops.mhc_post is OPS["mhc_post"].reference
 
 
 def test_an_explicit_choice_stops_start_up(planted, device):
@@ -77,25 +72,15 @@ def test_flydsl_is_checked_whatever_the_flag_says(device, monkeypatch):
         build(device, kv_insert="flydsl", self_check="0")
 
 
-@pytest.mark.parametrize(("wish", "backend"), [("auto", "triton"), ("1", "reference")])
-def test_auto_gives_up_fp8_activations_rather_than_the_kernels(wish, backend, device, monkeypatch):
+def test_a_fault_in_fp8_alone_names_the_flag_that_avoids_it(device, monkeypatch):
     op = OPS["linear"]
     wrong = dataclasses.replace(
         op, triton=lambda gpu, *args: op.triton(gpu, *args) * (1.03 if args[-1] is True else 1)
     )
     monkeypatch.setitem(OPS, "linear", wrong)
-
-    def launches(flags):
-        in_fp8 = flags.fp8_activations is not False
-        args = dense.linear(Rng(device), "fp8", 20, 128, 128).args[:-1]
-        return [Launch("linear", (*args, in_fp8), frozenset(), 20)]
-
-    given = dict.fromkeys(settings.BACKEND_CHOICES, "reference")
-    given |= {"linear": "auto", "fp8_activations": wish}
-    flags = settings.load({settings.variable(flag): value for flag, value in given.items()})
-    gpu = dataclasses.replace(adapt(AMD_GPUS["gfx90a"], device), fp8_gemm="ocp")
-    runtime = selection.build_deployed_runtime(flags, device, gpu, launches)
-    assert runtime.choices["linear"].backend == backend
-    assert runtime.fp8_activations == (wish == "1")
-    (reason,) = (reason for name, _, reason in runtime.rows() if name == "activations")
-    assert ("failed the self-check on linear" in reason) == (wish == "auto")
+    args = dense.linear(Rng(device), "fp8", 20, 128, 128).args[:-1]
+    in_16_bits, in_fp8 = ([Launch("linear", (*args, x), frozenset(), 20)] for x in (False, True))
+    flags = {"mhc": "reference", "linear": "auto"}
+    assert build(device, in_16_bits, **flags).choices["linear"].backend == "triton"
+    with pytest.raises(SetupError, match=r"self-check on linear.*_FP8_ACTIVATIONS=0 serves"):
+        build(device, in_fp8, **flags)

@@ -5,17 +5,19 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
+from torch.utils import _pytree as pytree
 
 from dsv4_kernels import gpus
 from dsv4_kernels.device import adapt
 from dsv4_kernels.registry import OPS
-from dsv4_kernels.tiles import ANY
+from dsv4_kernels.tiles import ANY, Tile
 from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.runtime import selection, tuning
+from vllm_dsv4_rocm.runtime import deployed, tuning
 
 MI300X = gpus.AMD_GPUS["gfx942"]
 
@@ -54,26 +56,50 @@ GREEDY = dataclasses.replace(MI300X.tiles.paged_few_heads[ANY], programs_per_cu=
 EDITS = {
     "has format 2": lambda content: content.update(format=2),
     "another GPU, gfx950-256cu": lambda content: content.update(device="gfx950-256cu"),
-    "another kernel version, 0123": lambda content: content.update(kernels="0123"),
     "lacks 'tiles'": lambda content: content.pop("tiles"),
-    "gemm is no table": lambda content: content["tiles"].update(gemm={}),
+    "triton or aiter": lambda content: content["faster"].update(mhc="flydsl"),
+}
+TABLE_EDITS = {
+    "gemm (this release has no such table": lambda content: content["tiles"].update(gemm={}),
     "and then ANY": lambda content: content["tiles"]["mhc"].pop("any"),
     "mhc.any.block_m: Input should be a valid integer": last_tile(block_m="16"),
     "mhc.any.blocks": last_tile(blocks=1),
     "block_k must be a power of two": last_tile(block_k=48),
-    "triton or aiter": lambda content: content["faster"].update(mhc="flydsl"),
     "outgrow the reserved scratch": lambda content: content["tiles"].update(
         paged_few_heads={"any": dataclasses.asdict(GREEDY)}
     ),
 }
+OTHER_TOP_K = {ANY: Tile(num_warps=2)}
+
+
+def edited(path, edit):
+    content = json.loads(path.read_text())
+    edit(content)
+    path.write_text(json.dumps(content))
+    return path
+
+
+@pytest.mark.parametrize("cause", TABLE_EDITS)
+def test_a_table_that_breaks_a_rule_is_named_and_the_others_are_kept(cause, tmp_path):
+    path = write(tmp_path, MI300X, dataclasses.replace(retiled(MI300X), top_k=OTHER_TOP_K))
+    found = tuning.read(edited(path, TABLE_EDITS[cause]), MI300X)
+    assert cause in found.losses(path) and len(found.dropped) == 1
+    assert set(tuning.tuned_tables(MI300X, found.tiles)) == {"mhc", "top_k"} - set(found.dropped)
+
+
+def test_a_file_of_a1b959a_opens_whole():
+    """That release's `save` wrote it, with gfx950's tiles as the winners on gfx942."""
+    path = Path(__file__).with_name("tuned_by_a1b959a.json")
+    found, stored = tuning.read(path, MI300X), json.loads(path.read_text())
+    assert not found.dropped and found.faster == stored["faster"] and len(stored["tiles"]) > 10
+    for name, table in stored["tiles"].items():
+        for fields, tile in zip(table.values(), getattr(found.tiles, name).values(), strict=True):
+            assert tile is None if fields is None else fields.items() <= vars(tile).items()
 
 
 @pytest.mark.parametrize("cause", EDITS)
 def test_an_unusable_file_is_named_with_the_cause(cause, tmp_path):
-    path = write(tmp_path, MI300X)
-    content = json.loads(path.read_text())
-    EDITS[cause](content)
-    path.write_text(json.dumps(content))
+    path = edited(write(tmp_path, MI300X), EDITS[cause])
     found, warning = tuning.find(tmp_path, False, MI300X)
     assert found is None and warning.startswith(str(path)) and "\n" not in warning
     assert cause in warning
@@ -119,15 +145,6 @@ def test_other_commands_get_the_tiles_that_a_server_would(tmp_path, monkeypatch)
     assert tuning.in_use(MI300X).tiles == retiled(MI300X)
 
 
-def test_the_version_follows_the_kernels_source(monkeypatch):
-    def edited(path, encoding):
-        return path.read_bytes().decode() + "#" * (path.name == "paged.py")
-
-    before = tuning.kernel_version()
-    monkeypatch.setattr(Path, "read_text", edited)
-    assert tuning.kernel_version.__wrapped__() != before
-
-
 class TestStartUp:
     @pytest.fixture(autouse=True)
     def machine(self, device, tmp_path, monkeypatch):
@@ -145,15 +162,16 @@ class TestStartUp:
         given = dict.fromkeys(settings.BACKEND_CHOICES, "reference")
         given |= {"mhc": mhc, "tuning": str(self.path.parent)}
         flags = settings.load({settings.variable(flag): value for flag, value in given.items()})
-        return selection.build_deployed_runtime(flags, self.device, self.gpu, self.launches, **more)
+        return deployed.build_deployed_runtime(flags, self.device, self.gpu, self.launches, **more)
 
-    def plant(self, monkeypatch, is_wrong):
-        op = OPS["mhc_post"]
+    def plant(self, monkeypatch, is_wrong, name="mhc_post"):
+        op = OPS[name]
 
         def kernel(gpu, *args):
-            return op.triton(gpu, *args) * (1.03 if is_wrong(gpu) else 1)
+            gain = 1.03 if is_wrong(gpu) else 1
+            return pytree.tree_map_only(torch.Tensor, lambda x: x * gain, op.triton(gpu, *args))
 
-        monkeypatch.setitem(OPS, "mhc_post", dataclasses.replace(op, triton=kernel))
+        monkeypatch.setitem(OPS, name, dataclasses.replace(op, triton=kernel))
 
     def assert_shipped(self, runtime, why):
         assert runtime.gpu == self.gpu and runtime.choices["mhc"].backend == "triton"
@@ -176,9 +194,17 @@ class TestStartUp:
         self.plant(monkeypatch, lambda gpu: gpu != self.gpu)
         self.assert_shipped(self.start(wanted), "failed the self-check on mhc_post")
 
-    def test_and_tiles_that_a_launcher_cannot_take(self):
-        self.launches = lambda flags: [] if flags.tiles is None else 1 // 0
-        self.assert_shipped(self.start(), "a launch raised ZeroDivisionError")
+    @pytest.mark.parametrize("cause", ["failed the self-check", "raised ZeroDivisionError"])
+    def test_only_the_table_at_fault_is_left_out(self, cause, monkeypatch):
+        write(self.path.parent, self.gpu, dataclasses.replace(retiled(self.gpu), top_k=OTHER_TOP_K))
+        if "self-check" in cause:
+            self.plant(monkeypatch, lambda gpu: gpu.tiles.mhc != self.gpu.tiles.mhc, "mhc_step")
+        else:
+            self.launches = lambda flags: [] if flags.tiles.mhc == self.gpu.tiles.mhc else 1 // 0
+        runtime = self.start()
+        assert list(tuning.tuned_tables(self.gpu, runtime.gpu.tiles)) == ["top_k"]
+        assert runtime.rows()[-1] == ("tiles", "tuned", *self.warnings)
+        assert "not used: mhc (" in self.warnings[0] and cause in self.warnings[0]
 
     def test_a_fault_of_the_kernel_itself_is_not_blamed_on_the_file(self, monkeypatch):
         self.plant(monkeypatch, lambda gpu: True)

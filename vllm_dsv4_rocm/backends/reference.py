@@ -15,5 +15,6 @@ REFERENCE = Backend(
     families=FAMILIES,
     unavailable=lambda family, gpu: None,
     ops=_ops,
-    is_automatic=lambda gpu, use_aiter: True,
+    # On a GPU it would pass for a healthy server, at a fraction of the speed.
+    is_automatic=lambda gpu, use_aiter: gpu.interpreted,
 )

@@ -35,7 +35,7 @@ _CHECK_SECONDS, _CHECK_SHARE = 30, 0.2
 """The search leaves the lesser of these to the self-check."""
 
 
-def minutes(text: str) -> float:
+def _minutes(text: str) -> float:
     """An argument type."""
     with contextlib.suppress(ValueError):
         if 0 < (value := float(text)) < math.inf:
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = " or ".join(MODELS)
     add("model", nargs="?", metavar="MODEL", help=f"a folder, a hub id, {names} (flash)")
     add("--tensor-parallel-size", "-tp", type=positive, metavar="N", help="(as `serve` chooses)")
-    add("--minutes", type=minutes, default=10, metavar="M", help="the race comes on top (10)")
+    add("--minutes", type=_minutes, default=10, metavar="M", help="the race comes on top (10)")
     add("--max-model-len", type=positive, metavar="N", help="the server's (the model's own)")
     add("--context", type=positive, default=8192, metavar="N", help="a request's tokens (8192)")
     add(
@@ -108,6 +108,8 @@ def _start(folder: Path, gpu: gpus.Gpu, other: str | None) -> "Tuning":
         try:
             found = tuning.read(path, gpu)
             display.note(f"Going on from {path}.")
+            if losses := found.losses(path):
+                display.warn(losses)
             return found
         except tuning.Unusable as why:
             display.warn(f"{path} {why}. It will be replaced.")

@@ -98,3 +98,29 @@ def watching(run: bool = True) -> Iterator[set[Binary]]:
 
     with mock.patch.object(JITFunction, "run", watched):
         yield seen
+
+
+@contextlib.contextmanager
+def launched() -> Iterator[list[Any]]:
+    """Collect the compiled kernels of ours that the block launches."""
+    kernels, launch = [], JITFunction.run
+
+    def collected(function: Any, *args: Any, **options: Any) -> Any:
+        kernel = launch(function, *args, **options)
+        if kernel is not None and function.module.startswith("dsv4_kernels"):
+            kernels.append(kernel)
+        return kernel
+
+    with mock.patch.object(JITFunction, "run", collected):
+        yield kernels
+
+
+def known_race(kernel: Any) -> str | None:
+    """What is wrong with a compiled kernel that can pass every check and then fail under load.
+
+    On gfx942, Triton 3.8.0's ping-pong pass puts a bare barrier among reads of LDS that are still
+    in flight. Remove when the image's Triton has the fix, triton-lang/triton#11765.
+    """
+    if kernel.metadata.target.arch == "gfx942" and "rocdl.s.barrier" in kernel.asm["ttgir"]:
+        return f"Triton compiles {kernel.name} with a race on LDS (triton-lang/triton#11696)"
+    return None

@@ -20,7 +20,7 @@ from vllm_dsv4_rocm.deployment import deepep, features, mori, rules
 from vllm_dsv4_rocm.models.launches.record import record
 from vllm_dsv4_rocm.models.layers.aiter.selection import choose_layer_swaps
 from vllm_dsv4_rocm.models.layers.caches import WindowCache
-from vllm_dsv4_rocm.runtime import ranks, selection
+from vllm_dsv4_rocm.runtime import deployed, ranks, selection
 from vllm_dsv4_rocm.runtime.state import Runtime
 
 
@@ -80,7 +80,7 @@ def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
 
     # vLLM builds models under other defaults.
     with set_default_torch_dtype(torch.float32), torch.device("cpu"):
-        runtime = selection.build_deployed_runtime(flags, device, gpu, launches, ranks.any_problem)
+        runtime = deployed.build_deployed_runtime(flags, device, gpu, launches, ranks.any_problem)
         runtime = choose_layer_swaps(config, spec, runtime, ranks.any_problem)
     # The checks' memory would otherwise be cut up for weights.
     torch.cuda.empty_cache()

@@ -6,8 +6,9 @@ import torch
 
 from dsv4_kernels.batch import Run
 from dsv4_kernels.registry import OPS
-from vllm_dsv4_rocm import compat
+from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.compat import vllm_hooks
+from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.models.launches.dummy_run import DummyRun
 from vllm_dsv4_rocm.runtime import self_check
 from vllm_dsv4_rocm.runtime.state import Runtime
@@ -26,7 +27,9 @@ def _compile(runtime: Runtime) -> None:
     """Side by side. After a self-check there is nothing left to build."""
     backends = {name: runtime.choices[op.family].backend for name, op in OPS.items()}
     wanted = [launch for launch in runtime.launches if backends[launch.op] != "reference"]
-    self_check.compile_launches(wanted, runtime.gpu)
+    if race := self_check.first_race(self_check.compile_launches(wanted, runtime.gpu).values()):
+        flag = settings.variable("self_check")
+        raise SetupError(f"{race}. Set {flag}=1, so that such a tuned tile is left out.")
 
 
 def _batches(dummy_run: DummyRun) -> list[int]:

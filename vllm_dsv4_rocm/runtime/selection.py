@@ -1,11 +1,11 @@
 """Which backend serves each family of ops, and why."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
-from dsv4_kernels.cases import QUICK_CASES
+from dsv4_kernels.cases import QUICK_CASES, Case
 from dsv4_kernels.cases.served import Launch, case_for
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.registry import OPS, Functions, Ops
@@ -15,14 +15,13 @@ from vllm_dsv4_rocm.backends.interface import Backend
 from vllm_dsv4_rocm.backends.reference import REFERENCE
 from vllm_dsv4_rocm.backends.triton import TRITON, is_interpreting
 from vllm_dsv4_rocm.compat import triton_jit
-from vllm_dsv4_rocm.errors import SetupError, one_line
-from vllm_dsv4_rocm.runtime import self_check, tuning
+from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.runtime import self_check
 from vllm_dsv4_rocm.runtime.state import Choice, Runtime
 from vllm_dsv4_rocm.runtime.streams import Streams
 
 Agree = Callable[[str | None], str | None]
 """From this rank's problem, if it has one, to that of any rank."""
-ListLaunches = Callable[[settings.Settings], Sequence[Launch]]
 
 
 def runs_binaries(gpu: Gpu) -> bool:
@@ -30,18 +29,36 @@ def runs_binaries(gpu: Gpu) -> bool:
     return not (gpu.interpreted or is_interpreting())
 
 
-class _Refusal(SetupError):
-    """A backend that was asked for by name cannot serve. All ranks raise it together."""
+class Refusal(SetupError):
+    """No backend that may serve a family can. All ranks raise it together."""
+
+    def __init__(self, message: str, reason: str = "", case: Case | None = None) -> None:
+        super().__init__(message)
+        self.reason, self.case = reason, case
+        """The case is the one that Triton failed on this rank, if it did."""
 
 
-def refusal(family: str, backend: str, reason: str) -> SetupError:
+def refusal(family: str, backend: str, reason: str, case: Case | None = None) -> Refusal:
     others = ", ".join(name for name in settings.BACKEND_CHOICES[family] if name != backend)
     flag = settings.variable(family)
-    return _Refusal(f"{flag}={backend} cannot be used: {reason}. Choose {others}.")
+    return Refusal(f"{flag}={backend} cannot be used: {reason}. Choose {others}.", reason, case)
+
+
+def _triton_remedy(family: str, reason: str) -> str:
+    if folder := self_check.unwritable_cache():
+        return f"Triton cannot write its cache in {folder}. Set TRITON_CACHE_DIR to another folder."
+    way_round = f"{settings.variable(family)}=reference serves without these kernels, very slowly"
+    if "FP8 activations" in reason:
+        way_round = f"{settings.variable('fp8_activations')}=0 serves without these kernels"
+    return f"Run `dsv4-rocm doctor`, and please report its output. {way_round}."
 
 
 class _Failed(Exception):
     """A backend gave a wrong result, or none."""
+
+    def __init__(self, backend: Backend, case: Case, problem: str) -> None:
+        super().__init__(f"{backend.name} failed the self-check on {case}: {problem}")
+        self.case = case if backend is TRITON else None
 
 
 @dataclass(frozen=True)
@@ -57,8 +74,9 @@ class _Chooser:
         """How many cases the backend has passed."""
         served = [case_for(launch) for launch in self.launches]
         checks = backend.checks(family, self.gpu, served or QUICK_CASES, served)
-        if wrong := self_check.first_problem(checks, self.device, self.gpu):
-            raise _Failed(f"{backend.name} failed the self-check on {wrong}")
+        for case, function in checks:
+            if problem := self_check.problem(case, function, self.device, self.gpu):
+                raise _Failed(backend, case, problem)
         return len(checks)
 
     def _check_triton(self, family: str) -> str:
@@ -98,21 +116,26 @@ class _Chooser:
         reason = "there is no GPU" if self.gpu.interpreted else f"the default on {self.gpu.name}"
         if self.flags.aiter and family in self.aiter_lost:
             reason = "faster than AITER when tuned"
+        failed_case = None
         for backend in self._candidates(family):
             problem, covered = backend.unavailable(family, self.gpu), ""
             if problem is None:
                 try:
                     covered = self._check(family, backend)
                 except _Failed as failure:
-                    problem = str(failure)
-                    compat.logger().warning("%s: %s", flag, problem)
+                    problem, failed_case = str(failure), failure.case
+                    if failed_case is None:
+                        compat.logger().warning("%s: %s", flag, problem)
             problem = self.agree(problem)
             if problem is None:
                 return Choice(
                     backend.name, reason if wanted == "auto" else f"{flag}={wanted}", covered
                 )
             reason = problem
-        raise refusal(family, wanted, reason)
+        if wanted != "auto":
+            raise refusal(family, wanted, reason, failed_case)
+        message = f"Start-up stops, since {reason}. {_triton_remedy(family, reason)}"
+        raise Refusal(message, reason, failed_case)
 
 
 def build_runtime(
@@ -137,93 +160,3 @@ def build_runtime(
         functions |= TRITON.ops(family, gpu) | BACKENDS[choice.backend].ops(family, gpu)
     streams = Streams(device, flags.multi_stream if runs_binaries(gpu) else False)
     return Runtime(flags, device, gpu, choices, Ops(functions), streams, tuple(launches))
-
-
-def _lost(runtime: Runtime) -> dict[str, str]:
-    """Why each family that `auto` left to its reference was left so."""
-    return {
-        family: choice.reason
-        for family, choice in runtime.choices.items()
-        if choice.backend == REFERENCE.name and runtime.flags.backends[family] == "auto"
-    }
-
-
-def _with_shipped_tiles(
-    flags: settings.Settings,
-    device: torch.device,
-    gpu: Gpu,
-    list_launches: ListLaunches,
-    agree: Agree,
-) -> Runtime:
-    """`build_runtime`, where `auto` rather gives up FP8 activations than a family's kernels."""
-    runtime = build_runtime(flags, device, gpu, list_launches(flags), agree)
-    lost = _lost(runtime)
-    if not lost or flags.fp8_activations is not None or not runtime.fp8_activations:
-        return runtime
-    flags = replace(flags, fp8_activations=False)
-    retried = build_runtime(flags, device, gpu, list_launches(flags), agree)
-    mended = [family for family in lost if retried.choices[family].backend != REFERENCE.name]
-    return replace(retried, fp8_problem=lost[mended[0]]) if mended else runtime
-
-
-def _with_tuning(
-    found: tuning.Tuning,
-    flags: settings.Settings,
-    device: torch.device,
-    gpu: Gpu,
-    list_launches: ListLaunches,
-    agree: Agree,
-) -> Runtime:
-    """Raises `_Failed` on every rank, unless all kernels pass with these tiles."""
-    aiter_lost = [family for family, faster in found.faster.items() if faster == TRITON.name]
-    flags = for_layers = replace(flags, tiles=found.tiles)
-    if "linear" in aiter_lost and flags.backends["linear"] == "auto":
-        # Layers join their products only where the flags rule AITER's linears out.
-        for_layers = replace(flags, backends={**flags.backends, "linear": TRITON.name})
-    launches: Sequence[Launch] = ()
-    problem = None
-    try:
-        launches = list_launches(for_layers)
-    except Exception as error:  # An edited tile can break a launcher in many ways.
-        problem = f"a launch raised {one_line(error)}"
-    if problem := agree(problem):
-        raise _Failed(problem)
-    try:
-        runtime = build_runtime(flags, device, flags.tuned(gpu), launches, agree, aiter_lost)
-    except _Refusal as error:
-        raise _Failed(str(error).partition(". Choose ")[0]) from None
-    if lost := _lost(runtime):
-        raise _Failed(next(iter(lost.values())))
-    return replace(runtime, flags=for_layers)
-
-
-def build_deployed_runtime(
-    flags: settings.Settings,
-    device: torch.device,
-    gpu: Gpu,
-    list_launches: ListLaunches,
-    agree: Agree = lambda problem: problem,
-) -> Runtime:
-    """With this GPU's tuning, if every rank has the same and it passes the self-check."""
-    rest = (flags, device, gpu, list_launches, agree)
-    if gpu.interpreted:
-        return _with_shipped_tiles(*rest)
-    path = tuning.path_for(flags.tuning_folder, gpu)
-    found, warning = tuning.find(flags.tuning_folder, flags.tuning_is_named, gpu)
-    # `agree` gives a text back unchanged only if all ranks passed the same.
-    mine = "no tuning" if found is None else found.digest()
-    if agree(mine) != mine:
-        found = None
-        warning = warning or (
-            f"{path} is not the same for every rank, so none uses it. Copy one file to all nodes."
-        )
-    if found is not None:
-        try:
-            return replace(_with_tuning(found, *rest), tiles=Choice("tuned", str(path)))
-        except _Failed as failure:
-            warning = f"{path} is not used, since with it {failure}."
-    runtime = _with_shipped_tiles(*rest)
-    if warning is not None:
-        compat.logger().warning("%s", warning)
-    reason = warning or f"there is no {path}, which `dsv4-rocm tune` writes"
-    return replace(runtime, tiles=Choice("shipped", reason))

@@ -1,10 +1,13 @@
 """Run cases on the user's own GPU, which each chosen backend must pass before it serves."""
 
 import contextlib
+import tempfile
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 
 from dsv4_kernels import cases
 from dsv4_kernels.cases.served import Binary, Launch
@@ -41,15 +44,32 @@ def compile_ahead(
                 OPS[case.op].triton(gpu, *case.make(cases.Rng(device, gpu.fnuz_window)).args)
 
 
+def first_race(kernels: Iterable[Any]) -> str | None:
+    return next(filter(None, map(triton_jit.known_race, kernels)), None)
+
+
+def unwritable_cache() -> str | None:
+    """Triton's folder, if no kernel can be compiled into it."""
+    folder = triton.knobs.cache.dir
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"A full disk fails here.")
+    except OSError as error:
+        return f"{folder} ({error.strerror})"
+    return None
+
+
 def problem(
     case: cases.Case, function: Callable[..., Any], device: torch.device, gpu: Gpu
 ) -> str | None:
     """How `function` fails `case`, if it does."""
     try:
-        wrong = cases.check(case, function, device, gpu.fnuz_window)
+        with triton_jit.launched() as kernels:
+            wrong = cases.check(case, function, device, gpu.fnuz_window)
     except Exception as error:  # A kernel can fail to compile or launch in many ways.
         return one_line(error)
-    return wrong[0] if wrong else None
+    return wrong[0] if wrong else first_race(kernels)
 
 
 def first_problem(checks: Iterable[Check], device: torch.device, gpu: Gpu) -> str | None:

@@ -38,8 +38,6 @@ class Runtime:
     """One for each Triton binary that this rank can serve. The interpreter has no binaries."""
     index_keys: Choice | None = None
     """The format of the indexer's keys, where vLLM asked for another than FP8."""
-    fp8_problem: str | None = None
-    """Why `auto` gave FP8 activations up, if it did."""
     tiles: Choice | None = None
     """Whether they are tuned or shipped. The interpreter's are never tuned."""
 
@@ -71,7 +69,7 @@ class Runtime:
         if wanted is None:
             reason = f"{name} multiplies {'FP8' if self.fp8_activations else 'no FP8'}"
         form = "FP8 in long steps" if self.fp8_activations else "16 bits"
-        return Choice(form, self.fp8_problem or reason)
+        return Choice(form, reason)
 
     def _stream_choice(self) -> Choice:
         wanted = self.flags.multi_stream

@@ -1,7 +1,10 @@
-"""The file that `dsv4-rocm tune` writes for a GPU, and what start-up makes of it."""
+"""The file that `dsv4-rocm tune` writes for a GPU, and what start-up makes of it.
+
+A tile is only a choice of speed, so a file outlives changes to the kernels and to Triton. The rules
+of the tiles and the self-check decide which of its tables still serve.
+"""
 
 import dataclasses
-import functools
 import hashlib
 import json
 import os
@@ -13,9 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import pydantic
-import triton
 
-import dsv4_kernels
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.tiles import ANY, Table, Tiles
 from vllm_dsv4_rocm import settings
@@ -26,6 +27,7 @@ _MAX_BYTES = 4 << 20
 _LAST_BOUND = "any"
 _RACERS = ("triton", "aiter")
 _STRICT = pydantic.ConfigDict(strict=True, extra="forbid")
+_DAMAGE = (ValueError, TypeError, ArithmeticError, RecursionError)
 
 
 class Unusable(Exception):
@@ -37,20 +39,18 @@ class Tuning:
     tiles: Tiles
     faster: Mapping[str, str] = field(default_factory=dict)
     """For each family that was raced, "triton" or "aiter"."""
+    dropped: Mapping[str, str] = field(default_factory=dict)
+    """The tables of its file that cannot be used, each with the cause."""
+
+    def losses(self, path: Path) -> str | None:
+        """A warning that names them, if there are any."""
+        causes = "; ".join(f"{name} ({cause})" for name, cause in self.dropped.items())
+        remedy = "The shipped ones serve in their place; `dsv4-rocm tune` finds others."
+        return f"{path} has tables that are not used: {causes}. {remedy}" if causes else None
 
     def digest(self) -> str:
         text = repr((self.tiles, sorted(self.faster.items())))
         return hashlib.sha256(text.encode()).hexdigest()[:12]
-
-
-@functools.cache
-def kernel_version() -> str:
-    """It changes with the kernels' source, the shipped tiles and Triton's minor release."""
-    root, digest = Path(dsv4_kernels.__file__).parent, hashlib.sha256()
-    for source in sorted(root.rglob("*.py")):
-        if source.parent != root / "cases":
-            digest.update(source.read_text(encoding="utf-8").encode())
-    return f"{digest.hexdigest()[:12]} on Triton {'.'.join(triton.__version__.split('.')[:2])}"
 
 
 def _device(gpu: Gpu) -> str:
@@ -69,14 +69,17 @@ def _encoded(table: Table[Any]) -> dict[str, Any]:
     }
 
 
+def tuned_tables(gpu: Gpu, tiles: Tiles) -> dict[str, Table[Any]]:
+    """Those that differ from the shipped ones."""
+    return {name: table for name, table in vars(tiles).items() if table != vars(gpu.tiles)[name]}
+
+
 def save(path: Path, gpu: Gpu, tuning: Tuning, about: Mapping[str, Any]) -> None:
     """Write the tables that differ from `gpu`'s. `about` is for people, and is never read back."""
-    shipped = vars(gpu.tiles)
-    tables = {name: table for name, table in vars(tuning.tiles).items() if table != shipped[name]}
+    tables = tuned_tables(gpu, tuning.tiles)
     content = {
         "format": FORMAT,
         "device": _device(gpu),
-        "kernels": kernel_version(),
         "faster": dict(tuning.faster),
         "tiles": {name: _encoded(table) for name, table in tables.items()},
         "about": about,
@@ -89,7 +92,7 @@ def save(path: Path, gpu: Gpu, tuning: Tuning, about: Mapping[str, Any]) -> None
 
 def _decoded(name: str, entries: Any) -> Table[Any]:
     if (kind := typing.get_type_hints(Tiles).get(name)) is None or not isinstance(entries, dict):
-        raise ValueError(f"{name} is no table of tiles")
+        raise ValueError("this release has no such table of tiles")
     by_bound = {ANY if bound == _LAST_BOUND else bound: tile for bound, tile in entries.items()}
     try:
         return pydantic.TypeAdapter(kind, config=_STRICT).validate_json(json.dumps(by_bound))
@@ -99,6 +102,11 @@ def _decoded(name: str, entries: Any) -> Table[Any]:
         raise ValueError(f"{place}: {first['msg']}") from None
 
 
+def _cause(error: Exception) -> str:
+    """A tile's rules quote the whole tile."""
+    return re.sub(r"(Value error, )?\w*Tile\(.*\): ", "", " ".join(str(error).split()))[:200]
+
+
 def _parse(content: Any, gpu: Gpu) -> Tuning:
     if not isinstance(content, dict):
         raise ValueError("it holds no JSON object")
@@ -106,17 +114,17 @@ def _parse(content: Any, gpu: Gpu) -> Tuning:
         raise Unusable(f"has format {content['format']!r:.40}, and this release reads {FORMAT}")
     if content["device"] != _device(gpu):
         raise Unusable(f"is for another GPU, {content['device']!s:.40}, and this is {_device(gpu)}")
-    if content["kernels"] != kernel_version():
-        raise Unusable(
-            f"is for another kernel version, {content['kernels']!s:.40}, "
-            f"and this is {kernel_version()}"
-        )
     faster, tables = dict(content["faster"]), dict(content["tiles"])
     if not all(family in FAMILIES and name in _RACERS for family, name in faster.items()):
         raise ValueError("`faster` must give triton or aiter for families of ops")
-    tiles = replace(gpu.tiles, **{name: _decoded(name, each) for name, each in tables.items()})
-    # A `Gpu` has rules for its tiles too.
-    return Tuning(replace(gpu, tiles=tiles).tiles, faster)
+    dropped = {}
+    for name, entries in tables.items():
+        try:
+            # A `Gpu` has rules for its tiles too.
+            gpu = replace(gpu, tiles=replace(gpu.tiles, **{name: _decoded(name, entries)}))
+        except _DAMAGE as error:
+            dropped[f"{name:.40}"] = _cause(error)
+    return Tuning(gpu.tiles, faster, dropped)
 
 
 def read(path: Path, gpu: Gpu) -> Tuning:
@@ -128,10 +136,8 @@ def read(path: Path, gpu: Gpu) -> Tuning:
         raise Unusable(f"cannot be read ({error.strerror})") from None
     except KeyError as error:
         raise Unusable(f"is damaged (it lacks {error})") from None
-    except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
-        # A tile's rules quote the whole tile.
-        cause = re.sub(r"(Value error, )?\w*Tile\(.*\): ", "", " ".join(str(error).split()))
-        raise Unusable(f"is damaged ({cause[:200]})") from None
+    except _DAMAGE as error:
+        raise Unusable(f"is damaged ({_cause(error)})") from None
 
 
 def find(folder: Path, is_named: bool, gpu: Gpu) -> tuple[Tuning | None, str | None]:

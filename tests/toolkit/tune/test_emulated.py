@@ -23,7 +23,7 @@ from tests.toolkit.tune.made_up import MadeUpLab
 from vllm_dsv4_rocm import cli, settings
 from vllm_dsv4_rocm.checkpoint import tiny
 from vllm_dsv4_rocm.compat import triton_jit
-from vllm_dsv4_rocm.runtime import selection, tuning
+from vllm_dsv4_rocm.runtime import deployed, tuning
 from vllm_dsv4_rocm.toolkit.tune import inputs, lab, stopwatch
 from vllm_dsv4_rocm.toolkit.tune.work import Slot, call, tile_in, with_tile
 from vllm_dsv4_rocm.toolkit.tune.worker import Failure
@@ -135,7 +135,7 @@ def raced(family, tuned, aiter_is_faster, monkeypatch):
         given |= {family: "auto", "self_check": "0", "tuning": folder}
         variables = {settings.variable(flag): value for flag, value in given.items()}
         flags = settings.load(variables | {"VLLM_ROCM_USE_AITER": "1"})
-        return selection.build_deployed_runtime(flags, CPU, gpu, lambda _: ()), timed
+        return deployed.build_deployed_runtime(flags, CPU, gpu, lambda _: ()), timed
 
 
 @pytest.mark.parametrize("faster", ["triton", "aiter"])

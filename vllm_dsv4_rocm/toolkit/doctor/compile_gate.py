@@ -53,6 +53,8 @@ class Resources(NamedTuple):
     matrix_instructions: int
     dots: int
     """In its source."""
+    race: str
+    """Empty unless the compiler is known to get it wrong."""
 
 
 def _resources(kernel: Any) -> Resources:
@@ -65,6 +67,7 @@ def _resources(kernel: Any) -> Resources:
         lds_bytes=kernel.metadata.shared,
         matrix_instructions=len(re.findall(r"^\s+v_(?:mfma|wmma)", isa, re.MULTILINE)),
         dots=len(re.findall(r"= tt\.dot", kernel.asm["ttir"])),
+        race=triton_jit.known_race(kernel) or "",
     )
 
 
@@ -80,7 +83,7 @@ def build(architecture: str) -> list[Resources]:
 
 def problems(architecture: str, kernels: Sequence[Resources]) -> list[str]:
     """Spills only cost speed. They count on Instinct GPUs, which have twice the registers."""
-    found = []
+    found = [kernel.race for kernel in kernels if kernel.race]
     for kernel in kernels:
         if kernel.lds_bytes > AMD_GPUS[architecture].lds_bytes:
             found.append(f"{kernel.name} needs {kernel.lds_bytes} bytes of LDS")

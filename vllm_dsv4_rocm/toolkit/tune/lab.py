@@ -48,7 +48,10 @@ def build(gpu: Gpu, launches: Sequence[Launch]) -> None:
             call(gpu, launch.op, launch.args)
     with triton_jit.targeting(gpu):
         for each in held:
-            if (needed := each.compile().metadata.shared) > gpu.lds_bytes:
+            kernel = each.compile()
+            if race := triton_jit.known_race(kernel):
+                raise Failure(race)
+            if (needed := kernel.metadata.shared) > gpu.lds_bytes:
                 raise Failure(f"it needs {needed} bytes of LDS, and {gpu.name} has {gpu.lds_bytes}")
 
 
