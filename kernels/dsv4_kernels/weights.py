@@ -8,6 +8,13 @@ from dsv4_kernels import checks, dims, quant
 
 WeightFormat = Literal["fp4", "fp8", "bf16"]
 
+MAX_EVEN_SPAN = 10
+"""How many powers of two a row's scales may span, if its GEMM is to run in FP8.
+
+Past that, FP4 that is copied to FP8 loses its smallest groups. And an input that is too small to
+survive its token's one FP8 scale may meet weights so large that it counts.
+"""
+
 
 class Weight(NamedTuple):
     """A matrix [N, K], or a stack of them [experts, N, K]."""
@@ -18,7 +25,7 @@ class Weight(NamedTuple):
     scales: torch.Tensor | None = None
     """With FP8, a float32 for each 128 x 128 block. With FP4, a UE8M0 byte for each 32 columns."""
     max_scales: torch.Tensor | None = None
-    """With FP4, each row's largest scale, taken after `clear_unused_fp4_scales_`."""
+    """With FP4, each row's largest scale, from `fp4_scale_range`."""
 
     def check_layout(self) -> None:
         checks.contiguous(weight=self.values, scales=self.scales, max_scales=self.max_scales)
@@ -40,9 +47,26 @@ class Weight(NamedTuple):
         return quant.decode_fp8(self.values) * scales.repeat_interleave(dims.FP8_BLOCK, -1)
 
 
-def clear_unused_fp4_scales_(values: torch.Tensor, scales: torch.Tensor) -> None:
-    """Zero the scale of each group of zeros. It may hold anything, and pass for a row's largest."""
+def fp4_scale_range(
+    values: torch.Tensor, scales: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's smallest and largest scale. A group of zeros may carry any, so it has no say."""
+    smallest, largest = [], []
     for packed, exponents in zip(values, scales, strict=True):
         # A group is two 64-bit words. The mask drops the sign of each nibble.
         magnitudes = packed.view(torch.int64).unflatten(-1, (-1, 2)) & 0x7777777777777777
-        exponents.mul_(magnitudes.any(-1))
+        is_used = magnitudes.any(-1)
+        largest.append((exponents * is_used).amax(-1))
+        smallest.append(torch.where(is_used, exponents, largest[-1][..., None]).amin(-1))
+    return torch.stack(smallest), torch.stack(largest)
+
+
+def are_even_fp4_scales(smallest: torch.Tensor, largest: torch.Tensor) -> bool:
+    """Whether no row's scales span more than `MAX_EVEN_SPAN`."""
+    return bool((largest - smallest).max() <= MAX_EVEN_SPAN)
+
+
+def are_even_fp8_scales(scales: torch.Tensor) -> bool:
+    """The same for block scales. Those of padding are zero."""
+    sizes = scales.abs()
+    return bool(((sizes * 2**MAX_EVEN_SPAN >= sizes.amax(-1, keepdim=True)) | (sizes == 0)).all())

@@ -154,3 +154,34 @@ def test_the_drafts_logits_match_plain_pytorch(run):
             torch.testing.assert_close(seen["markov_bias"], bias, atol=2**-10, rtol=2**-7)
         assert actual.shape == expected.shape and expected.std() > 0.5
         assert (actual - expected).abs().mean() < MEAN_ERROR
+
+
+def keep_draft_states(worker):
+    worker.drafts = []
+    draft = worker.model_runner.speculator.model
+    draft.register_forward_hook(lambda *call: worker.drafts.append(call[-1].float().tolist()))
+
+
+def kept_draft_states(worker):
+    return worker.drafts
+
+
+def draft_states_by_rank(llm):
+    llm.collective_rpc(keep_draft_states)
+    score(llm, [prompt(20)], 2, whole=False)
+    return llm.collective_rpc(kept_draft_states)
+
+
+@pytest.mark.cpu
+def test_a_draft_is_summed_over_its_targets_ranks_whatever_its_config_says(checkpoint):
+    speculation = {"method": "dspark", "num_speculative_tokens": 5, "draft_tensor_parallel_size": 1}
+    engine = Engine(
+        draft_states_by_rank,
+        checkpoint(draft="dspark", **TWO_LAYERS),
+        speculative_config=speculation,
+        tensor_parallel_size=2,
+        enable_expert_parallel=True,
+    )
+    first, second = engine.result()
+    assert first and first == second
+    assert "No effect on vllm-dsv4-rocm's model: draft_tensor_parallel_size" in engine.log

@@ -6,11 +6,10 @@ import triton
 import triton.language as tl
 
 from dsv4_kernels import kv_cache, quant
-from dsv4_kernels.cases import Case, RandomBatch, Rng, check, indexer, moe
+from dsv4_kernels.cases import Case, RandomBatch, check, indexer
 from dsv4_kernels.device import adapt, detect
 from dsv4_kernels.gpus import AMD_GPUS
 from dsv4_kernels.registry import OPS
-from dsv4_kernels.weights import clear_unused_fp4_scales_
 
 FINITE = [code for code in range(256) if code & 0x7F != 0x7F]
 
@@ -72,21 +71,3 @@ def test_an_index_key_with_a_negative_zero_scores_right(architecture, device):
 
     op = OPS["index_logits"].on(adapt(AMD_GPUS[architecture], device))
     assert not check(Case("index_logits", "", make), op, device)
-
-
-def test_fp4_scales_of_0_and_254(device):
-    """A group of zeros may carry any scale, and must not drown its row's other groups."""
-
-    def make(rng: Rng):
-        x, ids, weights, _ = (call := moe.experts(rng, "fp4", 3, 2, 256, 128)).args
-        for weight in (weights.w13, weights.w2):
-            _, values, scales, max_scales = weight
-            values[..., :16], scales[..., 0], scales[..., 1] = 0x88, 254, 0
-            expected = weight.dequantize()
-            for _ in range(2):
-                clear_unused_fp4_scales_(values, scales)
-            max_scales.copy_(scales.amax(-1))
-            assert weight.dequantize().equal(expected)
-        return call._replace(args=(x, ids, weights))
-
-    assert not check(Case("experts", "", make), OPS["experts"].on(detect(device)), device)

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -98,18 +98,21 @@ def read_header(path: Path) -> dict[str, Stored]:
         raise SetupError(f"Cannot read {path.name}: {error.strerror}.") from None
 
 
-def _visible(folder: Path, pattern: str) -> list[Path]:
+def visible(folder: Path, pattern: str) -> list[Path]:
     """vLLM's search skips hidden files, such as the ._ twins that macOS leaves."""
     return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
 
 
 def is_saved_by_vllms_class(folder: Path) -> bool:
     """For a `sharded_state` save. Only that class stores each gate under its experts."""
-    names = (name for shard in _visible(folder, "*.safetensors") for name in read_header(shard))
+    names = (name for shard in visible(folder, "*.safetensors") for name in read_header(shard))
     return any(".ffn.experts.gate." in name for name in names)
 
 
-def _indexed(folder: Path) -> list[Path]:
+def index(folder: Path) -> dict[str, Path]:
+    """The shard that the index names for each tensor. Empty if there is no index."""
+    if not (folder / _INDEX).is_file():
+        return {}
     places = files.read_json(folder / _INDEX).get("weight_map")
     if not places or not isinstance(places, dict) or not all(map(_is_name, places.values())):
         raise SetupError(f"{_INDEX} has no weight_map of file names. {_AGAIN}")
@@ -117,13 +120,25 @@ def _indexed(folder: Path) -> list[Path]:
     _check_count(folder, len(names), MAX_SHARDS, "shards")
     # Links stay unresolved, since those of a hub snapshot lead out of it.
     root = Path(os.path.normpath(folder.absolute()))
-    shards = sorted({Path(os.path.normpath(root / name)) for name in names})
-    if outside := [shard for shard in shards if not shard.is_relative_to(root)]:
+    shards = {name: Path(os.path.normpath(root / name)) for name in sorted(names)}
+    if outside := [shard for shard in shards.values() if not shard.is_relative_to(root)]:
         raise SetupError(
             f"{_INDEX} lists {outside[0]}, and vLLM refuses a file outside the folder. "
             "Link to it from inside."
         )
-    return shards
+    return {tensor: shards[name] for tensor, name in places.items()}
+
+
+def stale_copies(
+    homes: Mapping[str, Path], held: Mapping[Path, Collection[str]]
+) -> set[tuple[Path, str]]:
+    """The stored tensors for which the index names another copy, under any of their spellings."""
+    strays = {(shard, n) for shard, names in held.items() for n in names if homes.get(n) != shard}
+    if not strays:
+        return strays
+    stored = {(shard, name) for shard, names in held.items() for name in names}
+    named = {schema.canonical_name(name) for _, name in stored - strays}
+    return {(shard, name) for shard, name in strays if schema.canonical_name(name) in named}
 
 
 def _check_count(folder: Path, count: int, limit: int, things: str) -> None:
@@ -160,7 +175,8 @@ def _second_copy(read: Mapping[Path, Mapping[str, Stored]]) -> str | None:
 
 def check(folder: Path, spec: ModelSpec | None) -> Findings:
     """The files that vLLM would read, damaged ones first. With no `spec`, only their wholeness."""
-    present, notes = _visible(folder, "*.safetensors"), []
+    present, notes = visible(folder, "*.safetensors"), []
+    homes: dict[str, Path] = {}
     # vLLM's own script for saving these copies the source's index beside them.
     if present and all(_SHARDED_STATE.fullmatch(shard.name) for shard in present):
         shards, spec = present, None
@@ -168,19 +184,23 @@ def check(folder: Path, spec: ModelSpec | None) -> Findings:
             "This is a save for --load-format sharded_state, "
             "so its tensors were not compared with the config."
         )
-    elif (folder / _INDEX).is_file():
-        shards = _indexed(folder)
+    elif homes := index(folder):
+        shards = sorted(set(homes.values()))
         if unlisted := sorted({path.name for path in present} - {path.name for path in shards}):
             notes.append(f"vLLM ignores what {_INDEX} does not list, such as {unlisted[0]}.")
     elif present:
         shards = present
-    elif pickles := _visible(folder, "pytorch_model*.bin"):
+    elif pickles := visible(folder, "pytorch_model*.bin"):
         return Findings([], [f"Pickled weights, such as {pickles[0].name}, were not checked."])
     else:
         return Findings([f"{folder} holds no .safetensors file. Download the weights."], [])
     read, damage = _read_all(folder, shards)
     if spec is None:
         return Findings(damage, notes)
+    for shard, name in (stale := stale_copies(homes, read)):
+        del read[shard][name]
+    if stale:
+        notes.append(f"{len(stale)} tensors have two copies. Those that {_INDEX} names are served.")
     if second_copy := _second_copy(read):
         return Findings([*damage, second_copy], notes)
     tensors = ((name, *stored) for held in read.values() for name, stored in held.items())

@@ -1,8 +1,10 @@
 """Judge stored tensors by name, type and shape, for the loader and for `doctor` alike."""
 
+import collections
 import dataclasses
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from vllm_dsv4_rocm.checkpoint import schema
 from vllm_dsv4_rocm.checkpoint.config_values import MAX_COUNTS
@@ -39,9 +41,17 @@ class Inventory:
     def __init__(self, spec: ModelSpec, entries: schema.Schema) -> None:
         self.spec, self.entries = spec, entries
 
-    def parts(self, stored_name: str) -> tuple[str, ...]:
+    def is_widened(self, name: str, dtype: str, shape: Sequence[int]) -> bool:
+        """Whether it is an FP8 `wo_a` times its scales, as repacks for SGLang store it."""
+        if dtype not in schema.BF16 or not name.endswith(".wo_a.weight"):
+            return False
+        return self.entries.get(schema.canonical_name(name)) == (schema.FP8, tuple(shape))
+
+    def parts(self, stored_name: str, widened: bool = False) -> tuple[str, ...]:
         """The released tensors in a stored one, in the order of their rows. None if unused."""
         name = schema.canonical_name(stored_name)
+        if widened:
+            return name, name.removesuffix("weight") + "scale"
         if _UNUSED.search(name):
             return ()
         if self.spec.dspark_layers and (head := DSPARK_HEAD.match(name)):
@@ -56,7 +66,7 @@ class Inventory:
 
     def mismatch(self, name: str, dtype: str, shape: Sequence[int]) -> str | None:
         """A sentence on why a stored tensor does not belong, if it does not."""
-        if not (parts := self.parts(name)):
+        if not (parts := self.parts(name)) or self.is_widened(name, dtype, shape):
             return None
         if not all(part in self.entries for part in parts):
             return f"Tensor {name} is not implied by the config."
@@ -72,9 +82,13 @@ class Inventory:
         return ".confidence_head." in name
 
 
+def _is_drafts(tensor: Described) -> bool:
+    return schema.canonical_name(tensor[0]).startswith("mtp.")
+
+
 def _inventory_for(spec: ModelSpec, tensors: Sequence[Described]) -> Inventory:
     """A checkpoint may leave its draft out."""
-    has_draft = any(schema.canonical_name(name).startswith("mtp.") for name, _, _ in tensors)
+    has_draft = any(map(_is_drafts, tensors))
     return Inventory(spec, schema.target(spec) | (schema.draft(spec) if has_draft else {}))
 
 
@@ -101,27 +115,68 @@ def _other_configs(
             yield dataclasses.replace(spec, expert_format=kind), remedy
 
 
-def common_cause(spec: ModelSpec, tensors: Sequence[Described]) -> str | None:
-    """One line that explains every mismatch among all or some of a checkpoint's tensors."""
+def _wrong(spec: ModelSpec, tensors: Sequence[Described]) -> dict[str, str]:
+    """A sentence on each tensor that does not belong, by its name."""
     inventory = _inventory_for(spec, tensors)
-    if not (wrong := [tensor for tensor in tensors if inventory.mismatch(*tensor)]):
-        return None
-    if renamed := next((name for name, _, _ in wrong if _BY_TRANSFORMERS.search(name)), None):
-        return (
+    return {tensor[0]: problem for tensor in tensors if (problem := inventory.mismatch(*tensor))}
+
+
+def _by_kind(problems: Mapping[str, str]) -> list[str]:
+    """One line for tensors whose names differ only in their layer, expert or matrix."""
+    kinds = collections.defaultdict(list)
+    for name, problem in problems.items():
+        kinds[re.sub(r"\d+", "", name)].append(problem)
+    return [
+        f"{first} The same holds for {len(more)} more like it." if more else first
+        for first, *more in kinds.values()
+    ]
+
+
+def common_causes(spec: ModelSpec, tensors: Sequence[Described]) -> list[str]:
+    """If the config or the names explain most mismatches among `tensors`, a line for each cause."""
+    if not (wrong := list(_wrong(spec, tensors))):
+        return []
+    if renamed := next(filter(_BY_TRANSFORMERS.search, wrong), None):
+        return [
             f"The checkpoint has transformers' own tensor names, such as {renamed}, which vLLM "
             "does not read. Rename them as in DeepSeek's release; docs/weights.md lists how."
-        )
-    layers = [_LAYER.match(schema.canonical_name(name)) for name, _, _ in wrong]
+        ]
+    layers = [_LAYER.match(schema.canonical_name(name)) for name in wrong]
     if len(wrong) > 1 and all(layer and int(layer[1]) >= spec.num_layers for layer in layers):
-        return (
+        return [
             f"The checkpoint has more than the config's {spec.num_layers} layers, such as "
-            f"{wrong[0][0]}. Restore the model's own config.json."
-        )
-    for other, finding in _other_configs(spec, tensors) if len(wrong) > 1 else ():
-        fitted = _inventory_for(other, tensors)
-        if not any(fitted.mismatch(*tensor) for tensor in tensors):
-            return f"The checkpoint has {finding}."
-    return None
+            f"{wrong[0]}. Restore the model's own config.json."
+        ]
+    # A draft's format may be a cause of its own.
+    own = [tensor for tensor in tensors if not _is_drafts(tensor)]
+    for other, finding in _other_configs(spec, own) if len(wrong) > 1 else ():
+        left = _wrong(other, own)
+        if 2 * len(left) < len(_wrong(spec, own)) - 1:
+            drafts = draft_mismatches(other, [*filter(_is_drafts, tensors)])
+            return [f"The checkpoint has {finding}.", *_by_kind(left), *drafts]
+    return []
+
+
+def draft_mismatches(spec: ModelSpec, tensors: Sequence[Described]) -> list[str]:
+    """A line for each way in which a draft's tensors differ from what its target implies."""
+    # The loader passes over layers that the config does not list.
+    inventory = Inventory(spec, schema.draft(spec))
+    known = [each for each in tensors if {*inventory.parts(each[0])} <= inventory.entries.keys()]
+    if len(wrong := _wrong(spec, known)) > 1:
+        for kind in ("fp4", "fp8", "bf16"):
+            if not _wrong(dataclasses.replace(spec, expert_format=kind), known):
+                return [
+                    f"The draft has {kind.upper()} experts, and its target "
+                    f"{spec.expert_format.upper()} ones. The plugin needs one format for both, "
+                    "so serve without --speculative-config, or name another draft."
+                ]
+    return _by_kind(wrong)
+
+
+def scaled_twice(name: str) -> str:
+    return (
+        f"Tensor {name} belongs to a matrix that is not FP8. Store that as FP8, or drop the scale."
+    )
 
 
 def arrived_twice(name: str) -> str:
@@ -135,17 +190,24 @@ def problems(spec: ModelSpec, tensors: Iterable[Described], is_whole: bool = Tru
     """What is wrong with a checkpoint's tensors. Only a whole list can lack any."""
     stored = list(tensors)
     inventory = _inventory_for(spec, stored)
-    found = [problem for tensor in stored if (problem := inventory.mismatch(*tensor))]
-    if found and (cause := common_cause(spec, stored)):
-        return [cause]
-    seen: set[str] = set()
+    wrong = _wrong(spec, stored)
+    if wrong and (causes := common_causes(spec, stored)):
+        return causes
+    drafts = [tensor for tensor in stored if _is_drafts(tensor)]
+    if any(name in wrong for name, _, _ in drafts) and (causes := draft_mismatches(spec, drafts)):
+        return problems(spec, itertools.filterfalse(_is_drafts, stored), is_whole) + causes
+    seen: dict[str, bool] = {}
+    """For each released tensor, whether it was stored widened."""
     twice = []
-    for name, _, _ in stored:
-        parts = inventory.parts(name)
-        if seen.intersection(parts):
-            twice.append(name)
-        seen.update(parts)
-    if twice:
-        found.insert(0, arrived_twice(twice[0]))
+    for tensor in stored:
+        widened = inventory.is_widened(*tensor)
+        for part in inventory.parts(tensor[0], widened):
+            if part in seen:
+                is_mixed = seen[part] != widened and part.endswith(".scale")
+                twice.append(scaled_twice(part) if is_mixed else arrived_twice(tensor[0]))
+            seen[part] = widened
     absent = (name for name in inventory.entries if is_whole and name not in seen)
-    return found + [f"Tensor {n} is missing." for n in absent if not inventory.is_optional(n)]
+    missing = {
+        name: f"Tensor {name} is missing." for name in absent if not inventory.is_optional(name)
+    }
+    return twice[:1] + _by_kind(wrong) + _by_kind(missing)

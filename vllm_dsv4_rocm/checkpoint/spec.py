@@ -176,7 +176,8 @@ def _layers(read: Values) -> tuple[LayerSpec, ...]:
     return tuple(map(_v4_layer, ratios[:count], hashed))
 
 
-def _expert_format(read: Values) -> Format:
+def expert_format(config: Mapping[str, Any]) -> Format:
+    read = Values(config)
     if not read.config.get("quantization_config"):
         return "bf16"
     scheme = read.section("quantization_config")
@@ -186,7 +187,7 @@ def _expert_format(read: Values) -> Format:
 
 
 def _check_rope(read: Values) -> None:
-    """vLLM builds the tables, and with no scaling it would build other ones without a word."""
+    """vLLM builds the tables, and without YaRN it would build other ones without a word."""
     read.count("max_position_embeddings", 1 << 20)
     for key in ("rope_theta", "compress_rope_theta"):
         if key in read.config:
@@ -195,11 +196,29 @@ def _check_rope(read: Values) -> None:
     rope = read.section(key)
     if "compress" in rope.config:
         rope = rope.section("compress")
-    if rope.config.get("rope_type", rope.config.get("type", "default")) != "default":
-        rope.real("factor")
-        rope.count("original_max_position_embeddings", 1)
-        for key in ("beta_fast", "beta_slow"):
-            rope.real(key, 1.0)
+    kind = rope.config.get("rope_type", rope.config.get("type"))
+    if kind not in ("yarn", "deepseek_yarn"):
+        raise SetupError(
+            "The config lacks rope_scaling of the type 'yarn', without which V4 answers wrongly. "
+            "Restore the model's own config.json."
+        )
+    rope.real("factor")
+    rope.count("original_max_position_embeddings")
+    for key in ("beta_fast", "beta_slow"):
+        rope.real(key, 1.0)
+
+
+def check_stated(config: Mapping[str, Any]) -> None:
+    """Refuse a config.json that leaves out what no tensor shows and no default gets right.
+
+    transformers would fill these in, with Flash's values or with ones that no release has.
+    """
+    read = Values(config)
+    _check_rope(read)
+    for key in ("routed_scaling_factor", "index_topk"):
+        read.get(key)
+    if config.get("layer_types") is None:
+        read.get("compress_ratios")
 
 
 def with_draft(target: ModelSpec, config: Mapping[str, Any]) -> ModelSpec:
@@ -229,10 +248,10 @@ def parse(config: Mapping[str, Any]) -> ModelSpec:
         )
     if read.get("qk_rope_head_dim", dims.ROPE_DIM) != dims.ROPE_DIM:
         raise read.refusal("qk_rope_head_dim", str(dims.ROPE_DIM))
-    _check_rope(read)
+    check_stated(config)
     groups, top_k = read.count("o_groups"), read.count("num_experts_per_tok")
     target = ModelSpec(
-        expert_format=_expert_format(read),
+        expert_format=expert_format(config),
         vocab_size=read.count("vocab_size"),
         hidden_size=read.count("hidden_size"),
         layers=_layers(read),
@@ -247,7 +266,7 @@ def parse(config: Mapping[str, Any]) -> ModelSpec:
         num_experts_per_tok=top_k,
         moe_intermediate_size=read.count("moe_intermediate_size"),
         n_shared_experts=read.count("n_shared_experts", 1, least=0),
-        routed_scaling_factor=read.real("routed_scaling_factor", 1.5),
+        routed_scaling_factor=read.real("routed_scaling_factor"),
         norm_topk_prob=read.get("norm_topk_prob", True),
         swiglu_limit=read.real("swiglu_limit", 10.0),
         rms_norm_eps=read.real("rms_norm_eps", 1e-6),

@@ -3,7 +3,13 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from vllm_dsv4_rocm.checkpoint.spec import ModelSpec, parse, with_draft
+from vllm_dsv4_rocm.checkpoint.spec import (
+    ModelSpec,
+    expert_format,
+    foreign_format,
+    parse,
+    with_draft,
+)
 from vllm_dsv4_rocm.errors import SetupError
 
 if TYPE_CHECKING:
@@ -44,6 +50,23 @@ def _draft(config: "VllmConfig") -> tuple[str, Mapping[str, Any]] | None:
     return None
 
 
+def check_format(target: ModelSpec, draft_config: Mapping[str, Any]) -> None:
+    """For a draft from another checkpoint."""
+    if (found := foreign_format(draft_config)) is None:
+        if (kind := expert_format(draft_config)) == target.expert_format:
+            return
+        found = f"{kind.upper()} experts"
+    raise SetupError(
+        f"The draft has {found}, and its target {target.expert_format.upper()} experts. "
+        "Name a draft in the target's format, or drop --speculative-config."
+    )
+
+
+def draft_model(config: "VllmConfig") -> str | None:
+    """The folder or hub id of the engine's draft, if it is one of V4's own."""
+    return config.speculative_config.draft_model_config.model if _draft(config) else None
+
+
 def check_method(config: "VllmConfig") -> None:
     """For the moment when vLLM builds its config: its speculator fails before any model exists."""
     if (draft := _draft(config)) and draft[0] == "dspark":
@@ -53,4 +76,8 @@ def check_method(config: "VllmConfig") -> None:
 def engine_spec(config: "VllmConfig") -> ModelSpec:
     """What an engine serves. The target asks too, so a wrong draft stops before any loading."""
     spec, draft = parse(config.model_config.hf_config.to_dict()), _draft(config)
-    return speculating(spec, *draft) if draft else spec
+    if draft is None:
+        return spec
+    if draft_model(config) != config.model_config.model:
+        check_format(spec, draft[1])
+    return speculating(spec, *draft)

@@ -2,6 +2,7 @@
 
 import torch
 
+from dsv4_kernels.dims import FP8_BLOCK
 from vllm_dsv4_rocm.checkpoint import schema
 from vllm_dsv4_rocm.checkpoint.inventory import Described
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
@@ -36,6 +37,22 @@ def typed(tensor: torch.Tensor, entry: schema.Entry) -> torch.Tensor:
     if entry.dtypes in _SCALES and not tensor.is_floating_point():
         return tensor.view(torch.float8_e8m0fnu)
     return tensor.to(torch.float8_e8m0fnu) if entry.dtypes == schema.FP4_SCALE else tensor
+
+
+def to_fp8(name: str, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes and block scales of a matrix that was widened from them. No value changes."""
+    blocks = matrix.float().unflatten(0, (-1, FP8_BLOCK)).unflatten(2, (-1, FP8_BLOCK))
+    largest = blocks.abs().amax((1, 3), keepdim=True)
+    fraction, exponent = torch.frexp(largest / torch.finfo(torch.float8_e4m3fn).max)
+    # The least power of two that fits. It is no larger than the one that the block once had.
+    scales = torch.ldexp(torch.ones_like(largest), exponent - (fraction == 0.5).int())
+    codes = (blocks / scales).to(torch.float8_e4m3fn)
+    if not matrix.is_meta and not torch.equal(codes.float() * scales, blocks):
+        raise SetupError(
+            f"Tensor {name} is {describe(name, matrix)[1]}, with values that FP8 cannot hold, "
+            "in a checkpoint whose other matrices are FP8. Quantise it as they are."
+        )
+    return codes.view(matrix.shape), scales[:, 0, :, 0]
 
 
 def _are_powers_of_two(scales: torch.Tensor) -> bool:

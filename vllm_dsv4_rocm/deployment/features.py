@@ -11,7 +11,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.models.expert_substitution import get_expert_substitution_spec
 
-from vllm_dsv4_rocm.checkpoint import headers
+from vllm_dsv4_rocm.checkpoint import headers, speculation
 from vllm_dsv4_rocm.deployment.rules import CACHE_DTYPE
 
 
@@ -162,6 +162,15 @@ WITHOUT_EFFECT = (
         "--kv-cache-dtype-skip-layers",
         _IGNORED_BY_BOTH,
         lambda config, _: config.cache_config.kv_cache_dtype_skip_layers,
+    ),
+    NoEffect(
+        "draft_tensor_parallel_size",
+        "V4's drafts are split over their target's ranks.",
+        lambda config, _: (
+            speculation.draft_model(config)
+            and config.speculative_config.draft_tensor_parallel_size
+            not in (None, config.parallel_config.tensor_parallel_size)
+        ),
     ),
     NoEffect(
         "--expert-placement-strategy",

@@ -28,7 +28,7 @@ class DSparkDraft(Replacement):
         super().__init__()
         self.config = vllm_config.speculative_config.draft_model_config.hf_config
         self.spec = spec = speculation.engine_spec(vllm_config)
-        _, runtime = startup.configure_engine(vllm_config)
+        _, runtime = startup.configure_draft(vllm_config)
         prefix = maybe_prefix(prefix, "model")
         model: Any = DSparkStages(vllm_config, spec, runtime, prefix)
         model.markov_head = DSparkMarkovHead(
@@ -44,7 +44,7 @@ class DSparkDraft(Replacement):
         self.logits_processor = LogitsProcessor(spec.vocab_size)
         warm_up.schedule(dummy_run.of_dspark(vllm_config, spec, runtime, model))
         entries = functools.partial(schema.dspark, spec)
-        self.loader = loading.Loader(self, vllm_config, spec, entries, _locate)
+        self.loader = loading.Loader(self, vllm_config, spec, runtime, entries, _locate)
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self.model.embed_tokens(input_ids)
@@ -102,9 +102,6 @@ class DSparkDraft(Replacement):
         if any(".confidence_head." in name for name in self.loader.left_out):
             self.model.confidence_head = None  # vLLM then estimates acceptance itself.
         return loaded
-
-    def process_weights_after_loading(self) -> None:
-        self.loader.finish()
 
 
 def _locate(name: str) -> str:

@@ -3,6 +3,7 @@
 Models are registered before the engine's flags exist, so the choice falls at construction.
 """
 
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from torch import nn
@@ -15,6 +16,7 @@ from vllm.models.deepseek_v4.attention import DeepseekV4Attention
 from dsv4_kernels.dims import BLOCK_SIZE
 from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.checkpoint.spec import foreign_format
+from vllm_dsv4_rocm.compat import vllm_nixl
 from vllm_dsv4_rocm.deployment import features, rules
 
 
@@ -52,10 +54,12 @@ class Replacement(nn.Module):
     """A model that stands in the registry for `stock`, and yields to it when it must."""
 
     stock: ClassVar[str]
+    loader: Any
     # vLLM applies these to the quantisation config before it constructs either class.
     packed_modules_mapping = deepseek_v4.DeepseekV4ForCausalLM.packed_modules_mapping
 
     def __new__(cls, *, vllm_config: VllmConfig, prefix: str = "") -> Any:
+        vllm_nixl.compare_cache_formats(vllm_config)
         if (reason := _reason(vllm_config)) is None:
             return super().__new__(cls)
         compat.logger().info_once("vllm-dsv4-rocm leaves %s to vLLM's own model class.", reason)
@@ -65,3 +69,9 @@ class Replacement(nn.Module):
             stock = convert_model_cls(stock, model_config)
             stock = as_expert_substitution_model(stock, model_config)
         return stock(vllm_config=vllm_config, prefix=prefix)
+
+    def starting_update(self) -> AbstractContextManager[None]:
+        return self.loader.starting_update()
+
+    def process_weights_after_loading(self) -> None:
+        self.loader.finish()

@@ -39,7 +39,7 @@ class MtpDraft(Replacement):
         super().__init__()
         self.config = vllm_config.model_config.hf_config
         self.spec = spec = speculation.engine_spec(vllm_config)
-        _, runtime = startup.configure_engine(vllm_config)
+        _, runtime = startup.configure_draft(vllm_config)
         prefix = maybe_prefix(prefix, "model")
         layers = [
             MtpLayer(vllm_config, spec, runtime, index, f"{prefix}.layers.{index}")
@@ -54,7 +54,7 @@ class MtpDraft(Replacement):
             self.model.embed_tokens = VocabParallelEmbedding(spec.vocab_size, spec.hidden_size)
         self.logits_processor = LogitsProcessor(spec.vocab_size)
         warm_up.schedule(dummy_run.of_mtp(vllm_config, spec, runtime, layers[0]))
-        self.loader = loading.Loader(self, vllm_config, spec, self._entries, _locate)
+        self.loader = loading.Loader(self, vllm_config, spec, runtime, self._entries, _locate)
 
     def _layer(self, step: int) -> MtpLayer:
         return self.model.layers[step % len(self.model.layers)]
@@ -108,9 +108,6 @@ class MtpDraft(Replacement):
 
     def load_weights(self, weights: loading.Weights) -> set[str]:
         return self.loader.load(self._own(weights))
-
-    def process_weights_after_loading(self) -> None:
-        self.loader.finish()
 
 
 def _locate(name: str) -> str:

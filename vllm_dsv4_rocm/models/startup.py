@@ -5,7 +5,9 @@ import time
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.platforms import current_platform
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from dsv4_kernels.cases.served import Launch
@@ -14,7 +16,7 @@ from dsv4_kernels.dims import BLOCK_SIZE
 from dsv4_kernels.gpus import Gpu
 from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.checkpoint import speculation
-from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec, check_stated
 from vllm_dsv4_rocm.compat import triton_interpreter, vllm_hooks
 from vllm_dsv4_rocm.deployment import deepep, features, mori, rules
 from vllm_dsv4_rocm.models.launches.record import record
@@ -64,7 +66,16 @@ def _keep_high_throughput_out_of_graphs(config: VllmConfig) -> None:
         vllm_hooks.turn_graphs_off(config)
 
 
+def _check_config_file(config: VllmConfig) -> None:
+    """vLLM's own copy already has transformers' defaults."""
+    model = config.model_config
+    stored = get_hf_file_to_dict("config.json", model.hf_config_path or model.model, model.revision)
+    if stored is not None and not callable(model.hf_overrides):
+        check_stated(stored | model.hf_overrides)
+
+
 def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
+    _check_config_file(config)
     flags, (device, gpu) = settings.load(), _hardware()
     if gpu.interpreted:
         triton_interpreter.patch()
@@ -104,6 +115,15 @@ def _targets_runtime(config: VllmConfig) -> Runtime | None:
 def _name_options_without_effect(config: VllmConfig, chosen: features.Chosen) -> None:
     if names := features.without_effect(config, chosen, os.environ):
         compat.logger().warning_once("No effect on vllm-dsv4-rocm's model: %s.", "; ".join(names))
+
+
+def configure_draft(config: VllmConfig) -> tuple[ModelSpec, Runtime]:
+    """`configure_engine`, for a draft, whose layers are split over all of its target's ranks.
+
+    vLLM writes `draft_tensor_parallel_size` into a DSpark draft's config and nowhere else.
+    """
+    config.parallel_config.tensor_parallel_size = get_tensor_model_parallel_world_size()
+    return configure_engine(config)
 
 
 def configure_engine(config: VllmConfig) -> tuple[ModelSpec, Runtime]:

@@ -104,7 +104,7 @@ class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
 
             self.get_model_state_cls = lambda: DeepseekV41ModelState
         entries = functools.partial(schema.target, spec)
-        self.loader = loading.Loader(self, vllm_config, spec, entries, _locate)
+        self.loader = loading.Loader(self, vllm_config, spec, self.runtime, entries, _locate)
 
     def embed_input_ids(self, input_ids: torch.Tensor | None) -> torch.Tensor:
         return self.model.embed_tokens(input_ids)
@@ -141,9 +141,6 @@ class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
 
     def load_weights(self, weights: loading.Weights) -> set[str]:
         return self.loader.load(item for item in weights if "mtp." not in item[0])
-
-    def process_weights_after_loading(self) -> None:
-        self.loader.finish()
 
 
 def _locate(name: str) -> str:

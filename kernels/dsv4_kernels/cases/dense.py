@@ -22,7 +22,7 @@ from dsv4_kernels.dims import HC_MULT
 from dsv4_kernels.ops.linear import Projection
 from dsv4_kernels.ops.mhc import MhcWeights, Residual
 from dsv4_kernels.released import FLASH
-from dsv4_kernels.weights import Weight, WeightFormat, clear_unused_fp4_scales_
+from dsv4_kernels.weights import Weight, WeightFormat, fp4_scale_range
 
 SWIGLU_LIMIT = FLASH.swiglu_limit
 
@@ -37,8 +37,7 @@ def weight(rng: Rng, format: WeightFormat, *shape: int) -> Weight:
         packed = rng.integers(0, 256, *experts, n, k // 2, dtype=torch.uint8)
         groups = (*experts, n, k // dims.FP4_BLOCK)
         exponents = rng.integers(123 - shift, 127 - shift, *groups, dtype=torch.uint8)
-        clear_unused_fp4_scales_(packed, exponents)
-        return Weight(format, packed, exponents, exponents.amax(-1))
+        return Weight(format, packed, exponents, fp4_scale_range(packed, exponents)[1])
     codes = rng.integers(0, 256, *shape, dtype=torch.uint8)
     codes.masked_fill_(codes & 0x7F == 0x7F, 0x80)  # NaN becomes -0.
     blocks = (*experts, n // dims.FP8_BLOCK, k // dims.FP8_BLOCK)

@@ -20,7 +20,7 @@ from dsv4_kernels.ops.batched_experts import ReceiveBuffer
 from dsv4_kernels.ops.experts import ExpertWeights
 from dsv4_kernels.ops.route import Gate
 from dsv4_kernels.released import FLASH
-from dsv4_kernels.weights import Weight, WeightFormat
+from dsv4_kernels.weights import Weight, WeightFormat, fp4_scale_range
 
 TOP_K = FLASH.num_experts_per_tok
 _MAX_COMBINED_TOKENS = 64
@@ -137,6 +137,19 @@ def experts(
     return Inputs(args, observe)
 
 
+def experts_with_odd_scales(rng: Rng) -> Inputs:
+    """A group of zeros may carry any scale, and 2**-24 of a row's largest scale still counts."""
+    inputs = experts(rng, "fp4", 3, 2, 256, 128)
+    x, _, weights, _ = inputs.args
+    x[:, -dims.FP4_BLOCK :] = 0
+    weights.w13.scales[..., -1] = weights.w13.scales.amin(-1) + 24
+    for _, values, scales, max_scales in (weights.w13, weights.w2):
+        # Both signs of zero.
+        values[..., : dims.FP4_BLOCK], scales[..., 0], scales[..., 1] = 0x80, 254, 0
+        max_scales.copy_(fp4_scale_range(values, scales)[1])
+    return inputs
+
+
 def batched_experts(
     rng: Rng,
     format: WeightFormat,
@@ -230,6 +243,7 @@ CASES = [
     ),
     # The products of gate and up are then subnormal in FP16, which gfx90a would flush.
     tensor_case(experts, "small activations", "fp4", 20, 2, 256, 128, gain=0.008),
+    Case("experts", "odd scales", experts_with_odd_scales, quick=True),
     tensor_case(experts, "tails of every length", "fp4", 150, 7, 256, 128),
     *(
         tensor_case(

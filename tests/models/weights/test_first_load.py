@@ -62,6 +62,36 @@ def test_damage_names_the_tensor(kind, name, change, message, loaded):
         loaded("target", content, tensors)
 
 
+YARN = config_of()["rope_scaling"]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("rope_scaling", None),
+        ("rope_scaling", {}),
+        ("rope_scaling", without("type")(YARN)),
+        ("rope_scaling", without("original")(YARN)),
+        ("routed_scaling_factor", None),
+        ("index_topk", None),
+        ("compress_ratios", None),
+    ],
+)
+def test_no_default_stands_in_for_what_a_config_must_state(key, value, classes, tmp_path):
+    content = without(f"^{key}$")(config_of()) | ({} if value is None else {key: value})
+    with pytest.raises(SetupError, match="The config lacks"):
+        spec.parse(content)
+    folder = folder_with(tmp_path, content)
+    with pytest.raises(SetupError, match="The config lacks"):
+        build(classes["target"], configure(folder), "meta")
+
+
+def test_an_override_may_state_it(classes, tmp_path):
+    folder = folder_with(tmp_path, without("routed_scaling")(config_of()))
+    config = configure(folder, hf_overrides={"routed_scaling_factor": 2.5})
+    assert build(classes["target"], config, "meta").spec.routed_scaling_factor == 2.5
+
+
 def test_an_unknown_tensor_is_refused(loaded):
     tensors = tensors_of(config_of())
     with pytest.raises(SetupError, match=r"layers\.9\.attn_norm\.weight is not implied"):
@@ -116,7 +146,7 @@ def test_one_cause_takes_one_line(stored, claimed, message, loaded):
 
 
 def test_one_odd_matrix_is_not_blamed_on_the_config():
-    tensors, name = tensors_of(config_of()), "layers.0.attn.wo_a.weight"
+    tensors, name = tensors_of(config_of()), "layers.0.attn.wo_b.weight"
     tensors[name] = tensors[name].bfloat16()
     (line,) = inventory.problems(spec.parse(config_of()), [describe(*t) for t in tensors.items()])
     assert f"{name} is BF16" in line

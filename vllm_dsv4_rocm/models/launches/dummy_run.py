@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 from vllm.config import VllmConfig
 from vllm.forward_context import create_forward_context, override_forward_context
 
@@ -29,6 +30,8 @@ class DummyRun:
     spec: ModelSpec
     runtime: Runtime
     layers: Sequence[DecoderLayer]
+    module: nn.Module
+    """It holds the layers, and whatever else has weights to multiply."""
     other_ops: Callable[[torch.Tensor, torch.Tensor, Residual], object]
     """Runs the model's ops outside its layers, on hidden states, positions and a residual."""
     draft_block: int = 0
@@ -135,15 +138,15 @@ def of_target(
     def other_ops(x: torch.Tensor, _: torch.Tensor, residual: Residual) -> None:
         runtime.ops.mhc_step(x, residual, head.weights)
 
-    return DummyRun(config, spec, runtime, layers, other_ops)
+    return DummyRun(config, spec, runtime, layers, nn.ModuleList(layers), other_ops)
 
 
 def of_mtp(config: VllmConfig, spec: ModelSpec, runtime: Runtime, layer: MtpLayer) -> DummyRun:
-    return DummyRun(config, spec, runtime, [layer], layer.warm_up)
+    return DummyRun(config, spec, runtime, [layer], layer, layer.warm_up)
 
 
 def of_dspark(
     config: VllmConfig, spec: ModelSpec, runtime: Runtime, stages: DSparkStages
 ) -> DummyRun:
     draft_block = config.speculative_config.num_speculative_tokens
-    return DummyRun(config, spec, runtime, list(stages.layers), stages.warm_up, draft_block)
+    return DummyRun(config, spec, runtime, list(stages.layers), stages, stages.warm_up, draft_block)

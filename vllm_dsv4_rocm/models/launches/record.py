@@ -10,6 +10,7 @@ from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.models.launches.recorder import Recorder
 from vllm_dsv4_rocm.models.launches.skeleton import Skeleton
+from vllm_dsv4_rocm.models.layers import even_scales
 from vllm_dsv4_rocm.runtime.state import Choice, Runtime
 from vllm_dsv4_rocm.runtime.streams import Streams
 
@@ -54,10 +55,18 @@ def record(
     gpu = flags.tuned(gpu)
     recorder = Recorder(gpu)
     skeleton = skeleton_on(recorder.ops, config, spec, flags, gpu)
+    sizes = batches(config.scheduler_config.max_num_batched_tokens)
     for cache_bytes in cache_sizes(gpu, memory):
         skeleton.bind_caches(cache_bytes)
-        for num_tokens in batches(config.scheduler_config.max_num_batched_tokens):
+        for num_tokens in sizes:
             recorder.batch = num_tokens
             for dummy_run in skeleton.dummy_runs:
+                dummy_run.run(num_tokens)
+    # The weights, or a later update of them, may keep a layer from FP8 activations.
+    for dummy_run in skeleton.dummy_runs:
+        even_scales.assume(dummy_run.module, False)
+        for num_tokens in sizes:
+            if dummy_run.runtime.uses_fp8(num_tokens * config.parallel_config.data_parallel_size):
+                recorder.batch = num_tokens
                 dummy_run.run(num_tokens)
     return tuple(recorder.launches)

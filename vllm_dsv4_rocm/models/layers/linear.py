@@ -18,7 +18,7 @@ from vllm.model_executor.utils import refill_derived
 
 from dsv4_kernels.dims import FP8_BLOCK
 from dsv4_kernels.ops.linear import Projection, joins
-from dsv4_kernels.weights import Weight, WeightFormat
+from dsv4_kernels.weights import Weight, WeightFormat, are_even_fp8_scales
 from vllm_dsv4_rocm.backends.aiter import AITER
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.runtime.state import MAX_TOKENS_IN_BF16, Runtime
@@ -54,6 +54,7 @@ class Dsv4LinearMethod(LinearMethodBase):
     """
 
     supports_pre_processed_weights = True
+    has_even_scales = True
 
     def __init__(
         self,
@@ -96,9 +97,14 @@ class Dsv4LinearMethod(LinearMethodBase):
             return Weight("fp8", layer.weight.data.view(torch.uint8), layer.weight_scale_inv.data)
         return Weight("bf16", layer.weight.data)
 
+    def process_weights_after_loading(self, layer: Any) -> None:
+        is_ever_large = _is_large(MAX_TOKENS_IN_BF16 + 1, *layer.weight.shape)
+        if self.fp8_activations and is_ever_large and not layer.weight.is_meta:
+            self.has_even_scales = are_even_fp8_scales(layer.weight_scale_inv.data)
+
     def apply(self, layer: nn.Module, x: torch.Tensor, bias: None = None) -> torch.Tensor:
-        weight = self.weight(layer)
-        in_fp8 = self.fp8_activations and _is_large(x.shape[0], *weight.values.shape)
+        weight, may_round = self.weight(layer), self.fp8_activations and self.has_even_scales
+        in_fp8 = may_round and _is_large(x.shape[0], *weight.values.shape)
         return self.ops.linear(x, weight, self.groups, self.swiglu_limit, self.out_dtype, in_fp8)
 
 

@@ -22,7 +22,8 @@ def run_experts(
     runtime: Runtime, x: torch.Tensor, topk_ids: torch.Tensor, weights: ExpertWeights
 ) -> torch.Tensor:
     """The `experts` op, with FP8 activations where they are wanted and pay."""
-    in_fp8 = runtime.uses_fp8(x.shape[0]) and gains_from_fp8(runtime.gpu, weights, topk_ids.numel())
+    may_round = runtime.uses_fp8(x.shape[0]) and weights.has_even_scales
+    in_fp8 = may_round and gains_from_fp8(runtime.gpu, weights, topk_ids.numel())
     return runtime.ops.experts(x, topk_ids, weights, in_fp8)
 
 

@@ -14,7 +14,7 @@ from vllm.platforms import current_platform
 
 from dsv4_kernels.dims import FP4_BLOCK, FP8_BLOCK
 from dsv4_kernels.ops.experts import ExpertWeights
-from dsv4_kernels.weights import Weight, clear_unused_fp4_scales_
+from dsv4_kernels.weights import Weight, are_even_fp4_scales, are_even_fp8_scales, fp4_scale_range
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
@@ -41,6 +41,7 @@ def experts_method(spec: ModelSpec, runtime: Runtime, moe_config: Any) -> FusedM
 
 class Dsv4ExpertsMethod(FusedMoEMethodBase):
     supports_pre_processed_weights = True
+    has_even_scales = True
 
     def __init__(self, spec: ModelSpec, runtime: Runtime, moe_config: Any) -> None:
         super().__init__(moe_config)
@@ -103,6 +104,7 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
             self.spec.swiglu_limit,
             first_expert=rank * per_rank + min(rank, remainder),
             ep_size=ep_size,
+            has_even_scales=self.has_even_scales,
         )
 
     def get_fused_moe_quant_config(self, layer: nn.Module) -> FusedMoEQuantConfig:
@@ -120,13 +122,19 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
             return BatchedExperts(*common, self.moe.max_num_tokens, self.moe.ep_size)
         return StandardExperts(*common)
 
+    def _read_scales(self, layer: nn.Module, name: str) -> bool:
+        """Note the largest of each FP4 row, and say whether they are even."""
+        format, values, scales, _ = self._weight(layer, name)
+        if scales is None or scales.is_meta:
+            return True
+        if format == "fp8":
+            return are_even_fp8_scales(scales)
+        smallest, largest = fp4_scale_range(values, scales)
+        refill_derived(layer, f"{name}_max_scales", largest.to(self.runtime.device))
+        return are_even_fp4_scales(smallest, largest)
+
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self.spec.expert_format == "fp4":
-            for name in ("w13", "w2"):
-                _, values, scales, _ = self._weight(layer, name)
-                assert scales is not None
-                clear_unused_fp4_scales_(values, scales)
-                refill_derived(layer, f"{name}_max_scales", scales.amax(-1).to(self.runtime.device))
+        self.has_even_scales = self._read_scales(layer, "w13") & self._read_scales(layer, "w2")
         if not self.dispatches or self.supports_internal_mk:
             return
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)

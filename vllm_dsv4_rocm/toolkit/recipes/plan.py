@@ -177,6 +177,8 @@ def plan(
     env = _variables(recipe, machine, deployment, environment)
     drafting, method = draft_content or overridden, flags.value("spec_method")
     if described and method in OWN_DRAFTS and drafting.get("model_type") == "deepseek_v4":
+        if draft_content is not None and flags.value("spec_model") != model:
+            speculation.check_format(described, draft_content)
         speculation.speculating(described, method, drafting)
     content = content if described else None
     return Launch(model, flags, env, content, draft_content, deployment, unchecked)

@@ -1,7 +1,8 @@
 """FP4 weights as FP8, for a batch so long that the matrix unit's FP8 rate repays the copy.
 
 A row's values count from its largest scale. They are exact while their group's scale is at least
-2**-10 of that. A smaller group would be subnormal in FP8, and becomes zero.
+2**-10 of that. A smaller group would be subnormal in FP8, and becomes zero. So layers ask for
+this only if `ExpertWeights.has_even_scales`.
 """
 
 import math

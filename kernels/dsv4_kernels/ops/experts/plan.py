@@ -22,6 +22,8 @@ _MIN_FP8_ROWS = 65
 """With fewer rows for each expert, the weights' bytes set the time, whatever the arithmetic."""
 _MIN_ROWS_TO_CONVERT = 384
 """On an H100, converting Flash's weights costs what FP8 saves on 350 rows for each expert."""
+_PAST_SUBNORMALS = 2.0**10
+"""It lifts FP16's smallest subnormal to its smallest normal number."""
 _FEW_ROWS_PER_CU = 512
 """On an H100, with fewer weight rows than this for each CU, some get a fifth more than others."""
 
@@ -33,17 +35,19 @@ class Gemm(NamedTuple):
     """See `product.diagonal`."""
     method: Method
     staging: Staging
+    weight_gain: float = 1.0
+    """A power of two that multiplies FP4 weights in FP16, and divides their products."""
 
     @property
     def product(self) -> Product:
-        return _product(self.method, self.staging, self.tile.cache_modifier)
+        return _product(self.method, self.staging, self.weight_gain, self.tile.cache_modifier)
 
 
 @functools.cache
-def _product(method: Method, staging: Staging, cache_modifier: str) -> Product:
+def _product(method: Method, staging: Staging, weight_gain: float, cache: str) -> Product:
     """Only kernels that stage their own rows read their type, and those rows have 16 bits."""
     triton_type = tl.bfloat16 if staging.dtype == torch.bfloat16 else tl.float16
-    return Product(*map(tl.constexpr, (method, triton_type, staging.gain, cache_modifier)))
+    return Product(*map(tl.constexpr, (method, triton_type, staging.gain, weight_gain, cache)))
 
 
 class Plan(NamedTuple):
@@ -83,7 +87,8 @@ def gemm(gpu: Gpu, format: WeightFormat, k: int, tile: ExpertTile, slices: int =
         if gpu.is_amd or (method == "fp4_words" and block_k == 64):
             method = "fp4_halves"
         staging = staging._replace(plane_size=block_k // 4)
-    return Gemm(tile, block_k, slices, method, staging)
+    is_lifted = gpu.flushes_fp16 and method == "fp4_halves"
+    return Gemm(tile, block_k, slices, method, staging, _PAST_SUBNORMALS if is_lifted else 1.0)
 
 
 def down_gemm(gpu: Gpu, weights: ExpertWeights, tile: ExpertTile) -> Gemm:

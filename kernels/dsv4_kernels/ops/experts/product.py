@@ -25,6 +25,7 @@ class Product(NamedTuple):
     METHOD: tl.constexpr
     ROW_TYPE: tl.constexpr
     ROW_GAIN: tl.constexpr
+    WEIGHT_GAIN: tl.constexpr
     CACHE: tl.constexpr
     """The cache modifier of the weights' loads."""
 
@@ -71,11 +72,17 @@ def load_max_scale(weight, row, IN_LOOP: tl.constexpr = False):
 
 
 @triton.jit
+def _relative(exponents, max_scale, TOP: tl.constexpr):
+    """Biased exponents, TOP for a row's largest. That of a group of zeros may be larger still."""
+    return tl.minimum(tl.maximum(exponents.to(tl.int32) - max_scale + TOP, 0), TOP)
+
+
+@triton.jit
 def _plane_scales(exponents, max_scale, REPEAT: tl.constexpr):
     """FP16 scales, each REPEAT times. A row's largest becomes 2**15, and 2**-30 of that is 0."""
     BLOCK_N: tl.constexpr = exponents.shape[0]
     GROUPS: tl.constexpr = exponents.shape[1]
-    bits = tl.maximum(exponents.to(tl.int32) - max_scale + _FP16_MAX_EXPONENT, 0) << 10
+    bits = _relative(exponents, max_scale, _FP16_MAX_EXPONENT) << 10
     scales = bits.to(tl.int16).to(tl.float16, bitcast=True)[:, :, None]
     scales = tl.broadcast_to(scales, (BLOCK_N, GROUPS, REPEAT))
     return tl.reshape(scales, (BLOCK_N, GROUPS * REPEAT))
@@ -119,24 +126,25 @@ def _stack(planes):
 
 
 @triton.jit
-def _fp4_by_halves(acc, w_ptrs, exponents, max_scale, x, CACHE: tl.constexpr):
+def _fp4_by_halves(acc, w_ptrs, exponents, max_scale, x, how):
     """With no `tl.join`, Triton 3.8 unpacks in the matrix unit's layout, and LDS holds only FP4."""
     half_ptrs = w_ptrs.to(tl.pointer_type(tl.int16)) + tl.arange(0, x[0].shape[0])[None, :]
-    halves = tl.load(half_ptrs, cache_modifier=CACHE)
+    halves = tl.load(half_ptrs, cache_modifier=how.CACHE)
     scales = _plane_scales(exponents, max_scale, FP4_BLOCK // 4)
     for plane in tl.static_range(4):
         # The nibble goes to the top, and its magnitude then back down, while its sign spreads.
-        w = _as_fp16(halves << 12 - 4 * plane >> 3) * scales
-        acc = tl.dot(w, x[plane], acc)
+        w = _as_fp16(halves << 12 - 4 * plane >> 3)
+        if how.WEIGHT_GAIN != 1:
+            w *= how.WEIGHT_GAIN
+        acc = tl.dot(w * scales, x[plane], acc)
     return acc
 
 
 @triton.jit
 def _fp4_by_dot(acc, w_ptrs, exponents, max_scale, x, CACHE: tl.constexpr):
     w = tl.load(w_ptrs + tl.arange(0, x.shape[0] // 2)[None, :], cache_modifier=CACHE)
-    exponents = exponents.to(tl.int32)
     # 127 is UE8M0's bias. No scale is then NaN, and Triton 3.8's test would double the loop.
-    scales = tl.maximum(exponents - max_scale + 127 + _NATIVE_MAX_SCALE, 0).to(tl.uint8)
+    scales = _relative(exponents, max_scale, 127 + _NATIVE_MAX_SCALE).to(tl.uint8)
     X_FORMAT: tl.constexpr = "fp16" if x.dtype == tl.float16 else "e4m3"
     return tl.dot_scaled(w, scales, "e2m1", x, None, X_FORMAT, acc, fast_math=True)
 
@@ -181,7 +189,7 @@ def accumulate(acc, weight, row, k, max_scale, ahead, x, K: tl.constexpr, how):
             scale_ptrs = scale_ptr + row * (K // FP4_BLOCK) + k // FP4_BLOCK
             acc = _fp4_by_words(acc, w_ptrs, scale_ptrs, max_scale, x, BLOCK_K)
         elif METHOD == "fp4_halves":
-            acc = _fp4_by_halves(acc, w_ptrs, ahead, max_scale, x, how.CACHE)
+            acc = _fp4_by_halves(acc, w_ptrs, ahead, max_scale, x, how)
         else:
             acc = _fp4_by_dot(acc, w_ptrs, ahead, max_scale, x[0], how.CACHE)
     return acc
@@ -191,8 +199,8 @@ def accumulate(acc, weight, row, k, max_scale, ahead, x, K: tl.constexpr, how):
 def rescale(acc, weight, max_scale, how):
     """From the sums of `accumulate` to the product."""
     METHOD: tl.constexpr = how.METHOD
-    if how.ROW_GAIN != 1:
-        acc *= 1 / how.ROW_GAIN
+    if how.ROW_GAIN * how.WEIGHT_GAIN != 1:
+        acc *= 1 / (how.ROW_GAIN * how.WEIGHT_GAIN)
     if METHOD == "fp4_dot":
         acc *= quant.ue8m0_to_fp32(max_scale) * _NATIVE_FACTOR
     elif METHOD == "plain" and weight[2] is not None:

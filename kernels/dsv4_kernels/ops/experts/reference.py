@@ -21,6 +21,8 @@ class ExpertWeights(NamedTuple):
     """The global id of this rank's first expert. Ids outside this rank, and -1, are skipped."""
     ep_size: int = 1
     """How many ranks share the experts. It affects only the choice of tiles."""
+    has_even_scales: bool = True
+    """Otherwise FP8 activations would lose more than their rounding. See `MAX_EVEN_SPAN`."""
 
     @property
     def num_local_experts(self) -> int:

@@ -91,6 +91,9 @@ def loaded_layer(
         getattr(layer, f"{name}_weight").copy_(values)
         getattr(layer, f"{name}_weight_scale").copy_(scales)
     layer.quant_method.process_weights_after_loading(layer)
+    # As in an update of weights, so that the check covers the way back too.
+    layer.quant_method.unshuffle(layer, {})
+    layer.quant_method.process_weights_after_loading(layer)
     return layer, weights
 
 
