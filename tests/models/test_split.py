@@ -7,6 +7,7 @@ import subprocess
 import sys
 import urllib.request
 
+import httpx
 import openai
 import psutil
 import pytest
@@ -68,6 +69,16 @@ def assert_the_cache_moved(prefill, decode):
     assert metric(decode, "vllm:nixl_bytes_transferred_sum") > 0
 
 
+def open_routes(port):
+    """Of all that the server lists, those that answer with no key."""
+    url = f"http://127.0.0.1:{port}"
+    with httpx.Client(base_url=url, trust_env=False, timeout=TIMEOUT) as client:
+        listed = client.get("/openapi.json", headers={"Authorization": f"Bearer {KEY}"}).json()
+        routes = [(method, path) for path, methods in listed["paths"].items() for method in methods]
+        assert {("post", "/invocations"), ("post", "/tokenize")} <= {*routes}
+        return {path for method, path in routes if client.request(method, path).status_code != 401}
+
+
 def test_the_pair_streams_what_one_engine_would(checkpoint, tmp_path):
     port, log = free_ports(), tmp_path / "log"
     command = [sys.executable, "-m", "vllm_dsv4_rocm", "split", checkpoint(), "--port", str(port)]
@@ -81,6 +92,7 @@ def test_the_pair_streams_what_one_engine_would(checkpoint, tmp_path):
         assert split.poll() is None, log.read_text()[-12000:]
         with pytest.raises(openai.AuthenticationError):
             streamed(port, "another-key")
+        assert open_routes(port + 1) == {"/health", "/metrics", "/ping"}
         moved = streamed(port)
         assert_the_cache_moved(port + 1, port + 2)
         # Asked directly, the prefill server is a single engine.

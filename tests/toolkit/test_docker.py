@@ -59,7 +59,7 @@ def container(capsys):
 def test_it_gets_the_same_command(container, tmp_path, capsys):
     model = folder_with(released.config("flash"), tmp_path / """it's, "a" $(b): model""")
     bare, made = dry_run(capsys, model, "--arch", "gfx950"), container(model)
-    assert made.words == bare["argv"][2:] and bare["env"].items() <= made.env.items()
+    assert made.words == bare["argv"][2:-2] and bare["env"].items() <= made.env.items()
     assert made.on_host(f"{model}/config.json") == (Path(model, "config.json"), False)
 
 
@@ -111,7 +111,7 @@ def test_files_that_flags_and_variables_name_are_there(container, tmp_path, monk
     config = made.words[made.words.index("--config") + 1]
     for path in (made.words[0], config, "chat.jinja", draft, made.env["NCCL_TOPO_FILE"]):
         assert made.on_host(path) == (tmp_path / path, False)
-    assert "--served-model-name=model" in made.words and "8123:8123" in made.options
+    assert "--served-model-name=model" in made.words and "127.0.0.1:8123:8123" in made.options
 
 
 @pytest.mark.parametrize(
@@ -126,4 +126,4 @@ def test_files_that_flags_and_variables_name_are_there(container, tmp_path, monk
 def test_peers_get_the_hosts_network(flags, has_peers, container):
     options = set(container(FLASH, *flags.split()).options)
     assert ({"--network=host", "--device=/dev/infiniband"} <= options) == has_peers
-    assert ("8000:8000" in options) != has_peers
+    assert ("127.0.0.1:8000:8000" in options) != has_peers

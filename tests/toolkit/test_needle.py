@@ -1,9 +1,11 @@
 """`dsv4-rocm needle` against a mock server, whose tokens are words."""
 
 import json
+import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
 import pytest
 
@@ -41,13 +43,13 @@ class Reader(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server():
-    with HTTPServer(("127.0.0.1", 0), Reader) as mock:
-        mock.lengths, mock.memory, mock.url = [], LIMIT, f"http://127.0.0.1:{mock.server_port}"
-        mock.limit, mock.models_status, mock.lifetime = LIMIT, 200, 100
-        mock.write, mock.count = str, int
-        threading.Thread(target=mock.serve_forever, args=(0.01,), daemon=True).start()
-        yield mock
-        mock.shutdown()
+    with HTTPServer(("127.0.0.1", 0), Reader) as made:
+        made.lengths, made.memory, made.url = [], LIMIT, f"http://127.0.0.1:{made.server_port}"
+        made.limit, made.models_status, made.lifetime = LIMIT, 200, 100
+        made.write, made.count = str, int
+        threading.Thread(target=made.serve_forever, args=(0.01,), daemon=True).start()
+        yield made
+        made.shutdown()
 
 
 def test_a_server_that_reads_everything_passes(server, capsys):
@@ -129,3 +131,30 @@ def test_a_passcode_counts_however_its_digits_are_grouped(server):
     assert cli.main(["needle", server.url, "--lengths", "6000"]) == 0
     assert all(needle.repeats(reply, "1234567") for reply in ("123 4567", "**1.234.567**"))
     assert not any(needle.repeats(reply, "1234567") for reply in ("12345678", "1,234,568", ""))
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    with mock.patch.dict(os.environ, {"NO_PROXY": "", "no_proxy": ""}):
+        yield
+
+
+@pytest.mark.parametrize("key", ["", "sesame"])
+def test_a_server_on_this_machine_is_not_asked_through_a_proxy(key, server):
+    # Nothing listens there, so whatever goes through it fails.
+    os.environ.update(HTTP_PROXY=f"http://127.0.0.1:{free_port()}", VLLM_API_KEY=key)
+    assert cli.main(["needle", server.url, "--lengths", "512"]) == 0
+
+
+@pytest.mark.parametrize("key", ["sesame\r\n", "ses\name", "ses\\a'm\"e", "s\u00e9same"])
+def test_no_error_shows_a_key_however_it_was_pasted(key, server, capsys):
+    os.environ["VLLM_API_KEY"], server.lifetime = key, 0
+    assert cli.main(["needle", server.url]) == 1
+    error = capsys.readouterr().err
+    assert "ses" not in error and "same" not in error
+    assert ("died under Bearer REDACTED" in error) == (key.strip().isprintable() and key.isascii())
+
+
+def test_a_key_in_the_url_is_not_repeated(capsys):
+    assert cli.main(["needle", "http://me:sesame@127.0.0.1:1"]) == 1
+    assert "sesame" not in capsys.readouterr().err

@@ -18,6 +18,8 @@ VARIABLES = {
     "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS": "0",
     "VLLM_ROCM_USE_AITER_MOE": "1",
 }
+LOCAL = ("--host", "127.0.0.1")
+"""`serve` adds it to every recipe, unless there is a key."""
 
 
 def published(sequences):
@@ -33,7 +35,7 @@ def published(sequences):
         --reasoning-parser deepseek_v4 --speculative-config
         {{"method":"dspark","num_speculative_tokens":6,"draft_sample_method":"probabilistic"}}
     """
-    return {"env": VARIABLES, "argv": ["vllm", "serve", MODEL, *flags.split()]}
+    return {"env": VARIABLES, "argv": ["vllm", "serve", MODEL, *flags.split(), *LOCAL]}
 
 
 @pytest.mark.usefixtures("hub")

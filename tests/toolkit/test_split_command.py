@@ -49,7 +49,7 @@ class Split:
         wait_until(lambda: self.process.poll() is not None or "Next:" in self.log)
         assert self.process.poll() is None, self.log
         self.family = self.process.children(recursive=True)
-        assert len(self.family) == 5
+        assert len(self.family) == 6
 
     def wait_for_end(self):
         """The exit status and the last line, once no server or worker is left."""

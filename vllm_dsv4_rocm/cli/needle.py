@@ -5,11 +5,10 @@ GSM8K's prompts are too short to show a broken indexer. The API key is read from
 
 import argparse
 import itertools
-import os
 
 from vllm_dsv4_rocm.cli.support import positive
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit import display
+from vllm_dsv4_rocm.toolkit import display, keys
 from vllm_dsv4_rocm.toolkit.evaluation import needle
 
 _LENGTHS = (8192, 32768, 131072)
@@ -94,7 +93,7 @@ def _verdict(trials: _Trials) -> tuple[bool, str, str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    server = needle.Server(args.url, os.environ.get("VLLM_API_KEY"), args.timeout)
+    server = needle.Server(args.url, keys.from_environment(), args.timeout)
     model, limit = _model(server, args.model)
     lengths, depths = _lengths(args.lengths, limit), sorted(set(args.depths))
     cells = list(itertools.product(lengths, depths))

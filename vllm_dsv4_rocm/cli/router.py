@@ -1,12 +1,12 @@
 """Run vLLM's router in front of prefill and decode servers on other machines.
 
 Give --prefill URL and --decode URL, once for each server. All flags go to `vllm-router`.
-If VLLM_API_KEY is set, clients need the servers' key.
+If VLLM_API_KEY is set, clients need that key, and the servers get it.
 """
 
 import argparse
-import os
 
+from vllm_dsv4_rocm.toolkit import keys
 from vllm_dsv4_rocm.toolkit.split import router
 
 
@@ -15,5 +15,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    router.run(args.vllm_flags, os.environ.get("VLLM_API_KEY"))
+    router.run(args.vllm_flags, keys.from_environment())
     return 0

@@ -1,7 +1,8 @@
 """Check a deployment, set its environment, and become `vllm serve`.
 
 MODEL is a folder or a hub id. Flags that are not listed here go to vLLM.
-They and your variables win over the recipe's.
+They and your variables win over the recipe's. With neither VLLM_API_KEY nor --host, the server
+listens on this machine only.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive
 from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display
-from vllm_dsv4_rocm.toolkit.recipes import book, checks, docker, machine, plan, session
+from vllm_dsv4_rocm.toolkit.recipes import access, book, checks, docker, machine, plan, session
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 
 
@@ -135,4 +136,6 @@ def run(args: argparse.Namespace) -> int:
         if not recipe.on_cpu and machine.present() is None:
             raise SetupError("PyTorch sees no GPU. Use --recipe cpu, or --dry-run.")
         deepep.check_library(launch.flags.args.all2all_backend)
+    if access.stays_local(launch.flags):
+        display.note(access.NOTICE)
     return _become(command)

@@ -11,7 +11,7 @@ import shlex
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.cli.support import positive
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit import display
+from vllm_dsv4_rocm.toolkit import display, keys
 from vllm_dsv4_rocm.toolkit.split import layout, router
 from vllm_dsv4_rocm.toolkit.split.supervisor import Service, Supervisor
 
@@ -109,7 +109,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     router.require()
     layout.check_ports(args.host, args.port, sides)
-    key = os.environ.get("VLLM_API_KEY")
+    key = keys.from_environment()
     supervisor = Supervisor(key)
     with supervisor.running():
         with display.progress("Starting the prefill and decode servers."):

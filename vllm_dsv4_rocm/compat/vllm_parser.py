@@ -35,10 +35,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def given(words: Sequence[str]) -> dict[str, list[str]]:
-    """The words of each setting that the flags or their `--config` file name.
-
-    Unlike `parse`, this sees a `false` in the file, which `vllm serve` passes over.
-    """
+    """The words of each setting that the flags or their `--config` file name."""
     parser, found = _parsers()[1], dict[str, list[str]]()
     parser.given = found
     try:
@@ -46,3 +43,7 @@ def given(words: Sequence[str]) -> dict[str, list[str]]:
     finally:
         parser.given = None
     return found
+
+
+def action_of(flag: str) -> argparse.Action | None:
+    return _parsers()[1]._option_string_actions.get(flag)

@@ -3,12 +3,17 @@
 Past 4,096 tokens the indexer discards rows, so only a working one finds the passcode.
 """
 
+import contextlib
+import ipaddress
+import json
 import random
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit import keys
 
 THRESHOLD = 4096
 """Up to here Pro's indexer keeps every row. Flash's keeps them up to half of that."""
@@ -52,16 +57,38 @@ def _count(value: Any) -> int | None:
     return value if type(value) is int and value > 0 else None
 
 
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        address = ipaddress.ip_address(host)
+        return address.is_loopback or address.is_unspecified
+    return host == "localhost"
+
+
 class Server:
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
         if not url.startswith(("http://", "https://")):
-            raise SetupError(f"{url!r} is not a URL. Write it as http://127.0.0.1:8000.")
+            raise SetupError("That is not a URL. Write it as http://127.0.0.1:8000.")
         import openai
 
+        try:
+            parts = urlsplit(url)
+        except ValueError as error:
+            raise SetupError(f"The URL cannot be read ({error}).") from None
+        if "@" in parts.netloc or parts.query:
+            raise SetupError(
+                f"Give the URL without a login or query, and a key as {keys.VARIABLE}."
+            )
+        # A proxy reads all that plain HTTP carries, and cannot reach this machine's own ports.
+        if (key and parts.scheme == "http") or _is_loopback(parts.hostname or ""):
+            keys.keep_from_proxies(["*"])
         self.url, self._key = url.rstrip("/").removesuffix("/v1") + "/v1", key
         self._client = self._ask(
             lambda: openai.OpenAI(
-                base_url=self.url, api_key=key or "none", timeout=timeout, max_retries=0
+                base_url=self.url,
+                api_key=key or "none",
+                timeout=timeout,
+                max_retries=0,
+                http_client=openai.DefaultHttpxClient(follow_redirects=False),
             )
         )
 
@@ -84,7 +111,11 @@ class Server:
 
     def _quoted(self, said: object) -> str:
         """One short line, without the key, which an error may repeat from the request."""
-        text = str(said).replace(self._key, "REDACTED") if self._key else str(said)
+        text = str(said)
+        if key := self._key:
+            # An error may hold it as the text of a JSON or a Python string.
+            for spelling in (repr(key)[1:-1], repr(f'"{key}')[2:-1], json.dumps(key)[1:-1], key):
+                text = text.replace(spelling, "REDACTED")
         return "".join(filter(str.isprintable, " ".join(text.split())[:200]))
 
     def models(self) -> dict[str, int | None] | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vllm_dsv4_rocm.checkpoint import locate
+from vllm_dsv4_rocm.toolkit.recipes import access
 from vllm_dsv4_rocm.toolkit.recipes.blanks import uses_ray
 from vllm_dsv4_rocm.toolkit.recipes.book import Recipe
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
@@ -109,21 +110,25 @@ def _named_paths(flags: Flags, variables: Mapping[str, str]) -> tuple[list[str],
     return list(filter(_exists, read)), list(filter(None, written))
 
 
-def _network(args: Any, recipe: Recipe, has_rdma: bool) -> list[str]:
+def _network(flags: Flags, recipe: Recipe, has_rdma: bool) -> tuple[list[str], list[str]]:
+    """Docker's options, and the server's flags."""
+    args, is_local = flags.args, access.stays_local(flags)
     has_peers = args.nnodes > 1 or args.data_parallel_address or args.kv_transfer_config
     if recipe.host_network or has_peers or uses_ray(args):
         rdma = [f"--device={RDMA_DEVICES}"] * has_rdma
-        return ["--network=host", *rdma, "--cap-add=IPC_LOCK", "--ulimit=memlock=-1"]
+        options = ["--network=host", *rdma, "--cap-add=IPC_LOCK", "--ulimit=memlock=-1"]
+        return options, ["--host", access.LOOPBACK] * is_local
     if args.host:
-        return ["--network=host"]  # The address is one of the host's own.
-    return ["-p", f"{args.port}:{args.port}"]
+        return ["--network=host"], []  # The address is one of the host's own.
+    # The container's own loopback cannot be published, so Docker does the limiting.
+    return ["-p", f"{access.LOOPBACK}:" * is_local + f"{args.port}:{args.port}"], []
 
 
 def in_container(
     launch: Launch, recipe: Recipe, environment: Mapping[str, str], has_rdma: bool
 ) -> Command:
     """The command for the image that our Dockerfile builds."""
-    model, words, args = launch.model, list(launch.flags.words), launch.flags.args
+    model, words, args = launch.model, launch.words, launch.flags.args
     variables = _variables(environment)
     read, written = _named_paths(launch.flags, variables)
     if "--config" in words:
@@ -141,7 +146,8 @@ def in_container(
 
     options = [] if recipe.on_cpu else ["--device=/dev/kfd", "--device=/dev/dri"]
     options += ["--security-opt", "seccomp=unconfined", "--group-add", "video", "--ipc=host"]
-    options += _network(args, recipe, has_rdma)
+    network, address = _network(launch.flags, recipe, has_rdma)
+    options += network
     for mount in {mount.target: mount for mount in mounts}.values():
         options += mount.options()
     caches = [variables[name] for name in _CACHES if variables.get(name)]
@@ -151,4 +157,4 @@ def in_container(
         options += ["-e", f"{name}={value}"]
     # Given only a name, Docker copies the value from its own environment, so no secret is shown.
     options += [word for name in variables if name not in launch.env for word in ("-e", name)]
-    return Command({}, ["docker", "run", *options, IMAGE, model, *words])
+    return Command({}, ["docker", "run", *options, IMAGE, model, *words, *address])

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_dsv4_rocm.compat import vllm_parser
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.recipes import config_file, secrets, session
+from vllm_dsv4_rocm.toolkit.recipes import config_file, config_meaning, secrets, session
 
 # Settings that are both a flag and a key of a JSON flag.
 _TWINS = {
@@ -56,6 +56,17 @@ def _read(words: Sequence[str]) -> tuple[argparse.Namespace, dict[str, list[str]
             raise _refusal(error, words) from None
 
 
+def _with_negations(words: list[str]) -> list[str]:
+    """Also a --no-FLAG for each `false` of the --config file that no other word overrides."""
+    if "--config" not in words[:-1]:
+        return words
+    at = words.index("--config")
+    with session.with_vllm():
+        negations = config_meaning.check(words[at + 1])
+    others = _read(words[:at] + words[at + 2 :])[1] if negations else {}
+    return [*words, *(flag for name, flag in negations.items() if name not in others)]
+
+
 def _without_model(words: list[str], model: str) -> Iterator[list[str]]:
     """Each way to take it out. The same word may also be a flag's value."""
     for index, word in enumerate(words):
@@ -68,7 +79,7 @@ class Flags:
     def __init__(self, words: Sequence[str]) -> None:
         """What follows `vllm serve`. MODEL may stand anywhere that vLLM allows, or be absent."""
         check_files(words)
-        self.words = _with_config_apart(words)
+        self.words = _with_negations(_with_config_apart(words))
         """All but MODEL."""
         self.args, self._given = _read(self.words)
         self.model: str | None = self.args.model_tag or self._given.get("model", [None])[0]

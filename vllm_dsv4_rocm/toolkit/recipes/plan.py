@@ -14,7 +14,7 @@ from vllm_dsv4_rocm import cpu, settings
 from vllm_dsv4_rocm.checkpoint import locate, spec, speculation
 from vllm_dsv4_rocm.deployment import deepep, rules
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.recipes import blanks, checks, configs, secrets
+from vllm_dsv4_rocm.toolkit.recipes import access, blanks, checks, configs, secrets
 from vllm_dsv4_rocm.toolkit.recipes.blanks import largest_tp_size as largest_tp_size
 from vllm_dsv4_rocm.toolkit.recipes.book import Recipe
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags, check_files
@@ -60,8 +60,14 @@ class Launch:
     """Why a config was not to be had."""
 
     @property
+    def words(self) -> list[str]:
+        """What follows MODEL, but for the address of a server that stays local."""
+        return [*self.flags.words, *access.guard(self.flags)]
+
+    @property
     def command(self) -> Command:
-        return Command(self.env, ["vllm", "serve", self.model, *self.flags.words])
+        address = ["--host", access.LOOPBACK] * access.stays_local(self.flags)
+        return Command(self.env, ["vllm", "serve", self.model, *self.words, *address])
 
 
 def _has_config(word: str) -> bool:

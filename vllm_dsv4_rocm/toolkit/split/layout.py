@@ -10,6 +10,8 @@ from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.split.supervisor import Service
 
 LOOPBACK = "127.0.0.1"
+KEY_CHECK = "/authorized"
+"""It answers 200 to the right key. The router asks there about those who reach it directly."""
 _SELF = (sys.executable, "-m", "vllm_dsv4_rocm")
 _METRICS = 3
 """The router's Prometheus port, counted from its own."""
@@ -96,13 +98,36 @@ def server(model: str, side: Side, port: int, environment: Mapping[str, str]) ->
     return Service(side.name, LOOPBACK, port + role.http, argv, env)
 
 
+def _reached_at(host: str) -> str:
+    return {"0.0.0.0": LOOPBACK, "": LOOPBACK, "::": "::1"}.get(host, host)
+
+
+def url(host: str, port: int) -> str:
+    """Where this machine reaches what listens there."""
+    return Service("", _reached_at(host), port, ()).url
+
+
 def router(host: str, port: int, servers: Sequence[Service], flags: Sequence[str]) -> Service:
     argv = [*_SELF, "router", "--prometheus-port", str(port + _METRICS), *flags]
     for each in servers:
         argv += [f"--{each.name}", each.url]
     argv += ["--host", host, "--port", str(port)]
-    reached_at = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
-    return Service("router", reached_at, port, argv)
+    return Service("router", _reached_at(host), port, argv)
+
+
+def bound(host: str, port: int) -> socket.socket:
+    """A socket that does not listen yet."""
+    made = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        made.bind((host, port))
+    except (OSError, OverflowError) as error:
+        made.close()
+        cause = getattr(error, "strerror", error)
+        raise SetupError(
+            f"Cannot listen on {host}, port {port}: {cause}. Change --host or --port."
+        ) from None
+    return made
 
 
 def check_ports(host: str, port: int, sides: Sequence[Side]) -> None:
@@ -112,13 +137,4 @@ def check_ports(host: str, port: int, sides: Sequence[Side]) -> None:
         role = _ROLES[side.name]
         offsets += [role.http, *(role.side_channel + n for n in range(len(side.gpus) or 1))]
     for address in [(host, port), *((LOOPBACK, port + offset) for offset in offsets)]:
-        family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        try:
-            with socket.socket(family) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(address)
-        except OSError as error:
-            raise SetupError(
-                f"Cannot listen on {address[0]}, port {address[1]}: {error.strerror}. "
-                "Change --host or --port, from which the other ports are counted."
-            ) from None
+        bound(*address).close()

@@ -1,10 +1,21 @@
-"""vLLM's own router, set up for a prefill and a decode side."""
+"""vLLM's own router, set up for a prefill and a decode side, behind `front`."""
 
+import contextlib
+import fcntl
 import importlib.util
+import multiprocessing
 import os
-from collections.abc import Sequence
+import signal
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import urlsplit
 
-from vllm_dsv4_rocm.errors import SetupError, one_line
+from vllm_dsv4_rocm.errors import SetupError, ending, one_line
+from vllm_dsv4_rocm.toolkit import display, keys
+from vllm_dsv4_rocm.toolkit.split import layout
+from vllm_dsv4_rocm.toolkit.split.supervisor import end_with_parent
 
 STARTUP_S = 7800
 """How long a server may take to load, as in the recipes."""
@@ -13,12 +24,82 @@ _DEFAULTS = {
     "--policy": "round_robin",
     "--worker-startup-timeout-secs": str(STARTUP_S),
     "--worker-startup-check-interval": "2",
+    # It bounds a whole reply, and cannot be switched off. This is a month.
+    "--request-timeout-secs": str(30 * 24 * 3600),
 }
+_WORK_ON_PARSED_REQUESTS = ("mini_lb", "enable_igw", "enable_program_scheduling", "wasm_middleware")
+_POLL_S = 0.1
 
 
 def require() -> None:
-    if importlib.util.find_spec("vllm_router") is None:
-        raise SetupError("vLLM's router is not installed. Run `pip install vllm-router`.")
+    if not all(map(importlib.util.find_spec, ("vllm_router", "twisted"))):
+        raise SetupError("The router is not installed. Run `pip install vllm-router twisted`.")
+
+
+def _check(args: Any) -> list[str]:
+    """The servers' hosts."""
+    if not args.prefill_urls or not args.decode_urls:
+        raise SetupError("The router needs both --prefill URL and --decode URL.")
+    if args.api_key:
+        raise SetupError(f"The router's --api-key keeps no client out. Set {keys.VARIABLE}.")
+    for name in _WORK_ON_PARSED_REQUESTS:
+        if getattr(args, name):
+            flag = f"--{name.replace('_', '-')}"
+            raise SetupError(f"{flag} needs routes that drop fields of a request. Drop it.")
+    urls = [urlsplit(url) for url in (*(url for url, _ in args.prefill_urls), *args.decode_urls)]
+    if not all(url.scheme in ("http", "https") and url.hostname for url in urls):
+        raise SetupError("Write each server's URL as http://HOST:PORT.")
+    return [str(url.hostname) for url in urls]
+
+
+def _front(listener: socket.socket, router_port: int, key: str | None) -> None:
+    """It listens once the router does, and outlasts the replies that the router lets finish."""
+    from vllm_dsv4_rocm.toolkit.split import front
+
+    end_with_parent(signal.SIGKILL)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    while True:
+        with socket.socket() as probe:
+            if probe.connect_ex((layout.LOOPBACK, router_port)) == 0:
+                break
+        time.sleep(_POLL_S)
+    front.serve(listener, router_port, key)
+
+
+@contextlib.contextmanager
+def _behind_front(args: Any, key: str | None) -> Iterator[None]:
+    """Move the router to a free port of this machine, and give its address to a child process.
+
+    The router keeps Python's lock for as long as it runs, so a thread would not do.
+    """
+    with layout.bound(args.host, args.port) as listener:
+        with layout.bound(layout.LOOPBACK, 0) as free:
+            public = layout.url(args.host, args.port)
+            args.host, args.port = free.getsockname()
+        if key:
+            # The router takes this setting, though its command line has no flag for it.
+            args.api_key_validation_urls = [public + layout.KEY_CHECK]
+            keys.keep_from_proxies([str(urlsplit(public).hostname)])
+        child = multiprocessing.get_context("fork").Process(
+            target=_front, args=(listener, args.port, key)
+        )
+        child.start()
+    # If the child ends, its pipe closes, and the kernel then stops the router as a user would.
+    fcntl.fcntl(child.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(child.sentinel, fcntl.F_SETSIG, signal.SIGTERM)
+    fcntl.fcntl(child.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    display.note(f"Clients use {public}. The router's admin routes are on local port {args.port}.")
+    try:
+        yield
+    finally:
+        fcntl.fcntl(child.sentinel, fcntl.F_SETFL, 0)
+        status = child.exitcode
+        time.sleep(_POLL_S)  # For the last bytes of the last reply.
+        child.kill()
+        child.join()
+    if status is not None:
+        raise SetupError(f"The process in front of the router ended with {ending(status)}.")
 
 
 def run(flags: Sequence[str], key: str | None) -> None:
@@ -28,18 +109,13 @@ def run(flags: Sequence[str], key: str | None) -> None:
 
     defaults = [word for pair in _DEFAULTS.items() for word in pair]
     args = parse_router_args(["--vllm-pd-disaggregation", *defaults, *flags])
-    if not args.prefill_urls or not args.decode_urls:
-        raise SetupError("The router needs both --prefill URL and --decode URL.")
+    keys.keep_from_proxies(_check(args))
     # The router drops a client's key, and sends the servers this variable instead.
     os.environ["OPENAI_API_KEY"] = key or ""
-    if key:
-        # That alone would let anyone in. With this, it asks a server whether each client's key is
-        # right. The router takes the setting, though its command line has no flag for it.
-        args.api_key_validation_urls = [f"{url.rstrip('/')}/v1/models" for url in args.decode_urls]
-    # The router would otherwise reach servers on this machine through the site's proxy.
-    exempt = os.environ.get("NO_PROXY") or os.environ.get("no_proxy")
-    os.environ["NO_PROXY"] = ",".join(filter(None, (exempt, "127.0.0.1", "localhost")))
-    try:
-        launch_router(args)
-    except (RuntimeError, ValueError) as error:
-        raise SetupError(f"The router failed ({one_line(error)}).") from None
+    # It sends this one when it asks them for their data-parallel ranks.
+    args.api_key = key
+    with _behind_front(args, key):
+        try:
+            launch_router(args)
+        except (RuntimeError, ValueError) as error:
+            raise SetupError(f"The router failed ({one_line(error)}).") from None

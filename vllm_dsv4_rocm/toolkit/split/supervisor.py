@@ -19,6 +19,12 @@ GRACE_S = 30
 """From SIGTERM to SIGKILL."""
 _POLL_S = 0.2
 _PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+def end_with_parent(number: signal.Signals) -> None:
+    """Have this process get the signal when its parent ends, however it ends."""
+    _prctl(_PR_SET_PDEATHSIG, int(number))
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,6 @@ class _Child:
 
     def __init__(self, service: Service) -> None:
         self.name, self.last_line = service.name, ""
-        prctl = ctypes.CDLL(None).prctl
         self.process = subprocess.Popen(
             service.argv,
             env={**os.environ, "PYTHONUNBUFFERED": "1", **service.env},
@@ -71,7 +76,7 @@ class _Child:
             errors="replace",
             start_new_session=True,
             # So that even SIGKILL for the supervisor leaves no server holding the GPUs.
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+            preexec_fn=lambda: end_with_parent(signal.SIGTERM),
         )
         self._relay = threading.Thread(target=self._copy_output, daemon=True)
         self._relay.start()
