@@ -4,6 +4,7 @@ import functools
 import json
 
 from vllm_dsv4_rocm import cli
+from vllm_dsv4_rocm.toolkit.recipes import session
 
 FLASH, PRO = "deepseek-ai/DeepSeek-V4-Flash", "deepseek-ai/DeepSeek-V4-Pro"
 FLASH_0731, PRO_0813 = f"{FLASH}-0731", f"{PRO}-0813"
@@ -45,5 +46,7 @@ def _vllm():
 def parse(command):
     parser, serve = _vllm()
     args = parser.parse_args(command["argv"][1:])
-    serve.validate(args)
+    # It logs its choice of a frontend to stdout, and sets a variable.
+    with session.with_vllm():
+        serve.validate(args)
     return args

@@ -111,8 +111,8 @@ def test_the_driver_and_the_margin_count_only_where_the_gpus_rest_cannot_hold_th
         found = plan(FLASH, "r9700", 8, "-tp", 8, *flags)
         return found["allowed_gib"], found["runtime_gib"], found["margin_gib"]
 
-    assert taken() == (32, 2, 3)
-    assert taken("--gpu-memory-utilization", 0.875) == (28, 0, 1)
+    assert taken() == (32, 2, 2)
+    assert taken("--gpu-memory-utilization", 0.90625) == (29, 0, 1)
     assert taken("--gpu-memory-utilization", 0.75) == (24, 0, 0)
     # On ROCm, NIXL needs a cache of fixed size, for which vLLM keeps no margin.
     assert taken("--recipe", "prefill") == (29.44, 0, 0)

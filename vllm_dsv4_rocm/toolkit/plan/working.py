@@ -19,7 +19,7 @@ _COLLECTIVE_BYTES = 1 << 30
 """The buffers of RCCL and of vLLM's all-reduce."""
 _GRAPH_BYTES_A_LAYER = 256 << 10
 """What the driver keeps of one layer's launches, in each captured graph."""
-_LEAST_MARGIN_ON_ROCM, _LEAST_MARGIN_ON_CUDA, _MARGIN_SHARE = 3 << 30, 1 << 30, 0.75
+_LEAST_MARGIN_ON_ROCM, _LEAST_MARGIN_ON_CUDA, _MARGIN_SHARE = 2 << 30, 1 << 30, 0.75
 """vLLM's own, which it fixes on import for the platform at hand. A test compares them."""
 _ROWS_THAT_CONVERT = 384
 """For each expert, as in the kernels' `gains_from_fp8`."""

@@ -35,9 +35,9 @@ def guard(flags: Flags) -> list[str]:
     args = flags.args
     if not _has_key(flags) or args.headless or GUARD in args.middleware:
         return []
-    if args.grpc or os.environ.get("VLLM_USE_RUST_FRONTEND") == "1":
+    if args.grpc or os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
         raise SetupError(
-            "With --grpc or VLLM_USE_RUST_FRONTEND=1, vLLM answers some requests without the key. "
+            "With --grpc or VLLM_USE_RUST_FRONTEND, vLLM may answer some requests without the key. "
             "Drop that, or guard the server otherwise and give it a --host and no key."
         )
     return ["--middleware", GUARD]

@@ -13,6 +13,7 @@ from dsv4_kernels.dims import INDEX_HEAD_DIM, INDEX_RATIO
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.models.layers import linear
 from vllm_dsv4_rocm.models.layers.aiter import mxfp4_metadata
+from vllm_dsv4_rocm.models.layers.caches import LateHitStateCache
 from vllm_dsv4_rocm.models.layers.metadata import WindowMetadata
 from vllm_dsv4_rocm.runtime.state import Runtime
 
@@ -42,6 +43,11 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
             topk_indices_buffer=_topk_indices_buffer(max_tokens, spec.index_topk, runtime.device),
             compress_ratio=INDEX_RATIO,
             prefix=prefix,
+        )
+        # vLLM packs only caches with equal rules into one block, so this one follows ours.
+        state = config.compilation_config.static_forward_context.pop(self.caches()[1].prefix)
+        self.compressor.state_cache = LateHitStateCache(
+            state.state_dim, state.dtype, INDEX_RATIO, state.prefix
         )
         # These run on side streams, so they take our GEMM. vLLM's may pick AITER's split-K,
         # which makes a semaphore for each stream on first use: here, inside a capture.
