@@ -4,11 +4,18 @@ UV := $(or $(shell command -v uv),.uv/bin/uv)
 # Two engines fill two cores. On a GPU, more workers compile faster.
 JOBS ?= 2
 ARCH ?= gfx942
+IMAGE_TESTS ?= tests/test_*.py
+MORE_IMAGE_TESTS := tests/checkpoint tests/toolkit tests/runtime/test_self_check.py \
+	tests/deployment/test_deepep.py tests/ops/test_number_formats.py
+CONTRACT := tests/amd/test_engine.py tests/models/test_cache_bytes.py tests/test_*.py \
+	tests/models/test_construction.py tests/models/test_features.py tests/models/weights \
+	tests/backends tests/models/aiter tests/models/test_inventory.py \
+	tests/toolkit/test_plan_figures.py
 
 # Every engine start imports vLLM, which takes twice as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo emulate test test-slow test-amd lint check-install check-image-versions
+.PHONY: setup demo emulate test test-amd test-full vllm-contract lint check-install check-image-versions
 
 setup: .venv/installed
 
@@ -21,13 +28,19 @@ emulate: setup
 test: setup
 	$(BIN)/pytest -n $(JOBS) --ignore tests/amd $(ARGS)
 
-# What takes too long for CI.
-test-slow: setup
-	$(BIN)/pytest -n $(JOBS) -m slow $(ARGS)
-
 # Kernels and engines as AMD assembly, in the emulator.
 test-amd: setup
 	$(BIN)/pytest -n $(JOBS) tests/amd $(ARGS)
+
+# All that CI has no time for.
+test-full: setup
+	$(BIN)/pytest -n $(JOBS) -m full $(ARGS)
+	$(MAKE) check-install
+	$(MAKE) check-image-versions IMAGE_TESTS="$(MORE_IMAGE_TESTS)"
+
+# What a new release of vLLM is most likely to break.
+vllm-contract: setup
+	$(BIN)/pytest -n $(JOBS) $(CONTRACT) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -41,7 +54,7 @@ check-install: setup
 
 # The plugin's tests on the Python and PyTorch of vLLM's ROCm image.
 check-image-versions: setup
-	UV=$(abspath $(UV)) tools/check_image_versions.sh
+	UV=$(abspath $(UV)) tools/check_image_versions.sh $(IMAGE_TESTS)
 
 .uv/bin/uv:
 	$(PYTHON) -m venv .uv

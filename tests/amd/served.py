@@ -58,7 +58,7 @@ def _state(worker):
         "rows": {op: (backend, reason) for op, backend, reason in runtime.rows()},
         "listed": dict(collections.Counter(b.kernel for b in binaries_of(runtime.launches))),
         "built": dict(_built()),
-        "launches": machine.LAUNCHES.total(),
+        "launches": dict(machine.LAUNCHES),
         "replays": dict(hip.REPLAYS),
         "aiter_calls": dict(aiter.CALLS) if aiter else {},
         "aiter_builds": sorted(aiter.BUILDS) if aiter else [],
@@ -88,7 +88,7 @@ def assert_sound(folder, outcome, aiter=()):
     results, workers = outcome
     assert_agrees(folder, results, REPLY)
     for before, after in workers:
-        assert after.is_rocm and after.launches > before.launches
+        assert after.is_rocm and grown(before.launches, after.launches)
         for family in ("kv_insert", "compressor", "indexer", "sparse_mla", "mhc", "linear", "moe"):
             backend, reason = after.rows[family]
             assert backend == ("aiter" if family in aiter else "triton"), reason

@@ -1,4 +1,4 @@
-"""tools/data_parallel.py over the stand-in for DeepEP. It is too slow for `make test`."""
+"""tools/data_parallel.py over the stand-in for DeepEP."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 from tests.deployment.stand_in import WITH_STAND_IN
 from tests.harness import ROOT
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.full]
 
 
 def test_the_smoke_test_passes():

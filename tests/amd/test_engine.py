@@ -38,6 +38,28 @@ def test_make_emulate():
     assert "Streams at batch 1: serial" in log
 
 
+def use_fp8_activations_in_short_batches():
+    """An emulated step is far below the sizes from which they are the default."""
+    from dsv4_kernels.ops.experts import plan
+    from vllm_dsv4_rocm.models.layers import linear
+    from vllm_dsv4_rocm.runtime import state
+
+    state.MAX_TOKENS_IN_BF16 = linear.MAX_TOKENS_IN_BF16 = 32
+    linear._MIN_FP8_SHAPE = (128, 128)
+    plan._MIN_ROWS_TO_CONVERT = plan._MIN_FP8_ROWS = 1
+
+
+@pytest.mark.parametrize("architecture", ["gfx942", pytest.param("gfx950", marks=pytest.mark.full)])
+def test_fp8_activations(checkpoint, architecture):
+    folder = checkpoint(**SHORT)
+    outcome = start(architecture, folder, "0", before=use_fp8_activations_in_short_batches).result()
+    assert_sound(folder, outcome)
+    before, after = outcome[1][0]
+    ran = {name.rpartition(".")[2] for name in grown(before.launches, after.launches)}
+    assert {"_fp8_linear_kernel", "_round_kernel"} <= ran
+
+
+@pytest.mark.full
 def test_a_radeon_with_mtp(checkpoint):
     folder = checkpoint("fp8", "mtp", **SHORT)
     draft = {"method": "mtp", "num_speculative_tokens": 1}
@@ -48,6 +70,7 @@ def test_a_radeon_with_mtp(checkpoint):
     assert "overlapped" in replayed(outcome)
 
 
+@pytest.mark.full
 def test_dspark(checkpoint):
     folder = checkpoint(draft="dspark", **SHORT)
     outcome = start(
@@ -61,6 +84,7 @@ def test_dspark(checkpoint):
     assert "overlapped" in replayed(outcome)
 
 
+@pytest.mark.full
 def test_tensor_parallel(checkpoint):
     folder = checkpoint(**SHORT)
     outcome = start("gfx950", folder, "0", tensor_parallel_size=2).result()
@@ -68,7 +92,7 @@ def test_tensor_parallel(checkpoint):
     assert len(outcome[1]) == 2 and replayed(outcome) == {"serial"}
 
 
-@pytest.mark.parametrize("streams", ["auto", "1"])
+@pytest.mark.parametrize("streams", [pytest.param("auto", marks=pytest.mark.full), "1"])
 def test_aiter_experts_and_mxfp4_keys_on_gfx950(checkpoint, streams):
     """Streams are off with AITER in the test of MoRI."""
     folder = checkpoint(**SHORT | {"index_n_heads": 64, "index_topk": 64})
@@ -82,6 +106,7 @@ def test_aiter_experts_and_mxfp4_keys_on_gfx950(checkpoint, streams):
     assert ("overlapped" in replayed(outcome)) == (streams == "1")
 
 
+@pytest.mark.full
 def test_aiter_on_gfx942(checkpoint):
     folder = checkpoint(**SHORT)
     outcome = start("gfx942", folder, "1", env=WITH_AITER).result()

@@ -33,6 +33,7 @@ def two_ranks(folder, backend, env, gpu="gfx942"):
     return first + second, workers + others
 
 
+@pytest.mark.full
 def test_deepep_high_throughput_stays_out_of_breakable_graphs(checkpoint):
     folder = checkpoint(**SHORT)
     outcome = two_ranks(folder, HIGH_THROUGHPUT, WITH_STAND_IN)
@@ -47,6 +48,7 @@ def test_deepep_low_latency_with_fp8_rows_under_graphs(checkpoint):
     assert replayed(outcome) and "_compact_kernel" in outcome[1][0][1].built
 
 
+@pytest.mark.full
 def test_mori_starts_on_mi300x_from_its_recipe(checkpoint):
     folder, recipe = checkpoint(**SHORT), book.load()["mori"]
     env = recipe.variables("gfx942") | {"PYTHONPATH": WITH_MORI["PYTHONPATH"]}
@@ -55,6 +57,7 @@ def test_mori_starts_on_mi300x_from_its_recipe(checkpoint):
     assert replayed(outcome) == {"serial"}
 
 
+@pytest.mark.full
 def test_mori_sends_mxfp8_rows_to_aiters_experts_on_mi355x(checkpoint):
     """EPv1, which vLLM takes across nodes."""
     folder = checkpoint(**SHORT)

@@ -20,6 +20,7 @@ from dsv4_kernels.tiles import ANY
 from dsv4_kernels.tiles.linear import LinearTile
 from tests.emulator.child import in_child
 from tests.harness import ROOT, TIMEOUT
+from tests.marks import CI_GPU, full_unless
 
 pytestmark = pytest.mark.cpu
 
@@ -29,7 +30,10 @@ LONG_STREAM_MEGABYTES = 4
 
 def on(*architectures):
     """One worker takes all of an architecture, so that it surveys it once."""
-    groups = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in architectures]
+    groups = [
+        pytest.param(name, marks=[pytest.mark.xdist_group(name), *full_unless(name == CI_GPU)])
+        for name in architectures
+    ]
     return pytest.mark.parametrize("architecture", groups)
 
 

@@ -9,12 +9,14 @@ from dsv4_kernels.gpus import AMD_GPUS
 from dsv4_kernels.registry import OPS
 from tests.amd.real_cases import REAL_CASES
 from tests.emulator.child import in_child
+from tests.marks import CI_GPU, full_unless
 from tests.ops.poison import poisoned
 
 pytestmark = pytest.mark.cpu
 
 # Waves that take turns expose a missing barrier, and each direction exposes different ones.
 BACKWARD = {"gfx90a", "gfx1151"}
+QUICK_IN_CI = {"gfx950", "gfx90a", "gfx1100", "gfx1201"}
 
 
 def differences(architecture, order, real, index):
@@ -27,8 +29,13 @@ def differences(architecture, order, real, index):
 
 def on(architectures, cases):
     """One worker takes all of an architecture, so that it loads each kernel once."""
+
+    def marks(name, case):
+        is_in_ci = name == CI_GPU or (case.quick and name in QUICK_IN_CI)
+        return [pytest.mark.xdist_group(name), *full_unless(is_in_ci)]
+
     return [
-        pytest.param(name, index, id=f"{name}-{case}", marks=pytest.mark.xdist_group(name))
+        pytest.param(name, index, id=f"{name}-{case}", marks=marks(name, case))
         for name in architectures
         for index, case in enumerate(cases)
     ]

@@ -136,7 +136,7 @@ class Watched:
         while step <= max(each.step for each in arrivals) or self.engine.has_unfinished_requests():
             for index, arrival in enumerate(arrivals):
                 if arrival.step == step:
-                    self._add(arrival.tokens, n=arrival.n, max_tokens=REPLY, seed=index)
+                    self._add(arrival.tokens, n=arrival.n, max_tokens=REPLY, seed=index, top_p=0.9)
             if step == preempt_at:
                 self._seen["preemptions"] += len(self.scheduler.running)
                 assert self.engine.reset_prefix_cache(reset_running_requests=True)

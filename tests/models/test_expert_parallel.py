@@ -68,7 +68,11 @@ def single_rank(folder, fp8_dispatch):
 
 @pytest.mark.parametrize(
     ("kind", "backend", "peers"),
-    [("fp4", LOW_LATENCY, 1), ("fp8", LOW_LATENCY, 2), ("fp4", HIGH_THROUGHPUT, 2)],
+    [
+        pytest.param("fp4", LOW_LATENCY, 1, marks=pytest.mark.full),
+        pytest.param("fp8", LOW_LATENCY, 2, marks=pytest.mark.full),
+        ("fp4", HIGH_THROUGHPUT, 2),
+    ],
 )
 def test_two_ranks_match_one(checkpoint, kind, backend, peers):
     folder = checkpoint(kind, **TWO_LAYERS)

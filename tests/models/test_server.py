@@ -162,6 +162,7 @@ class TestOneRank:
         )
 
 
+@pytest.mark.full
 def test_two_data_parallel_ranks_on_the_default_backend(checkpoint, tmp_path):
     flags = ["--data-parallel-size", "2", "--enable-expert-parallel", "--api-server-count", "1"]
     oracle(checkpoint())
