@@ -131,6 +131,7 @@ def test_preparing_weights_twice_changes_nothing_and_copies_none(checkpoint, cla
         ("hf_config", "quantization_config", {"quant_method": "fp8", "moe_quant_algo": "NVFP4"}),
         ("hf_config", "vision_n_layers", 4),
         ("hf_config", "scoring_func", "sigmoid"),
+        ("hf_config", "swiglu_limit", 256.0),
         ("hf_config", "moe_intermediate_size", 96),
     ],
 )

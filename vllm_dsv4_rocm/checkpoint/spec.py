@@ -1,5 +1,6 @@
 """A checkpoint's config, checked, in one form whether DeepSeek or transformers wrote it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -28,6 +29,8 @@ _FIXED = {
     "tie_word_embeddings": False,
 }
 _MAX_LAYERS = MAX_COUNTS["num_hidden_layers"]
+_MAX_SWIGLU_LIMIT = 255
+"""A SwiGLU gives up to its limit's square, which our experts hold in FP16."""
 _IN_BLOCKS = ("hidden_size", "q_lora_rank", "o_lora_rank", "moe_intermediate_size")
 _RATES = {
     "sliding_attention": 0,
@@ -128,8 +131,9 @@ def _foreign_model(config: Mapping[str, Any]) -> str | None:
     rates = config.get("compress_rates")
     if isinstance(rates, Mapping) and _RATES | dict(rates) != _RATES:
         return f"compress_rates {shown(rates)}, where V4 has 4 and 128"
-    if type(limit := config.get("swiglu_limit")) is float and limit == 0:
-        return "a swiglu_limit of 0"
+    limit = config.get("swiglu_limit")
+    if type(limit) is float and (limit == 0 or _MAX_SWIGLU_LIMIT < limit < math.inf):
+        return f"a swiglu_limit of {limit:g}"
     return None
 
 

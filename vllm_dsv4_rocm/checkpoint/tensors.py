@@ -82,5 +82,15 @@ def _damage(tensor: torch.Tensor, entry: schema.Entry, spec: ModelSpec) -> str |
 def check_values(name: str, tensor: torch.Tensor, entry: schema.Entry, spec: ModelSpec) -> None:
     """Reads the scales, tables and vectors. A pass over the matrices would double the load."""
     # vLLM plans its updates on tensors that have no values.
-    if not tensor.is_meta and (damage := _damage(tensor, entry, spec)):
+    if tensor.is_meta:
+        return
+    if damage := _damage(tensor, entry, spec):
         raise SetupError(f"Tensor {name} {damage}. Download or export the checkpoint again.")
+    if name.endswith(".ffn_norm.weight") and spec.expert_format != "bf16":
+        # One channel of a normalised row can reach the root of their number.
+        limit = torch.finfo(torch.float16).max / spec.hidden_size**0.5
+        if tensor.abs().max() > limit:
+            raise SetupError(
+                f"Tensor {name} holds a weight over {limit:.0f}, which could overflow the FP16 in "
+                "which our experts multiply. Serve this checkpoint with VLLM_DSV4_ROCM_ENABLE=0."
+            )

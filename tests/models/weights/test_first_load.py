@@ -48,6 +48,7 @@ def with_last(value):
         ("fp4", LINEAR, with_last(255), f"{LINEAR} holds a scale byte of 255"),
         ("fp8", EXPERT, with_last(torch.inf), f"{EXPERT} holds a scale that is not finite"),
         ("fp4", "norm.weight", with_last(torch.nan), "norm.weight holds NaN"),
+        ("fp4", "layers.1.ffn_norm.weight", with_last(-4200), "holds a weight over 4094"),
         ("fp4", "layers.1.hc_ffn_fn", with_last(torch.nan), "hc_ffn_fn holds NaN"),
     ],
 )
