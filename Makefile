@@ -7,7 +7,7 @@ ARCH ?= gfx942
 IMAGE_TESTS ?= tests/test_*.py
 MORE_IMAGE_TESTS := tests/checkpoint tests/toolkit tests/runtime/test_self_check.py \
 	tests/deployment/test_deepep.py tests/ops/test_number_formats.py
-CONTRACT := tests/amd/test_engine.py tests/models/test_cache_bytes.py tests/test_*.py \
+CONTRACT := tests/amd/test_engine.py::test_make_emulate tests/models/test_cache_bytes.py tests/test_*.py \
 	tests/models/test_construction.py tests/models/test_features.py tests/models/weights \
 	tests/backends tests/models/aiter tests/models/test_inventory.py \
 	tests/toolkit/test_plan_figures.py

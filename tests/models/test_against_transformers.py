@@ -40,7 +40,7 @@ def every_flag(backend):
     ("kind", "changes", "env"),
     [
         ("fp8", ODD, {"VLLM_DSV4_ROCM_WOA_BMM": "off"}),
-        ("bf16", {}, {}),
+        pytest.param("bf16", {}, {}, marks=pytest.mark.full),
     ],
     ids=["fp8 with odd sizes and the einsum", "bf16"],
 )
@@ -54,7 +54,7 @@ def test_other_checkpoints(checkpoint, kind, changes, env):
     ("changes", "options"),
     [
         # An expert width of three blocks has to be padded to split in two.
-        (ODD | TWO_LAYERS, {"tensor_parallel_size": 2}),
+        pytest.param(ODD | TWO_LAYERS, {"tensor_parallel_size": 2}, marks=pytest.mark.full),
         (TWO_LAYERS, {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
         ({"num_hash_layers": 3}, {"pipeline_parallel_size": 2}),
     ],

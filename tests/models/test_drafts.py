@@ -13,6 +13,7 @@ import torch
 from tests.agreement import assert_agrees
 from tests.conftest import HAS_GPU
 from tests.harness import TWO_LAYERS, Engine, prompt
+from tests.marks import full_unless
 from tests.models import plain_drafts
 from vllm_dsv4_rocm.toolkit.evaluation.oracle import MEAN_ERROR
 from vllm_dsv4_rocm.toolkit.evaluation.scoring import Scored, score
@@ -109,7 +110,12 @@ def start(folder, method, graphs):
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(method, marks=pytest.mark.xdist_group(method)) for method in DRAFTED],
+    params=[
+        pytest.param(
+            method, marks=[pytest.mark.xdist_group(method), *full_unless(method == "dspark")]
+        )
+        for method in DRAFTED
+    ],
 )
 def run(request, checkpoint):
     method = request.param

@@ -120,6 +120,7 @@ class TestOneRank:
         assert cli.main(["needle", str(client.base_url), "--lengths", "700", "--depths", "50"]) == 1
         assert "Found 0 of 1." in capsys.readouterr().out
 
+    @pytest.mark.full
     def test_lm_eval_measures_the_oracles_perplexity(self, client, checkpoint, tmp_path):
         from tokenizers import Tokenizer
 

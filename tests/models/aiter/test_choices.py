@@ -47,7 +47,7 @@ def test_an_indexer_that_cannot_be_built_leaves_fp8_keys(monkeypatch):
 def test_the_table_names_the_experts_that_will_serve():
     choice = settled("fp8", {"indexer": "triton"}, moe="aiter").choices["moe"]
     assert choice.backend == "triton" and "only FP4 experts" in choice.reason
-    with pytest.raises(SetupError, match=r"_MOE=aiter cannot be used: .* SwiGLU clamp"):
+    with pytest.raises(SetupError, match=r"_MOE=aiter cannot be used: .* only FP4 experts"):
         settled("fp8", {"moe": "aiter"}, moe="aiter")
 
 

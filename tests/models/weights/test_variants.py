@@ -36,11 +36,13 @@ def trial(tmp_path_factory):
     return folder
 
 
+@pytest.mark.full
 def test_vllms_classes_load_each_variant(trial):
     verdicts = json.loads((trial / "verdicts.json").read_text())
     assert [(name, role) for name, role, why in verdicts if not why] == variants.CASES, verdicts
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", variants.KINDS)
 def test_a_sharded_save_goes_to_the_class_that_wrote_it(kind, trial, classes, loaded, tmp_path):
     from vllm.model_executor.model_loader import ShardedStateLoader
