@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from vllm.config import VllmConfig
 
 from dsv4_kernels.cases.served import Launch
-from dsv4_kernels.gpus import AMD_GPUS, GPUS_PER_NODE
+from dsv4_kernels.gpus import AMD_GPUS, GPUS_PER_NODE, Gpu
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint import released
 from vllm_dsv4_rocm.checkpoint.spec import Format
@@ -27,12 +27,12 @@ _TRANSPORTS = {deepep.HIGH_THROUGHPUT: 8192, deepep.LOW_LATENCY: 256}
 """Each with the batched tokens of its recipe."""
 
 
-def _deployments(architecture: str) -> Iterator[VllmConfig]:
+def _deployments(gpu: Gpu) -> Iterator[VllmConfig]:
     """Flash, Flash-Base and Pro with their drafts, at TP1 and TP8, and at DP8 over DeepEP."""
     for name, kind, draft in _MODELS:
         content = released.config(name, draft=draft, kind=kind)
         layouts: list[dict[str, object]] = [{"tensor_parallel_size": ranks} for ranks in (1, 8)]
-        if AMD_GPUS[architecture].has_deepep:
+        if gpu.has_deepep:
             spread = {"data_parallel_size": GPUS_PER_NODE, "enable_expert_parallel": True}
             layouts += [
                 spread | {"all2all_backend": backend, "max_num_batched_tokens": tokens}
@@ -71,13 +71,16 @@ def _resources(kernel: Any) -> Resources:
     )
 
 
+def launches(gpu: Gpu) -> list[Launch]:
+    """Those of every deployment. Triton must be targeting `gpu`."""
+    flags = settings.load({})
+    return [x for each in _deployments(gpu) for x in unstarted.launches(each, flags, gpu, _MEMORY)]
+
+
 def build(architecture: str) -> list[Resources]:
-    gpu, flags = AMD_GPUS[architecture], settings.load({})
-    launches: list[Launch] = []
+    gpu = AMD_GPUS[architecture]
     with triton_jit.targeting(gpu):
-        for config in _deployments(architecture):
-            launches += unstarted.launches(config, flags, gpu, _MEMORY)
-        built = self_check.compile_launches(launches, gpu)
+        built = self_check.compile_launches(launches(gpu), gpu)
     return sorted(map(_resources, built.values()))
 
 
