@@ -4,22 +4,19 @@ vLLM settles its platform and AITER's presence as it is imported. So each GPU ge
 which serves all of its tests.
 """
 
-import atexit
 import functools
 import importlib
 import inspect
 import os
-import subprocess
 import sys
-import tempfile
-import time
 import traceback
-from multiprocessing import connection
-from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT, TIMEOUT, stop
+import rocm_on_cpu
+from tests.emulator.child import ONE_THREAD
+from tests.harness import ROOT, TIMEOUT
+from vllm_dsv4_rocm.toolkit.worker import Worker
 
 WITH_AITER = {
     "PYTHONPATH": os.pathsep.join(
@@ -29,44 +26,15 @@ WITH_AITER = {
 }
 
 
-class _Gpu:
-    def __init__(self, architecture):
-        self._scratch = tempfile.TemporaryDirectory()
-        address, self._log = (Path(self._scratch.name, name) for name in ("socket", "log"))
-        with self._log.open("w") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, ROOT / "tools/emulate.py", architecture, __file__, address],
-                env=os.environ | WITH_AITER | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
-                cwd=ROOT,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        atexit.register(stop, self._process)
-        deadline = time.monotonic() + TIMEOUT
-        while not address.with_suffix(".ready").exists():
-            if self._process.poll() is not None or time.monotonic() > deadline:
-                self._fail("did not start")
-            time.sleep(0.1)
-        self._link = connection.Client(str(address))
-
-    def _fail(self, how):
-        stop(self._process)
-        pytest.fail(f"{self._log.read_text()[-8000:]}\nThe emulated GPU {how}.", pytrace=False)
-
-    def run(self, *job):
-        try:
-            self._link.send(job)
-            if not self._link.poll(TIMEOUT):
-                self._fail("took too long")
-            failure = self._link.recv()
-        except (EOFError, ConnectionError):
-            self._fail("ended")
-        if failure:
-            pytest.fail(failure, pytrace=False)
+def _follow_python_path():
+    """A spawned process gets its parent's path, which lacks the stand-in and the platform."""
+    sys.path[:0] = os.environ["PYTHONPATH"].split(os.pathsep)
 
 
-_gpu = functools.cache(_Gpu)
+@functools.cache
+def _gpu(architecture):
+    inherited = os.environ | WITH_AITER | ONE_THREAD | {"HF_HUB_OFFLINE": "1"}
+    return Worker(_follow_python_path, rocm_on_cpu.environment(architecture, inherited))
 
 
 def on(*architectures):
@@ -74,7 +42,9 @@ def on(*architectures):
 
     def decorate(body):
         def test(architecture, **parameters):
-            _gpu(architecture).run(body.__module__, body.__name__, parameters)
+            job = (body.__module__, body.__name__, parameters)
+            if failure := _gpu(architecture).call(TIMEOUT, _failure, *job):
+                pytest.fail(failure, pytrace=False)
 
         names = [name for name in inspect.signature(body).parameters if name != "monkeypatch"]
         test.__signature__ = inspect.Signature(
@@ -106,19 +76,3 @@ def _failure(module, name, parameters):
     except (Exception, stand_in.Abort, pytest.fail.Exception):
         return traceback.format_exc()
     return None
-
-
-def _serve(address):
-    with connection.Listener(str(address)) as listener:
-        address.with_suffix(".ready").touch()
-        link = listener.accept()
-    while True:
-        try:
-            job = link.recv()
-        except EOFError:
-            return
-        link.send(_failure(*job))
-
-
-if __name__ == "__main__":
-    _serve(Path(sys.argv[1]))

@@ -1,27 +1,32 @@
-"""A process in which Triton compiles. In pytest's own, `conftest.py` makes it interpret."""
+"""Run a function in another process, and get its result or its exception back."""
 
 import functools
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+import traceback
+
+from vllm_dsv4_rocm.toolkit.worker import Worker
+
+# Each pytest worker has one core to give.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
-def _prepare():
-    os.environ.pop("TRITON_INTERPRET", None)
-    # Each pytest worker has one core to give.
-    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+def _outcome(function):
+    try:
+        return function(), None
+    except Exception as error:
+        error.add_note(traceback.format_exc())
+        return None, error
 
 
 @functools.cache
-def _pool():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare)
+def _compiling():
+    kept = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return Worker(int, kept | ONE_THREAD)
 
 
 def in_child(function, *args, **options):
-    """Inputs `function` there. Its module must not import `conftest.py`."""
-    try:
-        return _pool().submit(function, *args, **options).result()
-    except BrokenProcessPool:
-        _pool.cache_clear()  # So that a crash fails only the test that caused it.
-        raise
+    """Where Triton compiles. In pytest's own process, `conftest.py` makes it interpret."""
+    result, error = _compiling().call(None, _outcome, functools.partial(function, *args, **options))
+    if error is not None:
+        raise error
+    return result

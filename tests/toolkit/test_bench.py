@@ -38,6 +38,11 @@ FORMAT_1 = Path(__file__).with_name("bench_format_1")
 """Release e16d32c's `report.write` wrote this, from five rows of its docs/performance.md."""
 PEER = "vLLM's NVIDIA class"
 
+UNREADABLE = [
+    {"format": 3, "machine": MACHINE},
+    {"machine": MACHINE, "results": [{"group": "op", "shape": "T=1", "floor_us": "fast"}]},
+]
+
 
 def figures(plan, over_floor, **changes):
     """Those of an engine that takes so many times the floor."""
@@ -145,7 +150,7 @@ def test_other_work_is_no_regression():
         assert compare.changes(run, earlier) and not verdict.problems(run, earlier)
 
 
-@pytest.mark.parametrize("text", ["{", "[]", "{}", json.dumps({"format": 3, "machine": MACHINE})])
+@pytest.mark.parametrize("text", ["{", "[]", "{}", *map(json.dumps, UNREADABLE)])
 def test_other_files_are_neither_compared_nor_replaced(text, tmp_path, capsys):
     (tmp_path / results.FILE).write_text(text)
     assert cli.main(["bench", "--compare", str(tmp_path)]) == 1
@@ -176,16 +181,6 @@ def test_a_wrong_op_is_not_timed(device, monkeypatch):
     monkeypatch.setitem(OPS, "route", dataclasses.replace(route, triton=wrong))
     result = ops.benchmark(workloads.route(3), device, H100)
     assert result.ours_us is None and result.note.startswith("WRONG RESULT")
-
-
-def test_engines_start_together_only_where_they_fit(tmp_path):
-    jobs = [
-        processes.make_job(plans.make(name), is_ours, tmp_path, tmp_path, timeline=False)
-        for is_ours in (True, False)
-        for name in ("pro-tp8", "flash-ep8")
-    ]
-    assert processes.groups(jobs, 78 << 30) == [[*jobs[:2], jobs[3]], [jobs[2]]]
-    assert processes.groups(jobs, 0) == [[job] for job in jobs]
 
 
 def test_aiter_is_turned_on_only_where_it_exists(monkeypatch):
@@ -225,7 +220,7 @@ def test_nothing_is_timed_once_the_profiler_has_run(timeline, tmp_path, monkeypa
 
 def test_a_failed_engine_gives_its_error(tmp_path):
     plan = dataclasses.replace(plans.make("flash-tp8", layers=1), max_model_len=-5)
-    options = engine.Options(tmp_path, free_bytes=0, with_peer=False)
+    options = engine.Options(tmp_path, with_peer=False)
     *_, [(rank, rows)] = engine.benchmark([plan], gpus.INTERPRETER, H100, options, print)
     assert "Error" in rank.ours.error and rows[0].note == rank.ours.error
     assert "Traceback" in (tmp_path / "flash-tp8-ours.log").read_text()

@@ -47,7 +47,7 @@ def test_json_stays_whole_and_progress_goes_to_stderr():
 
 def test_a_child_that_dies_before_any_check_is_reported_once():
     (finding,) = supervisor.run(os.abort)
-    assert (finding.status, finding.detail) == ("failed", "The process ended with SIGABRT.")
+    assert finding[2:] == ("failed", "Not run, as its process ended with SIGABRT.")
 
 
 def test_flydsl_is_launched_only_when_asked(device, monkeypatch):

@@ -41,9 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     engine.add_argument("--drafted", type=positive, default=0, help="DSpark tokens a step (none)")
     engine.add_argument("--ours-only", action="store_true", help="skip vLLM's own model class")
     engine.add_argument(
-        "--one-at-a-time", action="store_true", help="start no engine while another holds the GPU"
-    )
-    engine.add_argument(
         "--timeline", action="store_true", help="save each kernel's time in a prefill and decodes"
     )
 
@@ -82,7 +79,7 @@ def _measure(args: argparse.Namespace, earlier: results.Run | None) -> results.R
         "copy rate": f"{ceilings.bytes_per_us / 1e6:.2f} TB/s",
         "BF16 rate": f"{ceilings.flop_per_us / 1e6:.0f} TFLOP/s",
     }
-    run = results.Run({"device": torch.cuda.get_device_name(device), **rates, **versions()})
+    run = results.Run({"device": torch.cuda.get_device_name(device), **rates, **versions()}, [])
     report.write(run, earlier, args.output, is_finished=False)
     if chosen:
         # vLLM reads these as it is imported.
@@ -99,9 +96,8 @@ def _measure(args: argparse.Namespace, earlier: results.Run | None) -> results.R
                     advance()
     if planned:
         timing.release_memory()
-        free_bytes = 0 if args.one_at_a_time else torch.cuda.mem_get_info(device)[0]
         logs, op_results = args.output / report.LOGS, run.results
-        options = engine.Options(logs, free_bytes, not args.ours_only, args.timeline)
+        options = engine.Options(logs, not args.ours_only, args.timeline)
         with display.progress(f"Engines take a few minutes. Their logs are in {logs}."):
             for summaries in engine.benchmark(planned, gpu, ceilings, options, display.note):
                 run.ranks = [rank for rank, _ in summaries]

@@ -32,7 +32,6 @@ class Options:
     """Also --ubatch-size."""
     decode_context_parallel_size: int
     prefill_context_parallel_size: int
-    expert_placement_strategy: str
 
 
 class Rule(NamedTuple):

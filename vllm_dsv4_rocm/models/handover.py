@@ -34,7 +34,6 @@ def _options(config: VllmConfig) -> rules.Options:
         enable_dbo=parallel.use_ubatching,
         decode_context_parallel_size=parallel.decode_context_parallel_size,
         prefill_context_parallel_size=parallel.prefill_context_parallel_size,
-        expert_placement_strategy=parallel.expert_placement_strategy,
     )
 
 

@@ -26,7 +26,7 @@ from vllm_dsv4_rocm.compat import triton_jit
 from vllm_dsv4_rocm.runtime import deployed, tuning
 from vllm_dsv4_rocm.toolkit.tune import inputs, lab, stopwatch
 from vllm_dsv4_rocm.toolkit.tune.work import Slot, call, tile_in, with_tile
-from vllm_dsv4_rocm.toolkit.tune.worker import Failure
+from vllm_dsv4_rocm.toolkit.worker import Failure
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 

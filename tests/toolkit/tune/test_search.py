@@ -17,7 +17,7 @@ from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
 from vllm_dsv4_rocm.toolkit.tune.search import Search
 from vllm_dsv4_rocm.toolkit.tune.session import Session, verify
 from vllm_dsv4_rocm.toolkit.tune.work import Slot, tile_in, trace, with_tile
-from vllm_dsv4_rocm.toolkit.tune.worker import Failure
+from vllm_dsv4_rocm.toolkit.worker import Failure
 
 pytestmark = pytest.mark.xdist_group("tune")
 

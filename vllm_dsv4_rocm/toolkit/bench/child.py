@@ -1,10 +1,9 @@
-"""One engine's process. It starts beside others, and is then timed while they all wait.
+"""One engine's process. It starts, warms up and is timed.
 
 python -m vllm_dsv4_rocm.toolkit.bench.child JOB_FOLDER
 """
 
 import dataclasses
-import fcntl
 import json
 import os
 import pickle
@@ -78,9 +77,6 @@ def _time(driver: "Driver", job: Job, figures: Figures) -> None:
 
 
 def _run(job: Job, figures: Figures) -> None:
-    # The lock lasts until this process ends, so that no other is timed while it frees memory.
-    lock = os.open(job.lock, os.O_CREAT | os.O_RDWR)
-    fcntl.flock(lock, fcntl.LOCK_SH)
     from vllm_dsv4_rocm.toolkit.bench.driver import Driver
 
     began = time.perf_counter()
@@ -91,7 +87,6 @@ def _run(job: Job, figures: Figures) -> None:
     figures.log_probabilities, figures.drift = driver.log_probabilities()
     job.save(figures)
     _warm_up(driver, job.plan)
-    fcntl.flock(lock, fcntl.LOCK_EX)
     _time(driver, job, figures)
 
 

@@ -20,8 +20,6 @@ from vllm_dsv4_rocm.toolkit.bench.timing import Ceilings
 class Options(NamedTuple):
     logs: Path
     """The folder for each engine's log and timeline."""
-    free_bytes: int
-    """The memory that engines may share. With none, they start one at a time."""
     with_peer: bool = True
     timeline: bool = False
 
@@ -114,11 +112,15 @@ def benchmark(
             for plan in plans
         }
         ideals, seen = [ideal_figures(plan, ceilings) for plan in plans], b""
-        for _ in processes.run(list(jobs.values()), gpu, options.free_bytes, announce):
-            found = {key: job.figures() for key, job in jobs.items()}
-            if (latest := pickle.dumps(found)) != seen:
-                seen = latest
-                yield [
-                    summarize(plan, ideal, found[plan.name, True], found.get((plan.name, False)))
-                    for plan, ideal in zip(plans, ideals, strict=True)
-                ]
+        for job in jobs.values():
+            announce(f"starting {job}")
+            for _ in processes.run(job, gpu):
+                found = {key: each.figures() for key, each in jobs.items()}
+                if (latest := pickle.dumps(found)) != seen:
+                    seen = latest
+                    yield [
+                        summarize(
+                            plan, ideal, found[plan.name, True], found.get((plan.name, False))
+                        )
+                        for plan, ideal in zip(plans, ideals, strict=True)
+                    ]

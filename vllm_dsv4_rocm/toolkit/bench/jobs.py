@@ -35,8 +35,6 @@ class Job:
     is_ours: bool
     folder: Path
     """A temporary one of its own."""
-    lock: Path
-    """Engines hold it together while they start, and alone while they are timed."""
     log: Path
     timeline: Path | None = None
 

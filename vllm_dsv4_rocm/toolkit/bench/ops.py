@@ -6,7 +6,6 @@ from vllm.v1.worker.workspace import init_workspace_manager, is_workspace_manage
 from dsv4_kernels.cases import check
 from dsv4_kernels.device import detect
 from dsv4_kernels.registry import OPS
-from vllm_dsv4_rocm.compat import vllm_bench
 from vllm_dsv4_rocm.errors import one_line
 from vllm_dsv4_rocm.runtime import tuning
 from vllm_dsv4_rocm.toolkit.bench import measure, peer_choice, timing
@@ -26,10 +25,9 @@ def _fill_in(result: Result, workload: Workload, device: torch.device) -> None:
     if not is_workspace_manager_initialized():
         init_workspace_manager(device)
     try:
-        with vllm_bench.rocm_kernels_on_cuda():
-            if prepared := [call for inputs in calls if (call := peer.prepare(*inputs.args))]:
-                result.vllm_us = timing.microseconds(prepared)
-                result.peer, result.stands_in_for = peer.name, peer.stands_in_for
+        if prepared := [call for inputs in calls if (call := peer.prepare(*inputs.args))]:
+            result.vllm_us = timing.microseconds(prepared)
+            result.peer, result.stands_in_for = peer.name, peer.stands_in_for
     except Exception as error:  # Its ROCm path raises on several GPUs.
         result.note = f"{peer.name} failed with {one_line(error)}"
 

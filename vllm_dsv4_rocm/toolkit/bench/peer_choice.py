@@ -27,16 +27,10 @@ class Peer(NamedTuple):
 
 
 def _on_nvidia() -> dict[str, Peer]:
-    """Its class's libraries need their own layouts of weights and indices."""
+    """FlashMLA and DeepGEMM need their own layouts, so only the deployments compare with them."""
     return {
         "KV insert": Peer(_COMPILED_INSERT, peers.kv_insert),
-        "sparse decode": Peer(_TRITON, peers.sparse_decode, "FlashMLA"),
-        "sparse prefill": Peer(_TRITON, peers.sparse_prefill, "FlashMLA"),
-        "decode indexer": Peer(_TRITON, peers.decode_indexer, "DeepGEMM"),
-        "wo_a": Peer(_BF16_WO_A, peers.wo_a, "DeepGEMM"),
         "mHC": Peer("TileLang", peers.mhc),
-        "linear": Peer(_TRITON, peers.linear, "DeepGEMM"),
-        "batched experts": Peer(_TRITON, peers.batched_experts, "DeepGEMM"),
     }
 
 

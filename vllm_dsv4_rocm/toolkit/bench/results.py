@@ -4,7 +4,7 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from vllm_dsv4_rocm.checkpoint.files import read_json
 from vllm_dsv4_rocm.errors import SetupError, one_line
@@ -72,37 +72,17 @@ class Rank:
 @dataclass
 class Run:
     machine: dict[str, Any]
-    results: list[Result] = field(default_factory=list)
+    results: list[Result]
     ranks: list[Rank] = field(default_factory=list)
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT} | dataclasses.asdict(self), indent=1)
 
 
-_Record = TypeVar("_Record", Result, Engine, Rank)
-
-
-def _record(kind: type[_Record], content: dict[str, Any]) -> _Record:
-    """Keys that a later release added are left out."""
-    names = {known.name for known in dataclasses.fields(kind)}
-    return kind(**{key: value for key, value in content.items() if key in names})
-
-
-def _result(content: dict[str, Any]) -> Result:
-    result = _record(Result, content)
-    for time_us in (result.floor_us, result.ours_us or 0, result.vllm_us or 0):
-        if not isinstance(time_us, int | float):
-            raise ValueError(f"{result} has the time {time_us!r}")
-    return result
-
-
-def _rank(content: dict[str, Any]) -> Rank:
-    engines = {side: _record(Engine, content[side]) for side in ("ours", "peer") if content[side]}
-    return _record(Rank, content | engines)
-
-
 def load(folder: Path) -> Run:
     """What this release or an earlier one wrote to `folder`."""
+    import pydantic
+
     path = folder / FILE
     try:
         content = read_json(path, allow_mark=True)
@@ -110,8 +90,11 @@ def load(folder: Path) -> Run:
             raise ValueError(f"its format is {version}, and this release reads up to {FORMAT}")
         if "vllm-dsv4-rocm" not in content["machine"]:
             raise ValueError("another program wrote it")
-        results = [_result(row) for row in content["results"]]
-        return Run(dict(content["machine"]), results, list(map(_rank, content.get("ranks", []))))
+        return pydantic.TypeAdapter(Run).validate_python(content)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise SetupError(f"Cannot read {path} ({where}: {first['msg']}). {_REMEDY}") from None
     except SetupError as error:
         cause = str(error).rpartition(". ")[0]  # Its remedy is for a checkpoint's files.
         raise SetupError(f"{cause}. {_REMEDY}") from None

@@ -20,8 +20,7 @@ from vllm_dsv4_rocm.models.launches import unstarted
 from vllm_dsv4_rocm.models.layers.aiter import selection as layer_swaps
 from vllm_dsv4_rocm.runtime.state import Choice, Runtime
 from vllm_dsv4_rocm.runtime.streams import Streams
-from vllm_dsv4_rocm.toolkit.doctor import op_checks
-from vllm_dsv4_rocm.toolkit.doctor.supervisor import Job
+from vllm_dsv4_rocm.toolkit.doctor.supervisor import Job, job
 
 
 def _batched_tokens(tp_size: int) -> int:
@@ -58,7 +57,7 @@ class Deployment:
             ("indexer", "MXFP4 keys"): self._config.attention_config.indexer_kv_dtype == "mxfp4",
         }
         return [
-            op_checks.job(
+            job(
                 f"{family}: {part} in a small layer",
                 "aiter",
                 functools.partial(self._layer_problem, family),

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,25 +21,10 @@ from vllm_dsv4_rocm.compat import triton_interpreter
 from vllm_dsv4_rocm.errors import one_line
 from vllm_dsv4_rocm.runtime import self_check, tuning
 from vllm_dsv4_rocm.toolkit.doctor import graph_check
-from vllm_dsv4_rocm.toolkit.doctor.supervisor import Finding, Job
+from vllm_dsv4_rocm.toolkit.doctor.supervisor import Finding, Job, job, skipped
 
 _PAST_4_GIB_BYTES = 30 << 30
 """A case past 4 GiB holds up to five buffers of 4.5 GiB at once."""
-
-
-def job(check: str, backend: str, problem: Callable[[], str | None], avoid: str) -> Job:
-    """It fails if `problem` finds one. `avoid` is the setting that does without what it checks."""
-
-    def run() -> Finding:
-        found = problem()
-        return made.failed(found) if found else Finding(check, backend, "passed")
-
-    made = Job(check, backend, run, f"Avoid it with {avoid}.")
-    return made
-
-
-def skipped(check: str, backend: str, why: str) -> Job:
-    return Job(check, backend, lambda: Finding(check, backend, "skipped", why))
 
 
 def _if_memory_allows(wanted: Job, device: torch.device) -> Job:

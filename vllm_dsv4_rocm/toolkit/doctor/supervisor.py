@@ -1,13 +1,12 @@
-"""Run checks in a child process, and go on in a new one when a kernel takes it down."""
+"""Run checks in a worker, so that a kernel that takes its process down fails only its own."""
 
-import multiprocessing
-import os
-import sys
+import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from vllm_dsv4_rocm.errors import ending
+from vllm_dsv4_rocm.toolkit.worker import Failure, Worker
 
 
 class Finding(NamedTuple):
@@ -29,57 +28,56 @@ class Job(NamedTuple):
         return Finding(self.check, self.backend, "failed", f"{problem}. {self.advice}".strip())
 
 
-class _Started(NamedTuple):
-    number: int
-    if_it_dies: Finding
+def job(check: str, backend: str, problem: Callable[[], str | None], avoid: str) -> Job:
+    """It fails if `problem` finds one. `avoid` is the setting that does without what it checks."""
+
+    def run() -> Finding:
+        found = problem()
+        return made.failed(found) if found else Finding(check, backend, "passed")
+
+    made = Job(check, backend, run, f"Avoid it with {avoid}.")
+    return made
 
 
-_DONE = "done"
+def skipped(check: str, backend: str, why: str) -> Job:
+    return Job(check, backend, lambda: Finding(check, backend, "skipped", why))
 
 
-def _work(list_jobs: Callable[[], Sequence[Job]], first: int, parent: Connection) -> None:
-    # Libraries print, and the parent's output may be JSON.
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    jobs = list_jobs()
+_jobs: list[Job] = []
+"""In the worker. They hold closures, so the parent names them by number."""
+
+
+def _prepare(list_jobs: Callable[[], Sequence[Job]]) -> None:
+    _jobs.extend(list_jobs())
+
+
+def _description(number: int) -> Job | None:
+    return _jobs[number]._replace(run=type(None)) if number < len(_jobs) else None
+
+
+def _run(number: int) -> Finding | None:
     import torch
 
-    for number, job in enumerate(jobs[first:], first):
-        parent.send(_Started(number, job.failed("The process ended with {how}")))
-        finding = job.run()
-        if torch.cuda.is_initialized():
-            # After a fault every later call would fail too, so the process ends in this job.
-            torch.cuda.synchronize()
-        parent.send(finding)
-    parent.send(_DONE)
-
-
-def _messages(child: Connection) -> Iterator[object]:
-    while True:
-        try:
-            yield child.recv()
-        except EOFError:
-            return
+    finding = _jobs[number].run()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # So that a fault shows in the job that caused it.
+    return finding
 
 
 def run(list_jobs: Callable[[], Sequence[Job]]) -> Iterator[Finding]:
     """`list_jobs` is pickled, and must give the same jobs in each process."""
-    # A forked process cannot use the GPU.
-    context, first = multiprocessing.get_context("spawn"), 0
-    while True:
-        reader, writer = context.Pipe(duplex=False)
-        process = context.Process(target=_work, args=(list_jobs, first, writer), daemon=True)
-        process.start()
-        writer.close()
-        last: object = None
-        for last in _messages(reader):
-            if isinstance(last, Finding):
-                yield last
-        process.join()
-        if last == _DONE:
-            return
-        how = ending(process.exitcode)
-        if not isinstance(last, _Started):
-            yield Finding("the other checks", "", "failed", f"The process ended with {how}.")
-            return
-        yield last.if_it_dies._replace(detail=last.if_it_dies.detail.format(how=how))
-        first = last.number + 1
+    with contextlib.closing(Worker(functools.partial(_prepare, list_jobs))) as worker:
+        for number in itertools.count():
+            try:
+                described = worker.call(None, _description, number)
+            except Failure as failure:
+                yield Finding("the other checks", "", "failed", f"Not run, as {failure}.")
+                return
+            if described is None:
+                return
+            try:
+                finding = worker.call(None, _run, number)
+            except Failure as failure:
+                finding = described.failed(str(failure))
+            if finding is not None:
+                yield finding

@@ -29,7 +29,6 @@ def options(flags: Flags, foreign_format: str | None) -> rules.Options:
         enable_dbo=args.enable_dbo or args.ubatch_size > 1,
         decode_context_parallel_size=args.decode_context_parallel_size,
         prefill_context_parallel_size=args.prefill_context_parallel_size,
-        expert_placement_strategy=args.expert_placement_strategy,
     )
 
 

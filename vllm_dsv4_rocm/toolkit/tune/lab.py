@@ -14,7 +14,7 @@ from dsv4_kernels.gpus import Gpu
 from vllm_dsv4_rocm.compat import triton_jit, triton_launches
 from vllm_dsv4_rocm.toolkit.tune import stopwatch
 from vllm_dsv4_rocm.toolkit.tune.work import Work, call
-from vllm_dsv4_rocm.toolkit.tune.worker import Failure, Worker
+from vllm_dsv4_rocm.toolkit.worker import Failure, Worker
 
 Result = TypeVar("Result")
 

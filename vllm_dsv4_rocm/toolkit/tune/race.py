@@ -24,7 +24,7 @@ from vllm_dsv4_rocm.runtime.streams import Streams
 from vllm_dsv4_rocm.toolkit.tune import stopwatch
 from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
 from vllm_dsv4_rocm.toolkit.tune.work import Work
-from vllm_dsv4_rocm.toolkit.tune.worker import Failure
+from vllm_dsv4_rocm.toolkit.worker import Failure
 
 Call = Callable[[], Any]
 Rivals = dict[str, Callable[..., Call]]

@@ -16,7 +16,7 @@ from dsv4_kernels.gpus import Gpu
 from vllm_dsv4_rocm.errors import one_line
 from vllm_dsv4_rocm.toolkit.tune import candidates
 from vllm_dsv4_rocm.toolkit.tune.work import Candidate, Slot, Trace, Work, tile_in, trace, with_tile
-from vllm_dsv4_rocm.toolkit.tune.worker import Failure
+from vllm_dsv4_rocm.toolkit.worker import Failure
 
 MIN_GAIN = 0.01
 """A candidate must save this much, and again when both tiles are timed anew."""

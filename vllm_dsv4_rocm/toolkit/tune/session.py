@@ -19,7 +19,7 @@ from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
 from vllm_dsv4_rocm.toolkit.tune.lab import Processes
 from vllm_dsv4_rocm.toolkit.tune.search import Lab, Rejection, Search
 from vllm_dsv4_rocm.toolkit.tune.work import Slot, Work, tile_in, trace, with_tile
-from vllm_dsv4_rocm.toolkit.tune.worker import Failure
+from vllm_dsv4_rocm.toolkit.worker import Failure
 
 _PROGRESS_SECONDS = 10
 

@@ -18,7 +18,7 @@ from vllm_dsv4_rocm.runtime import self_check
 from vllm_dsv4_rocm.toolkit.bench import timing
 from vllm_dsv4_rocm.toolkit.tune import inputs
 from vllm_dsv4_rocm.toolkit.tune.work import Work, call
-from vllm_dsv4_rocm.toolkit.tune.worker import Failure
+from vllm_dsv4_rocm.toolkit.worker import Failure
 
 _KEPT_MEMORY = 0.4
 """The part of the GPU's memory in which inputs wait for their next candidate."""

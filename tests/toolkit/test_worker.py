@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from vllm_dsv4_rocm.toolkit.tune.worker import Failure, Worker
+from vllm_dsv4_rocm.toolkit.worker import Failure, Worker
 
 
 @pytest.fixture(scope="module")

@@ -1,22 +1,23 @@
-"""A process that runs functions for the tuner. An untried tile may crash it or hang it."""
+"""A child process for functions that may crash it or hang it, such as an untried kernel."""
 
 import multiprocessing
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
+from unittest import mock
 
-from vllm_dsv4_rocm.errors import one_line
+from vllm_dsv4_rocm.errors import ending, one_line
 
 Result = TypeVar("Result")
 
 
 class Failure(Exception):
-    """A candidate is wrong, or could not be built or run. The text says how."""
+    """A call raised, outlasted its time or ended its process. The text says how."""
 
 
 def _has_faulted() -> bool:
@@ -33,6 +34,7 @@ def _has_faulted() -> bool:
 def _serve(parent: Connection, prepare: Callable[[], object]) -> None:
     # Ctrl-C reaches the whole process group, and it is the parent that decides.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Libraries print, and the parent's output may be JSON.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     prepare()
     while True:
@@ -49,9 +51,12 @@ def _serve(parent: Connection, prepare: Callable[[], object]) -> None:
 
 
 class Worker:
-    def __init__(self, prepare: Callable[[], object]) -> None:
+    def __init__(
+        self, prepare: Callable[[], object], environment: Mapping[str, str] | None = None
+    ) -> None:
         """The process starts at once, and first runs `prepare`. So does any that replaces it."""
         self._prepare, self._lock, self._is_closed = prepare, threading.Lock(), False
+        self._environment = environment
         self._start()
 
     def _start(self) -> None:
@@ -61,7 +66,11 @@ class Worker:
         self._process: BaseProcess = context.Process(
             target=_serve, args=(theirs, self._prepare), daemon=True
         )
-        self._process.start()
+        if self._environment is None:
+            self._process.start()
+        else:
+            with mock.patch.dict(os.environ, self._environment, clear=True):
+                self._process.start()
         theirs.close()
 
     def _replace(self) -> str:
@@ -69,12 +78,12 @@ class Worker:
         with self._lock:
             self._process.kill()
             self._process.join()
-            status = self._process.exitcode or 0
+            status = self._process.exitcode
             if not self._is_closed:
                 self._start()
-        return signal.Signals(-status).name if status < 0 else f"status {status}"
+        return ending(status)
 
-    def call(self, seconds: float, function: Callable[..., Result], *args: Any) -> Result:
+    def call(self, seconds: float | None, function: Callable[..., Result], *args: Any) -> Result:
         """Raises `Failure` if the function does, outlasts `seconds`, or ends its process."""
         try:
             self._link.send((function, args))
