@@ -1,7 +1,8 @@
-"""Patches that only `bench` and the load test use."""
+"""Patches and private names that only `bench` and the load test use."""
 
 import contextlib
 from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -37,3 +38,22 @@ def around_full_graphs(
             return replay(*args, **kwargs)
 
     return mock.patch.object(manager, "run_fullgraph", watched)
+
+
+def compiled_op(name: str) -> Callable[..., Any]:
+    """One of vLLM's C++ ops, for which it has no Python wrapper that takes our arguments."""
+    import torch
+
+    return getattr(torch.ops._C, name)
+
+
+def rocm_sparse_decode() -> Callable[..., Any]:
+    """The Triton attention of vLLM's ROCm port, without its index lists."""
+    from vllm.v1.attention.ops import rocm_aiter_mla_sparse
+
+    return rocm_aiter_mla_sparse._rocm_sparse_attn_decode_ragged_triton
+
+
+def layer_with_wo_a(matrix: Any) -> Any:
+    """As vLLM's ROCm einsum finds its BF16 copy."""
+    return SimpleNamespace(_dsv4_wo_a_bf16=matrix)

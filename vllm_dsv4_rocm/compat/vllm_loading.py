@@ -48,3 +48,8 @@ def announce_updates() -> None:
 
     for name in ("begin_direct_reload", "initialize_layerwise_reload"):
         replace(lifecycle, name, functools.partial(announced, getattr(lifecycle, name)))
+
+
+def skip_layerwise_reload(module: Any) -> None:
+    """Remove when a quantisation method can say that it loads in place."""
+    vars(module)["_skip_layerwise_reload"] = True

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+from vllm._aiter_ops import rocm_aiter_ops as rocm_aiter_ops
+
 from vllm_dsv4_rocm.compat import replace
 
 

@@ -12,7 +12,7 @@ def check(config: VllmConfig, spec: ModelSpec) -> None:
     dispatches = parallel.enable_expert_parallel and parallel.data_parallel_size > 1
     if not (dispatches and parallel.all2all_backend.startswith("mori")):
         return
-    from vllm._aiter_ops import rocm_aiter_ops
+    from vllm_dsv4_rocm.compat.vllm_rocm import rocm_aiter_ops
 
     if not (parallel.mori_ep_v2 or rocm_aiter_ops.is_fused_moe_enabled()):
         raise SetupError(

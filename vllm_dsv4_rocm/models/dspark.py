@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
-from vllm.model_executor.models.qwen3_dspark import DSparkConfidenceHead, DSparkMarkovHead
 from vllm.model_executor.models.utils import maybe_prefix
 
 from dsv4_kernels.dims import HC_MULT
 from dsv4_kernels.ops.mhc import Residual
 from vllm_dsv4_rocm.checkpoint import inventory, schema, speculation
+from vllm_dsv4_rocm.compat.vllm_names import DSparkConfidenceHead, DSparkMarkovHead
 from vllm_dsv4_rocm.models import loading, startup, warm_up
 from vllm_dsv4_rocm.models.handover import Replacement
 from vllm_dsv4_rocm.models.launches import dummy_run

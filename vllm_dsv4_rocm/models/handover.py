@@ -10,13 +10,12 @@ from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader.utils import convert_model_cls
 from vllm.model_executor.models.expert_substitution import as_expert_substitution_model
-from vllm.models import deepseek_v4
-from vllm.models.deepseek_v4.attention import DeepseekV4Attention
 
 from dsv4_kernels.dims import BLOCK_SIZE
 from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.checkpoint.spec import foreign_format
 from vllm_dsv4_rocm.compat import vllm_nixl
+from vllm_dsv4_rocm.compat.vllm_names import DeepseekV4Attention, deepseek_v4
 from vllm_dsv4_rocm.deployment import features, rules
 
 

@@ -14,15 +14,18 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.models.interfaces import EagleModelMixin, SupportsEagle3, SupportsPP
 from vllm.model_executor.models.utils import PPMissingLayer, make_layers, maybe_prefix
-from vllm.models import deepseek_v4
-from vllm.models.deepseek_v4.common.spec_decode import needs_mtp_hidden_buffer
-from vllm.models.deepseek_v4.compressor import dsv4_swa_replay_enabled
 from vllm.sequence import IntermediateTensors
 
 from dsv4_kernels.dims import HC_MULT
 from dsv4_kernels.ops.mhc import Residual
 from vllm_dsv4_rocm.checkpoint import schema, speculation
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.compat.vllm_names import (
+    deepseek_v4,
+    dsv4_swa_replay_enabled,
+    needs_mtp_hidden_buffer,
+    replaying_model_state,
+)
 from vllm_dsv4_rocm.models import loading, startup, warm_up
 from vllm_dsv4_rocm.models.handover import Replacement
 from vllm_dsv4_rocm.models.launches import dummy_run
@@ -100,9 +103,7 @@ class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
             )
         self.logits_processor = LogitsProcessor(spec.vocab_size)
         if dsv4_swa_replay_enabled(vllm_config):
-            from vllm.models.deepseek_v41.nvidia.model_state import DeepseekV41ModelState
-
-            self.get_model_state_cls = lambda: DeepseekV41ModelState
+            self.get_model_state_cls = replaying_model_state
         entries = functools.partial(schema.target, spec)
         self.loader = loading.Loader(self, vllm_config, spec, self.runtime, entries, _locate)
 

@@ -46,7 +46,7 @@ def _unavailable(family: str, gpu: Gpu) -> str | None:
         return f"AITER serves this op on {' and '.join(names)}, not on {gpu.name}"
     if importlib.util.find_spec("aiter") is None:
         return "AITER is not installed"
-    from vllm._aiter_ops import rocm_aiter_ops
+    from vllm_dsv4_rocm.compat.vllm_rocm import rocm_aiter_ops
 
     if not rocm_aiter_ops.is_enabled():
         return "VLLM_ROCM_USE_AITER is off"

@@ -8,7 +8,6 @@ import functools
 from collections.abc import Sequence
 
 import torch
-from vllm._aiter_ops import rocm_aiter_ops
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse
 
 from dsv4_kernels.cases import Case, batch_case, indexer, tensor_case
@@ -19,6 +18,7 @@ from dsv4_kernels.ops.index_logits import index_logits_triton, padded_width
 from dsv4_kernels.ops.index_query import IndexQuery
 from dsv4_kernels.ops.top_k import top_k_triton
 from vllm_dsv4_rocm.backends.interface import Check, Functions
+from vllm_dsv4_rocm.compat.vllm_rocm import rocm_aiter_ops
 
 # Above this many rows, a step is too large to be a decode step.
 _MAX_DECODE_ROWS = 512

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from vllm._aiter_ops import rocm_aiter_ops
 
 from dsv4_kernels.cases import Case, Inputs, Rng, dense, tensor_case
 from dsv4_kernels.dims import FP8_BLOCK
@@ -13,6 +12,7 @@ from dsv4_kernels.swiglu import swiglu
 from dsv4_kernels.weights import Weight
 from vllm_dsv4_rocm.backends.aiter.shapes import arguments
 from vllm_dsv4_rocm.backends.interface import Check, Functions
+from vllm_dsv4_rocm.compat.vllm_rocm import rocm_aiter_ops
 
 # AITER's Triton GEMM is compiled again for each number of tiles. Up to vLLM's usual largest
 # graph, batches come in a few sizes that are built before capture. Longer ones come in any size.

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 
 import torch
-from vllm._aiter_ops import rocm_aiter_ops
 
 from dsv4_kernels.cases import Case, Inputs, Rng, dense, tensor_case
 from dsv4_kernels.cases.case import BF16, Observed
@@ -14,6 +13,7 @@ from dsv4_kernels.released import FLASH
 from vllm_dsv4_rocm.backends.aiter.shapes import arguments
 from vllm_dsv4_rocm.backends.interface import Check, Functions
 from vllm_dsv4_rocm.compat import vllm_rocm
+from vllm_dsv4_rocm.compat.vllm_rocm import rocm_aiter_ops
 
 _POST_MULT = 2.0
 

@@ -8,12 +8,12 @@ from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_world_size, tensor_model_parallel_all_reduce
 from vllm.model_executor.model_loader.weight_utils import make_attention_sink
-from vllm.models.deepseek_v4.common.rope import build_deepseek_v4_rope
 
 from dsv4_kernels.dims import HEAD_DIM, ROPE_DIM
 from dsv4_kernels.ops.sparse_mla import CompressedKeys, Keys, Queries
 from dsv4_kernels.scratch import scratch_bytes
 from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
+from vllm_dsv4_rocm.compat.vllm_names import build_deepseek_v4_rope
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.models.layers import linear
 from vllm_dsv4_rocm.models.layers.caches import CompressedCache, WindowCache, step_metadata

@@ -9,22 +9,22 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from vllm.models.deepseek_v4.compressor import CompressorBackend
-from vllm.models.deepseek_v4.sparse_mla import DeepseekV4SparseMLABackend
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
-from vllm.v1.attention.backends.mla.indexer import DeepseekV4IndexerBackend
-from vllm.v1.attention.backends.mla.sparse_swa import (
-    DeepseekSparseSWABackend,
-    DeepseekSparseSWAMetadataBuilder,
-)
 
 from dsv4_kernels.batch import MIN_PREFILL_TOKENS, Batch, Run, split_runs
 from dsv4_kernels.dims import SPAN_SIZE
 from dsv4_kernels.registry import Ops
+from vllm_dsv4_rocm.compat.vllm_names import (
+    CompressorBackend,
+    DeepseekSparseSWABackend,
+    DeepseekSparseSWAMetadataBuilder,
+    DeepseekV4IndexerBackend,
+    DeepseekV4SparseMLABackend,
+)
 
 
 @dataclass

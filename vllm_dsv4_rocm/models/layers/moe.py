@@ -10,7 +10,6 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
-from vllm.models.common.ops.sequence_parallel import sp_all_gather, sp_padding_mask, sp_shard
 from vllm.utils.math_utils import round_up
 
 from dsv4_kernels.dims import FP8_BLOCK
@@ -18,6 +17,7 @@ from dsv4_kernels.ops.experts import ExpertWeights
 from dsv4_kernels.ops.experts.by_token import goes_by_token
 from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
 from vllm_dsv4_rocm.compat import vllm_hooks
+from vllm_dsv4_rocm.compat.vllm_names import sp_all_gather, sp_padding_mask, sp_shard
 from vllm_dsv4_rocm.models.layers import linear
 from vllm_dsv4_rocm.models.layers.modular_experts import run_experts
 from vllm_dsv4_rocm.models.layers.routed_experts import Dsv4ExpertsMethod, experts_method

@@ -75,7 +75,7 @@ class Driver:
             name = f"vLLM's {'ROCm' if '.amd.' in module else 'NVIDIA'} class"
         if not current_platform.is_rocm():
             return name
-        from vllm._aiter_ops import rocm_aiter_ops
+        from vllm_dsv4_rocm.compat.vllm_rocm import rocm_aiter_ops
 
         return f"{name} {'with' if rocm_aiter_ops.is_enabled() else 'without'} AITER"
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from vllm import envs
-from vllm._aiter_ops import rocm_aiter_ops
 from vllm.model_executor.layers import mhc
 from vllm.platforms import current_platform
 
+from vllm_dsv4_rocm.compat.vllm_rocm import rocm_aiter_ops
 from vllm_dsv4_rocm.toolkit.bench import peers
 
 _TRITON = "vLLM's ROCm Triton"

@@ -17,7 +17,6 @@ from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import Batch
 from vllm.model_executor.layers.fused_moe.modular_kernel import ExpertTokensMetadata
 from vllm.model_executor.layers.mhc import MHCFusedPostPreOp
 from vllm.model_executor.layers.quantization.utils import fp8_utils
-from vllm.models.deepseek_v4.common.ops.cache_utils import dequantize_and_gather_k_cache
 from vllm.platforms import current_platform
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse as rocm
 
@@ -25,6 +24,8 @@ from dsv4_kernels.cases.moe import TOP_K as EXPERTS_PER_TOKEN
 from dsv4_kernels.device import detect
 from dsv4_kernels.dims import FP8_BLOCK, HEAD_DIM, NOPE_DIM, ROPE_DIM
 from vllm_dsv4_rocm.backends.aiter import linear as aiter_linear_method
+from vllm_dsv4_rocm.compat import vllm_bench
+from vllm_dsv4_rocm.compat.vllm_names import dequantize_and_gather_k_cache
 from vllm_dsv4_rocm.toolkit.bench.workloads import TOP_K
 
 Call = Callable[[], object]
@@ -45,7 +46,7 @@ def _indptr(indices: torch.Tensor) -> torch.Tensor:
 
 
 def kv_insert(q: Any, kv: Any, positions: Any, cos_sin_cache: Any, cache: Any, eps: float) -> Call:
-    op = torch.ops._C.fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert
+    op = vllm_bench.compiled_op("fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert")
     tensors = (q.contiguous(), kv.contiguous(), cache.data.flatten(1), cache.slot_mapping)
     return partial(op, *tensors, positions, cos_sin_cache, q.shape[1], eps, cache.page_size)
 
@@ -59,7 +60,7 @@ def sparse_decode(queries: Any, keys: Any, batch: Any, out: Any) -> Call:
     main = (keys.window.data, window_slots.flatten(), _indptr(window_slots))
     extra = (compressed.data, compressed_slots.flatten(), _indptr(compressed_slots))
     return partial(
-        rocm._rocm_sparse_attn_decode_ragged_triton,
+        vllm_bench.rocm_sparse_decode(),
         queries.q.contiguous(),
         *main,
         _SCALE,
@@ -116,7 +117,7 @@ def decode_indexer(query: Any, keys: Any, spans: Any, width: int, one_request: b
             keys.block_table,
             width,
         )
-        torch.ops._C.top_k_per_row_decode(
+        vllm_bench.compiled_op("top_k_per_row_decode")(
             logits, 1, lengths, topk_indices, len(topk_indices), logits.stride(0), 1, TOP_K
         )
 
@@ -141,7 +142,7 @@ def prefill_logits(query: Any, keys: Any, spans: Any, width: int, one_request: b
 def wo_a(x: Any, weight: Any, groups: int, *_: Any) -> Call:
     matrix = weight.dequantize().bfloat16().unflatten(0, (groups, -1))
     heads = x.contiguous().unflatten(1, (-1, HEAD_DIM))
-    layer, rope = SimpleNamespace(_dsv4_wo_a_bf16=matrix), SimpleNamespace(cos_sin_cache=None)
+    layer, rope = vllm_bench.layer_with_wo_a(matrix), SimpleNamespace(cos_sin_cache=None)
     return lambda: rocm.rocm_inv_rope_einsum(
         rope, heads, None, ROPE_DIM, groups, matrix.shape[1], layer, inverse_rope=False
     ).flatten(1)

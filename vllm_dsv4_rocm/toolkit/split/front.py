@@ -41,6 +41,9 @@ class _Relay(proxy.ProxyClient):
         self.father.write(b"")
         self.father.chunked = False
 
+    def abandon(self) -> None:
+        self._finished = True
+
     def handleResponseEnd(self) -> None:
         if self._finished:
             return
@@ -65,7 +68,7 @@ class _RelayFactory(proxy.ProxyClientFactory):
             """So that the servers stop generating for a client that has left."""
             self.father = None
             if hasattr(self, "_relay"):
-                self._relay._finished = True
+                self._relay.abandon()
             connector.disconnect()
 
         self.father.notifyFinish().addErrback(hang_up)

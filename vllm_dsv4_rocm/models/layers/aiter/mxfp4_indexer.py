@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.config import VllmConfig
-from vllm.models.deepseek_v4.amd.rocm import DeepseekV4RocmMxfp4Indexer
 
 from dsv4_kernels.dims import INDEX_HEAD_DIM, INDEX_RATIO
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.compat.vllm_mxfp4 import DeepseekV4RocmMxfp4Indexer
 from vllm_dsv4_rocm.models.layers import linear
 from vllm_dsv4_rocm.models.layers.aiter import mxfp4_metadata
 from vllm_dsv4_rocm.models.layers.caches import LateHitStateCache
