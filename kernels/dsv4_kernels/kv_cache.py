@@ -10,6 +10,7 @@ between pages is `stride(0)`. A slot is block * B + i, and negative slots are sk
 """
 
 import enum
+import functools
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,26 @@ def window_format(fnuz: bool) -> CacheFormat:
     return CacheFormat.KV_FNUZ if fnuz else CacheFormat.KV
 
 
+class Pages(NamedTuple):
+    """A cache's data, as a kernel takes it.
+
+    The block table and the slots are not here: `do_not_specialize` does not reach into a tuple.
+    """
+
+    ptr: torch.Tensor
+    stride: int
+    """The distance between pages."""
+    PAGE_SIZE: tl.constexpr
+    FNUZ: tl.constexpr
+    FP8_SCALE: tl.constexpr
+    """What one of its FP8 bytes is worth, against the same byte as OCP."""
+
+
+@functools.cache
+def _page_constants(page_size: int, fnuz: bool) -> tuple[tl.constexpr, tl.constexpr, tl.constexpr]:
+    return tl.constexpr(page_size), tl.constexpr(fnuz), tl.constexpr(0.5 if fnuz else 1.0)
+
+
 class PagedCache(NamedTuple):
     """One layer's cache, as one step sees it."""
 
@@ -60,9 +81,8 @@ class PagedCache(NamedTuple):
         return self.format is CacheFormat.KV_FNUZ
 
     @property
-    def unit(self) -> float:
-        """What one of its FP8 bytes is worth, against the same byte as OCP."""
-        return 0.5 if self.fnuz else 1.0
+    def pages(self) -> Pages:
+        return Pages(self.data, self.data.stride(0), *_page_constants(self.page_size, self.fnuz))
 
     def check_layout(self) -> None:
         """Kernels take the distance between pages and between requests, and no other stride."""
@@ -130,18 +150,17 @@ def read_rows(cache: PagedCache, slots: torch.Tensor) -> torch.Tensor:
 
 
 @triton.jit
-def page_of(cache_ptr, cache_stride, block_table_ptr, rows, PAGE_SIZE: tl.constexpr):
+def page_of(pages, block_table_ptr, rows):
     """The start of the page that holds each of one request's `rows`."""
-    block = tl.maximum(tl.load(block_table_ptr + rows // PAGE_SIZE), 0)
-    return cache_ptr + block.to(tl.int64) * cache_stride
+    block = tl.maximum(tl.load(block_table_ptr + rows // pages.PAGE_SIZE), 0)
+    return pages.ptr + block.to(tl.int64) * pages.stride
 
 
 @triton.jit
-def store_index_key(
-    cache_ptr, cache_stride, slot, key, PAGE_SIZE: tl.constexpr, FP8_CASTS: tl.constexpr
-):
+def store_index_key(pages, slot, key, FP8_CASTS: tl.constexpr):
     """`write_rows` for one float32 [1, 128] index key."""
-    page_ptr = cache_ptr + slot // PAGE_SIZE * cache_stride
+    PAGE_SIZE: tl.constexpr = pages.PAGE_SIZE
+    page_ptr = pages.ptr + slot // PAGE_SIZE * pages.stride
     i = slot % PAGE_SIZE
     codes, exponents = quant.quantize_fp8_tile(key, False, FP8_CASTS)
     tl.store(page_ptr + i * INDEX_HEAD_DIM + tl.arange(0, INDEX_HEAD_DIM)[None, :], codes)
@@ -150,20 +169,13 @@ def store_index_key(
 
 
 @triton.jit
-def store_kv_row(
-    cache_ptr,
-    cache_stride,
-    slot,
-    row,
-    PAGE_SIZE: tl.constexpr,
-    FNUZ: tl.constexpr,
-    FP8_CASTS: tl.constexpr,
-):
+def store_kv_row(pages, slot, row, FP8_CASTS: tl.constexpr):
     """`write_rows` for one float32 [1, 512] KV row. The last of its eight groups stays BF16."""
-    page_ptr = cache_ptr + slot // PAGE_SIZE * cache_stride
+    PAGE_SIZE: tl.constexpr = pages.PAGE_SIZE
+    page_ptr = pages.ptr + slot // PAGE_SIZE * pages.stride
     i = slot % PAGE_SIZE
     groups = tl.reshape(row, (KV_SCALE_BYTES, KV_GROUP))
-    codes, exponents = quant.quantize_fp8_tile(groups, FNUZ, FP8_CASTS)
+    codes, exponents = quant.quantize_fp8_tile(groups, pages.FNUZ, FP8_CASTS)
     group = tl.arange(0, KV_SCALE_BYTES)
     channel = group[:, None] * KV_GROUP + tl.arange(0, KV_GROUP)[None, :]
     row_ptr = page_ptr + i * KV_DATA_BYTES
@@ -220,11 +232,11 @@ def fetch_kv_rows(page_ptrs, i, page_size, AS_WORDS: tl.constexpr, SHORT_LOADS: 
 
 @triton.jit
 def dequantize_kv_rows(
-    fetched, unit, FP8_CASTS: tl.constexpr, FNUZ_CASTS: tl.constexpr, BLOCK_D: tl.constexpr
+    fetched, fp8_scale, FP8_CASTS: tl.constexpr, FNUZ_CASTS: tl.constexpr, BLOCK_D: tl.constexpr
 ):
     """`read_rows` from `fetch_kv_rows`, as a tuple of BF16 [n, BLOCK_D] tiles.
 
-    `unit` is what an OCP byte is worth: 0.5 in a fnuz cache, which `FP8_CASTS` cannot read.
+    `fp8_scale` is what an OCP byte is worth: 0.5 in a fnuz cache, which `FP8_CASTS` cannot read.
     `FNUZ_CASTS` reads either kind, from words.
     """
     exponents, groups, rope = fetched
@@ -233,11 +245,11 @@ def dequantize_kv_rows(
         scale = quant.ue8m0_to_fp32((exponents >> (8 * group)) & 0xFF)
         codes = groups[group]
         if FNUZ_CASTS:
-            values = quant.words_as_fnuz(codes).to(tl.float32) * (scale * (2 * unit))[:, None]
+            values = quant.words_as_fnuz(codes).to(tl.float32) * (scale * (2 * fp8_scale))[:, None]
         else:
             if codes.dtype == tl.int32:
                 codes = quant.words_as_bytes(codes)
-            values = quant.fp8_to_fp32(codes, FP8_CASTS) * (scale * unit)[:, None]
+            values = quant.fp8_to_fp32(codes, FP8_CASTS) * (scale * fp8_scale)[:, None]
         tiles += (quant.truncate_to_bf16(values),)  # Exact: FP8 times a power of two.
     tiles += (rope,)
     for doubling in tl.static_range(3):
@@ -250,6 +262,9 @@ def dequantize_kv_rows(
 
 
 @triton.jit
-def load_kv_rows(page_ptrs, i, page_size, unit, FP8_CASTS: tl.constexpr, BLOCK_D: tl.constexpr):
-    fetched = fetch_kv_rows(page_ptrs, i, page_size, AS_WORDS=False, SHORT_LOADS=False)
-    return dequantize_kv_rows(fetched, unit, FP8_CASTS, False, BLOCK_D)
+def load_kv_rows(pages, block_table_ptr, rows, FP8_CASTS: tl.constexpr, BLOCK_D: tl.constexpr):
+    """Fetch and dequantize some of one request's `rows`."""
+    page_ptrs, i = page_of(pages, block_table_ptr, rows), rows % pages.PAGE_SIZE
+    fetched = fetch_kv_rows(page_ptrs, i, pages.PAGE_SIZE, AS_WORDS=False, SHORT_LOADS=False)
+    OCP_CASTS: tl.constexpr = FP8_CASTS and not pages.FNUZ
+    return dequantize_kv_rows(fetched, pages.FP8_SCALE, OCP_CASTS, False, BLOCK_D)

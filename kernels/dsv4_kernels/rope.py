@@ -30,7 +30,7 @@ def rotate_tile(x, cos_sin_ptr, position, INVERSE: tl.constexpr = False):
     """`rotate` for a float32 [rows, channels] tile at one position."""
     NUM_ROWS: tl.constexpr = x.shape[0]
     DIM: tl.constexpr = x.shape[1]
-    # It is negative for the channels that do not rotate.
+    # A pair's number is negative for the channels that do not rotate.
     pair = tl.arange(0, DIM // 2)[None, :] - (DIM - ROPE_DIM) // 2
     cos_ptrs = cos_sin_ptr + position.to(tl.int64) * ROPE_DIM + pair
     cos = tl.load(cos_ptrs, pair >= 0, 1.0)
@@ -38,7 +38,8 @@ def rotate_tile(x, cos_sin_ptr, position, INVERSE: tl.constexpr = False):
     if INVERSE:
         sin = -sin
     even, odd = tl.split(tl.reshape(x, (NUM_ROWS, DIM // 2, 2)))
-    # Those channels are selected, not multiplied: that would turn -0 into 0, another FP8 byte.
+    # The channels that do not rotate are selected. Multiplying would turn their -0 into 0, which
+    # is another FP8 byte.
     new_even = tl.where(pair >= 0, tl.fma(even, cos, -(odd * sin)), even)
     new_odd = tl.where(pair >= 0, tl.fma(even, sin, odd * cos), odd)
     return tl.reshape(tl.join(new_even, new_odd), (NUM_ROWS, DIM))

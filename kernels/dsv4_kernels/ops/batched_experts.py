@@ -15,6 +15,7 @@ from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.experts import ExpertWeights, row_tiles, staging
 from dsv4_kernels.ops.experts.grouped_gemm import run_sorted
 from dsv4_kernels.ops.experts.plan import make_plan
+from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.tl_dims import FP8_BLOCK
 
 _PROGRAMS_PER_EXPERT = 16  # Untuned.
@@ -46,47 +47,45 @@ def batched_experts_reference(
         out[i, arrived] = weights.apply(x, expert)
 
 
+class _Received(NamedTuple):
+    """A `ReceiveBuffer`, as the kernel takes it. FP8 rows come as bytes."""
+
+    rows_ptr: torch.Tensor
+    scales_ptr: torch.Tensor | None
+    scale_expert_stride: int
+    scale_row_stride: int
+    scale_group_stride: int
+    counts_ptr: torch.Tensor
+    FNUZ: tl.constexpr
+
+
 @triton.jit(do_not_specialize=["tile_rows"])
-def _compact_kernel(
-    rows_ptr,
-    scales_ptr,
-    scale_expert_stride,
-    scale_row_stride,
-    scale_group_stride,
-    counts_ptr,
-    staged_ptr,
-    list_ptr,
-    places_ptr,
-    capacity,
-    tile_rows,
-    K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PLANE_SIZE: tl.constexpr,
-    FNUZ: tl.constexpr,
-    BLOCK_E: tl.constexpr,
-):
+def _compact_kernel(received, out, capacity, tile_rows, BLOCK_E: tl.constexpr):
     """rows [experts, capacity, K] to staged [rows that arrived, K], dequantized and with no gaps.
 
     Grid: (experts, programs that take its rows in turn). The first also lists the expert's tiles.
     """
+    K: tl.constexpr = out.K
     expert = tl.program_id(0).to(tl.int64)
     offs_e = tl.arange(0, BLOCK_E)
-    start = tl.sum(tl.load(counts_ptr + offs_e, offs_e < expert, 0)).to(tl.int64)
-    channel = tl.arange(0, BLOCK_K)
-    count = tl.load(counts_ptr + expert)
+    start = tl.sum(tl.load(received.counts_ptr + offs_e, offs_e < expert, 0)).to(tl.int64)
+    channel = tl.arange(0, out.BLOCK_K)
+    count = tl.load(received.counts_ptr + expert)
     if tl.program_id(1) == 0:
-        row_tiles.store(list_ptr, expert, tl.num_programs(0), start, count, tile_rows)
+        row_tiles.store(out.list_ptr, expert, tl.num_programs(0), start, count, tile_rows)
     for i in range(tl.program_id(1), count, tl.num_programs(1)):
-        x = tl.load(rows_ptr + (expert * capacity + i) * K + channel, channel < K)
-        if scales_ptr is not None:
-            offs = expert * scale_expert_stride + i * scale_row_stride
-            offs += channel // FP8_BLOCK * scale_group_stride
-            scale = tl.load(scales_ptr + offs, channel < K) * (0.5 if FNUZ else 1.0)
+        x = tl.load(received.rows_ptr + (expert * capacity + i) * K + channel, channel < K)
+        if received.scales_ptr is not None:
+            offs = expert * received.scale_expert_stride + i * received.scale_row_stride
+            offs += channel // FP8_BLOCK * received.scale_group_stride
+            scale = tl.load(received.scales_ptr + offs, channel < K) * (
+                0.5 if received.FNUZ else 1.0
+            )
             x = quant.fp8_to_fp32(x, False) * scale
         staging.store_row(
-            x.to(tl.float32), staged_ptr + (start + i) * K, None, K, PLANE_SIZE, False
+            x.to(tl.float32), out.staged_ptr + (start + i) * K, None, K, out.PLANE_SIZE, False
         )
-        tl.store(places_ptr + start + i, expert * capacity + i)
+        tl.store(out.places_ptr + start + i, expert * capacity + i)
 
 
 def batched_experts_triton(
@@ -114,21 +113,18 @@ def batched_experts_triton(
     )
     expert_stride, row_stride, group_stride = (0, 0, 0) if scales is None else scales.stride()
     _compact_kernel[num_experts, _PROGRAMS_PER_EXPERT](
-        rows_ptr=rows if scales is None else rows.view(torch.uint8),
-        scales_ptr=scales,
-        scale_expert_stride=expert_stride,
-        scale_row_stride=row_stride,
-        scale_group_stride=group_stride,
-        counts_ptr=counts,
-        staged_ptr=compacted.staged,
-        list_ptr=compacted.tile_list,
-        places_ptr=compacted.places,
+        received=_Received(
+            rows_ptr=rows if scales is None else rows.view(torch.uint8),
+            scales_ptr=scales,
+            scale_expert_stride=expert_stride,
+            scale_row_stride=row_stride,
+            scale_group_stride=group_stride,
+            counts_ptr=counts,
+            FNUZ=constant(rows.dtype == torch.float8_e4m3fnuz),
+        ),
+        out=compacted.as_outputs(plan.up.staging.plane_size),
         capacity=capacity,
         tile_rows=plan.tile_rows,
-        K=hidden_size,
-        BLOCK_K=dims.next_power_of_2(hidden_size),
-        PLANE_SIZE=plan.up.staging.plane_size,
-        FNUZ=rows.dtype == torch.float8_e4m3fnuz,
         BLOCK_E=dims.next_power_of_2(num_experts),
     )
     run_sorted(plan, compacted, weights, out, max(expected_rows, 1))

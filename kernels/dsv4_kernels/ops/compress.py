@@ -16,6 +16,7 @@ import triton.language as tl
 from dsv4_kernels import checks, dims, kv_cache, rope
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.kv_cache import CacheFormat, PagedCache
+from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.ops.rms_norm import unit_rms
 from dsv4_kernels.tl_dims import SPAN_END, SPAN_OFFSET, SPAN_REQUEST, SPAN_SIZE
 
@@ -72,50 +73,70 @@ def compress_reference(
         kv_cache.write_rows(cache, slots[chunk], row)
 
 
+class _Inputs(NamedTuple):
+    """This step's tokens, and the shape of what they are pooled into."""
+
+    x_ptr: torch.Tensor
+    """[tokens, 2 * NUM_SETS * DIM]: values, then scores."""
+    x_stride: int
+    ape_ptr: torch.Tensor
+    RATIO: tl.constexpr
+    DIM: tl.constexpr
+    NUM_SETS: tl.constexpr
+    """2 with overlap, and otherwise 1."""
+
+
+class _Finish(NamedTuple):
+    """What turns a pooled row into the cache's bytes."""
+
+    norm_ptr: torch.Tensor
+    eps: float
+    INDEX_KEYS: tl.constexpr
+    FP8_CASTS: tl.constexpr
+
+
+class _Span(NamedTuple):
+    """One token's row of `Batch.spans`."""
+
+    request: tl.tensor
+    offset: tl.tensor
+    end: tl.tensor
+
+
 @triton.jit
 def _pool(
-    inputs,
-    state,
-    span,
-    channel,
-    RATIO: tl.constexpr,
-    DIM: tl.constexpr,
-    NUM_SETS: tl.constexpr,
-    STATE_PAGE_SIZE: tl.constexpr,
-    BLOCK_T: tl.constexpr,
+    inputs, x_ptr, state, state_table_ptr, state_table_stride, span, channel, BLOCK_T: tl.constexpr
 ):
     """Some channels [1, n] of the row that one token completes, by an online softmax.
 
-    `inputs` points at that token's own row of x.
+    `x_ptr` points at that token's own row of x.
     """
-    STATE_DIM: tl.constexpr = NUM_SETS * DIM
-    x_ptr, x_stride, ape_ptr = inputs
-    state_ptr, state_stride, state_table_ptr, state_table_stride = state
-    request, offset, end = span
-    state_table_ptr += request.to(tl.int64) * state_table_stride
+    RATIO: tl.constexpr = inputs.RATIO
+    NUM_SETS: tl.constexpr = inputs.NUM_SETS
+    STATE_DIM: tl.constexpr = NUM_SETS * inputs.DIM
+    state_table_ptr += span.request.to(tl.int64) * state_table_stride
     m_i = tl.full(channel.shape, -1e30, tl.float32)
     l_i = tl.zeros(channel.shape, tl.float32)
     acc = tl.zeros(channel.shape, tl.float32)
     for block_start in range(0, NUM_SETS * RATIO, BLOCK_T):
         i = block_start + tl.arange(0, BLOCK_T)[:, None]
         age = NUM_SETS * RATIO - 1 - i
-        position = end - 1 - age
-        column = i // RATIO * DIM + channel
+        position = span.end - 1 - age
+        column = i // RATIO * inputs.DIM + channel
         # This step's tokens come from the input: other programs are still saving them.
-        is_new = age <= offset
-        saved_ptrs = kv_cache.page_of(
-            state_ptr, state_stride, state_table_ptr, tl.maximum(position, 0), STATE_PAGE_SIZE
-        )
-        saved_ptrs += position % STATE_PAGE_SIZE * 2 * STATE_DIM
+        is_new = age <= span.offset
+        saved_ptrs = kv_cache.page_of(state, state_table_ptr, tl.maximum(position, 0))
+        saved_ptrs += position % state.PAGE_SIZE * 2 * STATE_DIM
         # Masks would split the loads on AMD GPUs, so a row's absent tokens read this one's input.
         is_present = position >= 0
-        new_ptrs = x_ptr - tl.where(is_new, age, 0).to(tl.int64) * x_stride
+        new_ptrs = x_ptr - tl.where(is_new, age, 0).to(tl.int64) * inputs.x_stride
         # Triton 3.8 for AMD cannot select among pointers when only one storage is over 2 GiB.
         addresses = tl.where(is_new | ~is_present, new_ptrs.to(tl.int64), saved_ptrs.to(tl.int64))
         ptrs = tl.multiple_of(addresses.to(tl.pointer_type(tl.float32)), (16, 16)) + column
-        ape = tl.load(ape_ptr + i % RATIO * STATE_DIM + column, is_new, 0.0)
+        ape = tl.load(inputs.ape_ptr + i % RATIO * STATE_DIM + column, is_new, 0.0)
         score, value = tl.load(ptrs + STATE_DIM), tl.load(ptrs)
-        # Without it ptxas starts these loads in more batches: 8 us against 5.5 for C4 on an H100.
+        # Without this barrier, ptxas starts the loads above in more batches. C4 then takes 8 us on
+        # an H100, against 5.5.
         tl.debug_barrier()
         score = tl.where(is_present, score + ape, -float("inf"))
         value = tl.where(is_present, value, 0.0)
@@ -130,10 +151,10 @@ def _pool(
 @triton.jit
 def _load_span(spans_ptr, token):
     span_ptr = spans_ptr + token * SPAN_SIZE
-    return (
-        tl.load(span_ptr + SPAN_REQUEST),
-        tl.load(span_ptr + SPAN_OFFSET),
-        tl.load(span_ptr + SPAN_END),
+    return _Span(
+        request=tl.load(span_ptr + SPAN_REQUEST),
+        offset=tl.load(span_ptr + SPAN_OFFSET),
+        end=tl.load(span_ptr + SPAN_END),
     )
 
 
@@ -142,22 +163,15 @@ def _load_span(spans_ptr, token):
     do_not_specialize_on_alignment=["state_table_ptr", "slot_mapping_ptr"],
 )
 def _pool_kernel(
-    x_ptr,
-    x_stride,
-    ape_ptr,
+    inputs,
     spans_ptr,
-    state_ptr,
-    state_stride,
+    state,
     state_table_ptr,
     state_table_stride,
     slot_mapping_ptr,
     pooled_ptr,
     num_tokens,
     tokens_per_program,
-    RATIO: tl.constexpr,
-    DIM: tl.constexpr,
-    NUM_SETS: tl.constexpr,
-    STATE_PAGE_SIZE: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
     """Fill the rows of pooled [tokens, DIM] whose tokens complete a row of the cache.
@@ -165,8 +179,9 @@ def _pool_kernel(
     Grid: (blocks of channels, groups of at most RATIO tokens). A program finds such tokens in
     its group, and pools its channels of each in one pass.
     """
+    RATIO: tl.constexpr = inputs.RATIO
+    POOLED_TOKENS: tl.constexpr = inputs.NUM_SETS * RATIO
     channel = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
-    state = (state_ptr, state_stride, state_table_ptr, state_table_stride)
     first = tl.program_id(1) * tokens_per_program
     tokens = first + tl.arange(0, RATIO)
     mask = tokens < tl.minimum(first + tokens_per_program, num_tokens)
@@ -175,12 +190,12 @@ def _pool_kernel(
     waiting = tl.where((ends > 0) & (ends % RATIO == 0) & (slots >= 0), tokens, -1)
     token = tl.max(waiting)
     while token >= 0:
-        inputs = (x_ptr + token.to(tl.int64) * x_stride, x_stride, ape_ptr)
+        x_ptr = inputs.x_ptr + token.to(tl.int64) * inputs.x_stride
         span = _load_span(spans_ptr, token)
         row = _pool(
-            inputs, state, span, channel, RATIO, DIM, NUM_SETS, STATE_PAGE_SIZE, NUM_SETS * RATIO
+            inputs, x_ptr, state, state_table_ptr, state_table_stride, span, channel, POOLED_TOKENS
         )
-        tl.store(pooled_ptr + token.to(tl.int64) * DIM + channel, row)
+        tl.store(pooled_ptr + token.to(tl.int64) * inputs.DIM + channel, row)
         token = tl.max(tl.where(waiting < token, waiting, -1))
 
 
@@ -193,30 +208,17 @@ def _pool_kernel(
     ],
 )
 def _compress_kernel(
-    x_ptr,
-    x_stride,
-    ape_ptr,
-    norm_ptr,
-    eps,
+    inputs,
+    finish,
     spans_ptr,
     cos_sin_ptr,
-    state_ptr,
-    state_stride,
+    state,
     state_table_ptr,
     state_table_stride,
     state_slot_mapping_ptr,
-    cache_ptr,
-    cache_stride,
+    cache,
     slot_mapping_ptr,
     pooled_ptr,
-    RATIO: tl.constexpr,
-    DIM: tl.constexpr,
-    NUM_SETS: tl.constexpr,
-    STATE_PAGE_SIZE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    INDEX_KEYS: tl.constexpr,
-    FNUZ: tl.constexpr,
-    FP8_CASTS: tl.constexpr,
     BLOCK_T: tl.constexpr,
 ):
     """x [tokens, 2 * NUM_SETS * DIM], values then scores. Grid: (tokens,).
@@ -224,45 +226,40 @@ def _compress_kernel(
     Every program saves its token's state. One whose token completes a row pools that row, unless
     `_pool_kernel` has, and then normalises, rotates, quantizes and stores it.
     """
-    STATE_DIM: tl.constexpr = NUM_SETS * DIM
+    RATIO: tl.constexpr = inputs.RATIO
+    DIM: tl.constexpr = inputs.DIM
+    STATE_DIM: tl.constexpr = inputs.NUM_SETS * DIM
     token = tl.program_id(0).to(tl.int64)
     span = _load_span(spans_ptr, token)
-    end = span[2]
     state_slot = tl.load(state_slot_mapping_ptr + token)
     slot = tl.load(slot_mapping_ptr + token)
-    x_ptr += token * x_stride
+    x_ptr = inputs.x_ptr + token * inputs.x_stride
 
     offs = tl.arange(0, STATE_DIM)
     values, scores = tl.load(x_ptr + offs), tl.load(x_ptr + STATE_DIM + offs)
-    scores += tl.load(ape_ptr + tl.maximum(end - 1, 0) % RATIO * STATE_DIM + offs)
-    out_ptr = state_ptr + state_slot // STATE_PAGE_SIZE * state_stride
-    out_ptr += state_slot % STATE_PAGE_SIZE * 2 * STATE_DIM
-    is_saved = (end > 0) & (state_slot >= 0)
+    scores += tl.load(inputs.ape_ptr + tl.maximum(span.end - 1, 0) % RATIO * STATE_DIM + offs)
+    out_ptr = state.ptr + state_slot // state.PAGE_SIZE * state.stride
+    out_ptr += state_slot % state.PAGE_SIZE * 2 * STATE_DIM
+    is_saved = (span.end > 0) & (state_slot >= 0)
     tl.store(out_ptr + offs, values, is_saved)
     tl.store(out_ptr + STATE_DIM + offs, scores, is_saved)
 
-    if (end > 0) & (end % RATIO == 0) & (slot >= 0):
+    if (span.end > 0) & (span.end % RATIO == 0) & (slot >= 0):
         channel = tl.arange(0, DIM)[None, :]
-        norm = tl.load(norm_ptr + channel)
+        norm = tl.load(finish.norm_ptr + channel)
         if pooled_ptr is None:
-            inputs = (x_ptr, x_stride, ape_ptr)
-            state = (state_ptr, state_stride, state_table_ptr, state_table_stride)
             row = _pool(
-                inputs, state, span, channel, RATIO, DIM, NUM_SETS, STATE_PAGE_SIZE, BLOCK_T
+                inputs, x_ptr, state, state_table_ptr, state_table_stride, span, channel, BLOCK_T
             )
         else:
             row = tl.load(pooled_ptr + token * DIM + channel)
         # The norm's factor comes last, so that the rotation's loads need not wait for its sum.
-        rotated = rope.rotate_tile(row * norm.to(tl.float32), cos_sin_ptr, end - RATIO)
-        row = rotated * tl.rsqrt(tl.sum(row * row) / DIM + eps)
-        if INDEX_KEYS:
-            kv_cache.store_index_key(
-                cache_ptr, cache_stride, slot // RATIO, row, PAGE_SIZE, FP8_CASTS
-            )
+        rotated = rope.rotate_tile(row * norm.to(tl.float32), cos_sin_ptr, span.end - RATIO)
+        row = rotated * tl.rsqrt(tl.sum(row * row) / DIM + finish.eps)
+        if finish.INDEX_KEYS:
+            kv_cache.store_index_key(cache, slot // RATIO, row, finish.FP8_CASTS)
         else:
-            kv_cache.store_kv_row(
-                cache_ptr, cache_stride, slot // RATIO, row, PAGE_SIZE, FNUZ, FP8_CASTS
-            )
+            kv_cache.store_kv_row(cache, slot // RATIO, row, finish.FP8_CASTS)
 
 
 def compress_triton(
@@ -289,20 +286,21 @@ def compress_triton(
         raise ValueError("the rows of kv_score and of the state must start on 16 bytes")
     index_keys = cache.format is CacheFormat.INDEX_KEYS
     num_tokens = min(len(kv_score), len(spans), len(state.slot_mapping))
+    inputs = _Inputs(
+        x_ptr=kv_score,
+        x_stride=kv_score.stride(0),
+        ape_ptr=weights.ape,
+        RATIO=constant(ratio),
+        DIM=constant(head_dim),
+        NUM_SETS=constant(channels // head_dim),
+    )
     sources = {
-        "x_ptr": kv_score,
-        "x_stride": kv_score.stride(0),
-        "ape_ptr": weights.ape,
+        "inputs": inputs,
         "spans_ptr": spans,
-        "state_ptr": state.data,
-        "state_stride": state.data.stride(0),
+        "state": state.pages,
         "state_table_ptr": state.block_table,
         "state_table_stride": state.block_table.stride(0),
         "slot_mapping_ptr": cache.slot_mapping,
-        "RATIO": ratio,
-        "DIM": head_dim,
-        "NUM_SETS": channels // head_dim,
-        "STATE_PAGE_SIZE": state.page_size,
     }
     pooled, pooled_tokens = None, ratio * channels // head_dim
     if pooled_tokens > _BLOCK_T and num_tokens > _FEW_TOKENS:
@@ -319,17 +317,11 @@ def compress_triton(
         )
     _compress_kernel[(num_tokens,)](
         **sources,
-        norm_ptr=weights.norm,
-        eps=weights.eps,
+        finish=_Finish(weights.norm, weights.eps, constant(index_keys), constant(gpu.fp8_casts)),
         cos_sin_ptr=cos_sin_cache,
         state_slot_mapping_ptr=state.slot_mapping,
-        cache_ptr=cache.data,
-        cache_stride=cache.data.stride(0),
+        cache=cache.pages,
         pooled_ptr=pooled,
-        PAGE_SIZE=cache.page_size,
-        INDEX_KEYS=index_keys,
-        FNUZ=cache.fnuz,
-        FP8_CASTS=gpu.fp8_casts,
         BLOCK_T=min(_BLOCK_T, pooled_tokens),
         num_warps=2 if index_keys else 4,
     )

@@ -1,5 +1,7 @@
 """Score every compressed row that a query may see, straight from the paged index keys."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -8,6 +10,7 @@ from dsv4_kernels import checks, dims, kv_cache, quant, tiles
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.kv_cache import PagedCache
+from dsv4_kernels.ops.groups import constants
 from dsv4_kernels.ops.index_query import IndexQuery
 from dsv4_kernels.tl_dims import INDEX_HEAD_DIM, INDEX_RATIO, SPAN_END, SPAN_REQUEST, SPAN_SIZE
 
@@ -16,6 +19,17 @@ ROW_ALIGNMENT = tl.constexpr(16)
 
 _REFERENCE_VALUES = 1 << 26
 """The reference works on this many at a time."""
+
+
+class _Constants(NamedTuple):
+    """The tile's sizes, and what the GPU can do with FP8."""
+
+    BLOCK_M: tl.constexpr
+    BLOCK_H: tl.constexpr
+    BLOCK_N: tl.constexpr
+    NUM_STAGES: tl.constexpr
+    FP8_DOT: tl.constexpr
+    FP8_CASTS: tl.constexpr
 
 
 def padded_width(num_keys: int) -> int:
@@ -83,8 +97,7 @@ def _load_keys(row_ptrs, FP8_DOT: tl.constexpr, FP8_CASTS: tl.constexpr):
 def _logits_kernel(
     q_ptr,
     weights_ptr,
-    cache_ptr,
-    cache_stride,
+    keys,
     block_table_ptr,
     block_table_stride,
     spans_ptr,
@@ -93,19 +106,17 @@ def _logits_kernel(
     num_tokens,
     num_heads,
     top_k,
-    PAGE_SIZE: tl.constexpr,
-    FP8_DOT: tl.constexpr,
-    FP8_CASTS: tl.constexpr,
-    BLOCK_H: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
+    tile,
 ):
     """q [tokens, heads, 128] to out [tokens, keys]. Grid: (blocks of tokens, splits of the keys).
 
     Each step is one GEMM of BLOCK_N keys by every head of BLOCK_M tokens, and then a weighted sum
     over the heads. A block of tokens that spans several requests makes a pass for each.
     """
+    BLOCK_M: tl.constexpr = tile.BLOCK_M
+    BLOCK_H: tl.constexpr = tile.BLOCK_H
+    BLOCK_N: tl.constexpr = tile.BLOCK_N
+    PAGE_SIZE: tl.constexpr = keys.PAGE_SIZE
     first_token = tl.program_id(0).to(tl.int64) * BLOCK_M
     token = first_token + tl.arange(0, BLOCK_M)
     ends = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_END, token < num_tokens, 0)
@@ -120,9 +131,9 @@ def _logits_kernel(
     row = (first_token + lane // BLOCK_H) * num_heads + lane % BLOCK_H
     channel = tl.arange(0, INDEX_HEAD_DIM)
     q = tl.load(q_ptr + row[None, :] * INDEX_HEAD_DIM + channel[:, None], q_mask[None, :], 0)
-    q = _dot_operand(q, FP8_DOT, FP8_CASTS)
+    q = _dot_operand(q, tile.FP8_DOT, tile.FP8_CASTS)
     weights = tl.load(weights_ptr + row, q_mask, 0.0)
-    if FP8_DOT == "fnuz":
+    if tile.FP8_DOT == "fnuz":
         weights *= 4.0  # Both operands are read at half their value.
     last_request = tl.max(tl.where(visible > 0, requests, 0))
     first_request = tl.min(tl.where(visible > 0, requests, last_request))
@@ -134,14 +145,14 @@ def _logits_kernel(
         split_size = tl.cdiv(tl.cdiv(num_keys, BLOCK_N), tl.num_programs(1)) * BLOCK_N
         start = tl.program_id(1) * split_size
         stop = tl.minimum(start + split_size, num_keys)
-        for block_start in tl.range(start, stop, BLOCK_N, num_stages=NUM_STAGES):
+        for block_start in tl.range(start, stop, BLOCK_N, num_stages=tile.NUM_STAGES):
             key = block_start + tl.arange(0, BLOCK_N)
             key_mask = key < num_keys
             # Whole pages are read unmasked: a stale key spoils only its own column.
             lookup = block_start if PAGE_SIZE % BLOCK_N == 0 else tl.minimum(key, num_keys - 1)
-            page_ptrs = kv_cache.page_of(cache_ptr, cache_stride, table_ptr, lookup, PAGE_SIZE)
+            page_ptrs = kv_cache.page_of(keys, table_ptr, lookup)
             i = tl.arange(0, BLOCK_N) % PAGE_SIZE if BLOCK_N % PAGE_SIZE == 0 else key % PAGE_SIZE
-            k = _load_keys(page_ptrs + i * INDEX_HEAD_DIM, FP8_DOT, FP8_CASTS)
+            k = _load_keys(page_ptrs + i * INDEX_HEAD_DIM, tile.FP8_DOT, tile.FP8_CASTS)
             scale_ptrs = (page_ptrs + PAGE_SIZE * INDEX_HEAD_DIM).to(tl.pointer_type(tl.float32))
             scale = tl.load(scale_ptrs + i)
             scores = tl.maximum(tl.dot(k, q), 0.0) * weights[None, :]
@@ -174,8 +185,7 @@ def index_logits_triton(
     _logits_kernel[num_blocks, min(num_splits, cdiv(out.shape[1], tile.block_n))](
         q_ptr=query.codes,
         weights_ptr=query.weights,
-        cache_ptr=keys.data,
-        cache_stride=keys.data.stride(0),
+        keys=keys.pages,
         block_table_ptr=keys.block_table,
         block_table_stride=keys.block_table.stride(0),
         spans_ptr=spans,
@@ -184,13 +194,15 @@ def index_logits_triton(
         num_tokens=num_tokens,
         num_heads=num_heads,
         top_k=top_k,
-        PAGE_SIZE=keys.page_size,
-        FP8_DOT=gpu.fp8_dot,
-        FP8_CASTS=gpu.fp8_casts,
-        BLOCK_H=max(16, dims.next_power_of_2(num_heads)),
-        BLOCK_M=tile.block_m,
-        BLOCK_N=tile.block_n,
-        NUM_STAGES=tile.num_stages,
+        tile=constants(
+            _Constants,
+            BLOCK_M=tile.block_m,
+            BLOCK_H=max(16, dims.next_power_of_2(num_heads)),
+            BLOCK_N=tile.block_n,
+            NUM_STAGES=tile.num_stages,
+            FP8_DOT=gpu.fp8_dot,
+            FP8_CASTS=gpu.fp8_casts,
+        ),
         num_stages=tile.num_stages,
         **gpu.launch_options(tile),
     )

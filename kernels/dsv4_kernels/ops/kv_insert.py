@@ -10,7 +10,7 @@ from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.rms_norm import unit_rms
 from dsv4_kernels.tl_dims import HEAD_DIM
 
-_BLOCK_H = 4  # Untuned.
+_BLOCK_H = tl.constexpr(4)  # Untuned.
 
 
 def kv_insert_reference(
@@ -43,22 +43,18 @@ def _insert_kernel(
     kv_stride,
     positions_ptr,
     cos_sin_ptr,
-    cache_ptr,
-    cache_stride,
+    cache,
     slot_mapping_ptr,
     num_slots,
     num_heads,
     eps,
-    PAGE_SIZE: tl.constexpr,
-    FNUZ: tl.constexpr,
     FP8_CASTS: tl.constexpr,
-    BLOCK_H: tl.constexpr,
 ):
     """q [tokens, heads, 512] and kv [tokens, 512]. Grid: (tokens * (blocks of heads + 1),).
 
     A token's programs are neighbours: one for each block of heads, and a last for its KV row.
     """
-    num_jobs = tl.cdiv(num_heads, BLOCK_H) + 1
+    num_jobs = tl.cdiv(num_heads, _BLOCK_H) + 1
     token = (tl.program_id(0) // num_jobs).to(tl.int64)
     job = tl.program_id(0) % num_jobs
     position = tl.load(positions_ptr + token)
@@ -68,9 +64,9 @@ def _insert_kernel(
         kv = tl.load(kv_ptr + token * kv_stride + channel).to(tl.float32)
         kv = rope.rotate_tile(kv, cos_sin_ptr, position)
         if slot >= 0:
-            kv_cache.store_kv_row(cache_ptr, cache_stride, slot, kv, PAGE_SIZE, FNUZ, FP8_CASTS)
+            kv_cache.store_kv_row(cache, slot, kv, FP8_CASTS)
     elif q_ptr is not None:
-        head = job * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+        head = job * _BLOCK_H + tl.arange(0, _BLOCK_H)[:, None]
         q_ptrs = q_ptr + token * q_stride + head * HEAD_DIM + channel
         q = tl.load(q_ptrs, head < num_heads, 0.0).to(tl.float32)
         q *= tl.rsqrt(tl.sum(q * q, 1) / HEAD_DIM + eps)[:, None]
@@ -101,22 +97,18 @@ def kv_insert_triton(
     checks.contiguous(positions=positions, cos_sin_cache=cos_sin_cache)
     checks.contiguous(slot_mapping=cache.slot_mapping)
     num_heads = 0 if q is None else q.shape[1]
-    _insert_kernel[(len(kv) * (dims.cdiv(num_heads, _BLOCK_H) + 1),)](
+    _insert_kernel[(len(kv) * (dims.cdiv(num_heads, _BLOCK_H.value) + 1),)](
         q_ptr=q,
         q_stride=0 if q is None else q.stride(0),
         kv_ptr=kv,
         kv_stride=kv.stride(0),
         positions_ptr=positions,
         cos_sin_ptr=cos_sin_cache,
-        cache_ptr=cache.data,
-        cache_stride=cache.data.stride(0),
+        cache=cache.pages,
         slot_mapping_ptr=cache.slot_mapping,
         num_slots=len(cache.slot_mapping),
         num_heads=num_heads,
         eps=eps,
-        PAGE_SIZE=cache.page_size,
-        FNUZ=cache.fnuz,
         FP8_CASTS=gpu.fp8_casts,
-        BLOCK_H=_BLOCK_H,
         num_warps=2,
     )

@@ -9,6 +9,7 @@ import triton.language as tl
 from dsv4_kernels import checks
 from dsv4_kernels.dims import next_power_of_2
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops.groups import constant
 
 _EPS = tl.constexpr(1e-20)
 _MAX_LOGIT = tl.constexpr(torch.finfo(torch.float32).max)
@@ -23,6 +24,35 @@ class Gate(NamedTuple):
     """float32 [experts]. It is added to the scores for the choice, but not for the weights."""
     tid2eid: torch.Tensor | None = None
     """int32 [vocabulary, top_k]: each token id's experts, in a hash-routed layer."""
+
+
+class KernelGate(NamedTuple):
+    """A `Gate`, as the kernels take it."""
+
+    bias_ptr: torch.Tensor | None
+    tid2eid_ptr: torch.Tensor | None
+    num_experts: int
+    vocab_size: int
+    scaling_factor: float
+    TOP_K: tl.constexpr
+    RENORMALIZE: tl.constexpr
+    BLOCK_TOP_K: tl.constexpr
+    BLOCK_E: tl.constexpr
+    """These two blocks hold a token's choices, and its logits."""
+
+
+def kernel_gate(gate: Gate, num_experts: int) -> KernelGate:
+    return KernelGate(
+        bias_ptr=gate.bias,
+        tid2eid_ptr=gate.tid2eid,
+        num_experts=num_experts,
+        vocab_size=0 if gate.tid2eid is None else len(gate.tid2eid),
+        scaling_factor=gate.routed_scaling_factor,
+        TOP_K=constant(gate.top_k),
+        RENORMALIZE=constant(gate.renormalize),
+        BLOCK_TOP_K=constant(next_power_of_2(gate.top_k)),
+        BLOCK_E=constant(next_power_of_2(num_experts)),
+    )
 
 
 def route_reference(
@@ -65,113 +95,53 @@ def _score(logits):
 
 
 @triton.jit
-def choose(
-    logits_ptr,
-    bias_ptr,
-    tid2eid_ptr,
-    token_ids_ptr,
-    token,
-    num_experts,
-    vocab_size,
-    count,
-    TOP_K: tl.constexpr,
-    BLOCK_TOP_K: tl.constexpr,
-    BLOCK_E: tl.constexpr,
-):
+def choose(gate, logits_ptr, token_ids_ptr, token, count):
     """A token's ids [BLOCK_TOP_K], from its own row of logits. The first `count` are right."""
-    choice = tl.arange(0, BLOCK_TOP_K)
-    if tid2eid_ptr is not None:
-        token_id = tl.minimum(tl.maximum(tl.load(token_ids_ptr + token), 0), vocab_size - 1)
-        ids = tl.load(tid2eid_ptr + token_id * TOP_K + choice, choice < TOP_K, 0)
+    choice = tl.arange(0, gate.BLOCK_TOP_K)
+    if gate.tid2eid_ptr is not None:
+        token_id = tl.minimum(tl.maximum(tl.load(token_ids_ptr + token), 0), gate.vocab_size - 1)
+        ids = tl.load(gate.tid2eid_ptr + token_id * gate.TOP_K + choice, choice < gate.TOP_K, 0)
     else:
-        expert = tl.arange(0, BLOCK_E)
-        biased = _score(tl.load(logits_ptr + expert, expert < num_experts, 0.0))
-        if bias_ptr is not None:
-            biased += tl.load(bias_ptr + expert, expert < num_experts, 0.0)
-        # As integers in the same order, which a warp reduces in one instruction on an H100.
+        expert = tl.arange(0, gate.BLOCK_E)
+        biased = _score(tl.load(logits_ptr + expert, expert < gate.num_experts, 0.0))
+        if gate.bias_ptr is not None:
+            biased += tl.load(gate.bias_ptr + expert, expert < gate.num_experts, 0.0)
+        # Rank the scores as integers in the same order: on an H100, a warp reduces those in one
+        # instruction.
         bits = biased.to(tl.int32, bitcast=True)
         ranks = tl.where(
-            expert < num_experts, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _NO_RANK
+            expert < gate.num_experts, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _NO_RANK
         )
-        ids = tl.zeros((BLOCK_TOP_K,), tl.int32)
+        ids = tl.zeros((gate.BLOCK_TOP_K,), tl.int32)
         for i in range(count):
-            best = tl.min(tl.where(ranks == tl.max(ranks), expert, BLOCK_E))
+            best = tl.min(tl.where(ranks == tl.max(ranks), expert, gate.BLOCK_E))
             ids = tl.where(choice == i, best, ids)
             ranks = tl.where(expert == best, _NO_RANK, ranks)
     return ids
 
 
 @triton.jit
-def store_choices(
-    ids,
-    logits_ptr,
-    is_padding_ptr,
-    topk_weights_ptr,
-    topk_ids_ptr,
-    token,
-    num_experts,
-    scaling_factor,
-    TOP_K: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-):
+def store_choices(gate, ids, logits_ptr, is_padding_ptr, topk_weights_ptr, topk_ids_ptr, token):
     """Weigh the ids of `choose`, and store both."""
     choice = tl.arange(0, ids.shape[0])
-    mask = choice < TOP_K
-    weights = _score(tl.load(logits_ptr + ids, mask & (ids < num_experts), -float("inf")))
-    if RENORMALIZE:
+    mask = choice < gate.TOP_K
+    weights = _score(tl.load(logits_ptr + ids, mask & (ids < gate.num_experts), -float("inf")))
+    if gate.RENORMALIZE:
         weights /= tl.sum(weights) + _EPS
     if is_padding_ptr is not None:
         is_padding = tl.load(is_padding_ptr + token)
         ids, weights = tl.where(is_padding, -1, ids), tl.where(is_padding, 0.0, weights)
-    tl.store(topk_weights_ptr + token * TOP_K + choice, weights * scaling_factor, mask)
-    tl.store(topk_ids_ptr + token * TOP_K + choice, ids, mask)
+    tl.store(topk_weights_ptr + token * gate.TOP_K + choice, weights * gate.scaling_factor, mask)
+    tl.store(topk_ids_ptr + token * gate.TOP_K + choice, ids, mask)
 
 
 @triton.jit(do_not_specialize_on_alignment=["token_ids_ptr", "is_padding_ptr"])
-def _route_kernel(
-    logits_ptr,
-    bias_ptr,
-    tid2eid_ptr,
-    token_ids_ptr,
-    is_padding_ptr,
-    topk_weights_ptr,
-    topk_ids_ptr,
-    num_experts,
-    vocab_size,
-    scaling_factor,
-    TOP_K: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    BLOCK_TOP_K: tl.constexpr,
-    BLOCK_E: tl.constexpr,
-):
+def _route_kernel(logits_ptr, gate, token_ids_ptr, is_padding_ptr, topk_weights_ptr, topk_ids_ptr):
     """logits [tokens, experts] to [tokens, TOP_K]. Grid: (tokens,). It repeats an argmax."""
     token = tl.program_id(0).to(tl.int64)
-    logits_ptr += token * num_experts
-    ids = choose(
-        logits_ptr,
-        bias_ptr,
-        tid2eid_ptr,
-        token_ids_ptr,
-        token,
-        num_experts,
-        vocab_size,
-        TOP_K,
-        TOP_K,
-        BLOCK_TOP_K,
-        BLOCK_E,
-    )
-    store_choices(
-        ids,
-        logits_ptr,
-        is_padding_ptr,
-        topk_weights_ptr,
-        topk_ids_ptr,
-        token,
-        num_experts,
-        scaling_factor,
-        TOP_K,
-        RENORMALIZE,
-    )
+    logits_ptr += token * gate.num_experts
+    ids = choose(gate, logits_ptr, token_ids_ptr, token, gate.TOP_K)
+    store_choices(gate, ids, logits_ptr, is_padding_ptr, topk_weights_ptr, topk_ids_ptr, token)
 
 
 def check_arguments(
@@ -202,19 +172,11 @@ def route_triton(
     topk_ids = logits.new_empty(num_tokens, gate.top_k, dtype=id_dtype)
     _route_kernel[(num_tokens,)](
         logits_ptr=logits,
-        bias_ptr=gate.bias,
-        tid2eid_ptr=gate.tid2eid,
+        gate=kernel_gate(gate, num_experts),
         token_ids_ptr=None if gate.tid2eid is None else token_ids,
         is_padding_ptr=is_padding,
         topk_weights_ptr=topk_weights,
         topk_ids_ptr=topk_ids,
-        num_experts=num_experts,
-        vocab_size=0 if gate.tid2eid is None else len(gate.tid2eid),
-        scaling_factor=gate.routed_scaling_factor,
-        TOP_K=gate.top_k,
-        RENORMALIZE=gate.renormalize,
-        BLOCK_TOP_K=next_power_of_2(gate.top_k),
-        BLOCK_E=next_power_of_2(num_experts),
         num_warps=1,
     )
     return topk_weights, topk_ids

@@ -50,6 +50,6 @@ def experts_triton(
     own_pairs = cdiv(num_pairs, weights.ep_size)
     plan = make_plan(gpu, weights, expected_rows(weights, num_pairs), own_pairs, fp8_activations)
     out = x.new_empty(num_tokens, top_k, hidden_size)
-    # Room for twice a rank's share, as routing is uneven.
+    # The grid has room for twice a rank's share of the pairs, as routing is uneven.
     run_sorted(plan, sort(gpu, x, topk_ids, weights, plan), weights, out, 2 * own_pairs)
     return out

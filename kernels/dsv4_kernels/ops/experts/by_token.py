@@ -3,7 +3,7 @@
 `route_up` and `down_combine` are the two ops, and this module has what they share.
 
 So few tokens rarely share an expert, so nothing is sorted, and a program serves one token. Its
-product has one useful column, and the others take slices of K, or the token's other choices.
+GEMM has one useful column, and the others take slices of K, or the token's other choices.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels.ops.experts import product, staging
+from dsv4_kernels.ops.experts import gemm_step, staging
 from dsv4_kernels.ops.experts.reference import ExpertWeights
 
 _MAX_TOKENS = 2
@@ -29,6 +29,14 @@ class Routed(NamedTuple):
     topk_ids: torch.Tensor
 
 
+class RoutedPtrs(NamedTuple):
+    """`Routed`, as the kernels take it."""
+
+    hidden_ptr: torch.Tensor
+    topk_weights_ptr: torch.Tensor
+    topk_ids_ptr: torch.Tensor
+
+
 def goes_by_token(num_tokens: int, top_k: int) -> bool:
     return num_tokens <= _MAX_TOKENS and top_k <= MAX_TOP_K
 
@@ -41,15 +49,15 @@ def local_ids(topk_ids: torch.Tensor, weights: ExpertWeights) -> tuple[torch.Ten
 
 
 @triton.jit
-def _stage(x, how, BLOCK_M: tl.constexpr):
-    """float32 [columns, BLOCK_K] in the form of `product.load_rows`. Spare columns are copies."""
+def _stage(x, method, BLOCK_M: tl.constexpr):
+    """float32 [columns, BLOCK_K] in the form of `gemm_step.load_rows`. Spare columns are copies."""
     # Without this select, Triton converts in the dot's layout, where every warp repeats the work.
     x = tl.where(tl.program_id(0) >= 0, x, tl.zeros_like(x))
-    x = staging.saturate(x * how.ROW_GAIN, how.ROW_TYPE)
+    x = staging.saturate(x * method.ROW_GAIN, method.ROW_TYPE)
     if x.shape[0] < BLOCK_M:
         copies = tl.broadcast_to(x[None], (BLOCK_M // x.shape[0], x.shape[0], x.shape[1]))
         x = tl.reshape(copies, (BLOCK_M, x.shape[1]))
-    if how.METHOD == "fp4_words" or how.METHOD == "fp4_halves":
+    if method.NAME == "fp4_words" or method.NAME == "fp4_halves":
         even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 4, 2, 2)))
         first, third = tl.split(even)
         second, fourth = tl.split(odd)
@@ -60,31 +68,21 @@ def _stage(x, how, BLOCK_M: tl.constexpr):
 
 
 @triton.jit
-def multiply(
-    weight,
-    row,
-    first_k,
-    x_ptr,
-    K: tl.constexpr,
-    COUNT: tl.constexpr,
-    DEPTH: tl.constexpr,
-    how,
-    BLOCK_M: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
-):
-    """DEPTH channels of weight rows [BLOCK_N, 1], from `first_k` on, by x [COUNT, DEPTH]."""
+def multiply(weight, row, first_k, x_ptr, COUNT: tl.constexpr, method, tile):
+    """One slice of K of weight rows [BLOCK_N, 1], from `first_k` on, by x [COUNT, K / SLICES]."""
+    BLOCK_K: tl.constexpr = tile.BLOCK_K
+    DEPTH: tl.constexpr = weight.K // tile.SLICES
     column = tl.arange(0, _COLUMNS)[:, None]
     x_ptrs = x_ptr + column * DEPTH + tl.arange(0, BLOCK_K)[None, :]
-    max_scale = product.load_max_scale(weight, row)
-    acc = tl.zeros((row.shape[0], BLOCK_M), tl.float32)
-    following = product.load_ahead(weight, row, first_k, K, how.METHOD, BLOCK_K)
-    for k in tl.range(0, DEPTH, BLOCK_K, num_stages=NUM_STAGES):
-        next_k, ahead = first_k + tl.minimum(k + BLOCK_K, DEPTH - BLOCK_K), following
-        following = product.load_ahead(weight, row, next_k, K, how.METHOD, BLOCK_K)
-        x = _stage(tl.load(x_ptrs + k, column < COUNT, 0.0).to(tl.float32), how, BLOCK_M)
-        acc = product.accumulate(acc, weight, row, first_k + k, max_scale, ahead, x, K, how)
-    return product.rescale(acc, weight, max_scale, how)
+    max_scale = gemm_step.load_max_scale(weight, row)
+    acc = tl.zeros((row.shape[0], tile.BLOCK_M), tl.float32)
+    next_scales = gemm_step.prefetch_scales(weight, row, first_k, method, BLOCK_K)
+    for k in tl.range(0, DEPTH, BLOCK_K, num_stages=tile.NUM_STAGES):
+        next_k, scales = first_k + tl.minimum(k + BLOCK_K, DEPTH - BLOCK_K), next_scales
+        next_scales = gemm_step.prefetch_scales(weight, row, next_k, method, BLOCK_K)
+        x = _stage(tl.load(x_ptrs + k, column < COUNT, 0.0).to(tl.float32), method, tile.BLOCK_M)
+        acc = gemm_step.accumulate(acc, weight, row, first_k + k, max_scale, scales, x, method)
+    return gemm_step.rescale(acc, weight, max_scale, method)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels.ops.experts import product
+from dsv4_kernels.ops.experts import gemm_step
 from dsv4_kernels.tl_dims import FP4_BLOCK
 from dsv4_kernels.weights import Weight
 
@@ -54,7 +54,7 @@ def _convert_kernel(
     half_exponent = (
         exponents
         - tl.load(max_scale_ptr + row).to(tl.int32)
-        + product.CONVERTED_MAX_SCALE
+        + gemm_step.CONVERTED_MAX_SCALE
         + BIAS
         - 1
     )
@@ -64,7 +64,7 @@ def _convert_kernel(
 
 
 def fp4_to_fp8(weight: Weight, dtype: torch.dtype) -> Weight:
-    """Values of this FP8 type, which `product.rescale` multiplies by each row's largest scale."""
+    """Values of this FP8 type, which `gemm_step.rescale` multiplies by each row's largest scale."""
     num_experts, n, k = *weight.values.shape[:2], 2 * weight.values.shape[2]
     out = weight.values.new_empty(num_experts, n, k, dtype=dtype)
     block_k = math.gcd(_BLOCK_K, k)

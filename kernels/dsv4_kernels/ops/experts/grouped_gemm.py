@@ -5,20 +5,30 @@ take the entries of the tile list in turn.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from dsv4_kernels import checks, dims
-from dsv4_kernels.ops.experts import product, row_tiles, staging
+from dsv4_kernels.ops.experts import gemm_step, row_tiles, staging
 from dsv4_kernels.ops.experts.convert import fp4_to_fp8
 from dsv4_kernels.ops.experts.plan import Plan
 from dsv4_kernels.ops.experts.reference import ExpertWeights
 from dsv4_kernels.ops.experts.round_hidden import round_hidden
 from dsv4_kernels.ops.experts.row_tiles import SortedRows
+from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.swiglu import swiglu_tile
 from dsv4_kernels.weights import Weight
+
+
+class _Hidden(NamedTuple):
+    """The first GEMM's output [sorted rows, N], with its `Staging` for the second."""
+
+    ptr: torch.Tensor
+    PLANE_SIZE: tl.constexpr
+    GAIN: tl.constexpr
 
 
 @triton.jit
@@ -28,57 +38,37 @@ def _row_scales(x_scale_ptr, row, mask):
 
 
 @triton.jit
-def _multiply(
-    weight,
-    row,
-    first_k,
-    x_ptrs,
-    x_mask,
-    K: tl.constexpr,
-    DEPTH: tl.constexpr,
-    how,
-    BLOCK_K: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
-):
-    """DEPTH channels of weight rows [BLOCK_N, 1], from `first_k` on, by staged rows [1, M]."""
-    max_scale = product.load_max_scale(weight, row)
+def _multiply(weight, row, first_k, x_ptrs, x_mask, method, tile):
+    """One slice of K of weight rows [BLOCK_N, 1], from `first_k` on, by staged rows [1, M]."""
+    BLOCK_K: tl.constexpr = tile.BLOCK_K
+    DEPTH: tl.constexpr = weight.K // tile.SLICES
+    max_scale = gemm_step.load_max_scale(weight, row)
     acc = tl.zeros((row.shape[0], x_ptrs.shape[1]), tl.float32)
-    following = product.load_ahead(weight, row, first_k, K, how.METHOD, BLOCK_K)
-    for k in tl.range(0, DEPTH, BLOCK_K, num_stages=NUM_STAGES):
-        next_k, ahead = first_k + tl.minimum(k + BLOCK_K, DEPTH - BLOCK_K), following
-        following = product.load_ahead(weight, row, next_k, K, how.METHOD, BLOCK_K)
-        x = product.load_rows(x_ptrs, k, x_mask, how.METHOD, BLOCK_K)
-        acc = product.accumulate(acc, weight, row, first_k + k, max_scale, ahead, x, K, how)
-    return product.rescale(acc, weight, max_scale, how)
+    next_scales = gemm_step.prefetch_scales(weight, row, first_k, method, BLOCK_K)
+    for k in tl.range(0, DEPTH, BLOCK_K, num_stages=tile.NUM_STAGES):
+        next_k, scales = first_k + tl.minimum(k + BLOCK_K, DEPTH - BLOCK_K), next_scales
+        next_scales = gemm_step.prefetch_scales(weight, row, next_k, method, BLOCK_K)
+        x = gemm_step.load_rows(x_ptrs, k, x_mask, method, BLOCK_K)
+        acc = gemm_step.accumulate(acc, weight, row, first_k + k, max_scale, scales, x, method)
+    return gemm_step.rescale(acc, weight, max_scale, method)
 
 
 @triton.jit
-def _sweep(
-    weight,
-    row,
-    x_ptrs,
-    x_mask,
-    x_scales,
-    out_ptrs,
-    K: tl.constexpr,
-    how,
-    BLOCK_K: tl.constexpr,
-    STEPS: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
-):
+def _sweep(weight, row, x_ptrs, x_mask, x_scales, out_ptrs, method, tile, STEPS: tl.constexpr):
     """For a short K: hold the staged rows, and stream STEPS blocks of weight rows past them."""
-    BLOCK_N: tl.constexpr = row.shape[0]
+    BLOCK_N: tl.constexpr = tile.BLOCK_N
+    BLOCK_K: tl.constexpr = tile.BLOCK_K
     x = ()
-    for i in tl.static_range(K // BLOCK_K):
-        x += (product.load_rows(x_ptrs, i * BLOCK_K, x_mask, how.METHOD, BLOCK_K),)
-    for n in tl.range(0, STEPS * BLOCK_N, BLOCK_N, num_stages=NUM_STAGES):
-        max_scale = product.load_max_scale(weight, row + n, IN_LOOP=True)
+    for i in tl.static_range(weight.K // BLOCK_K):
+        x += (gemm_step.load_rows(x_ptrs, i * BLOCK_K, x_mask, method, BLOCK_K),)
+    for n in tl.range(0, STEPS * BLOCK_N, BLOCK_N, num_stages=tile.NUM_STAGES):
+        max_scale = gemm_step.load_max_scale(weight, row + n, IN_LOOP=True)
         acc = tl.zeros((BLOCK_N, x_ptrs.shape[1]), tl.float32)
-        for i in tl.static_range(K // BLOCK_K):
+        for i in tl.static_range(weight.K // BLOCK_K):
             k = i * BLOCK_K
-            ahead = product.load_ahead(weight, row + n, k, K, how.METHOD, BLOCK_K)
-            acc = product.accumulate(acc, weight, row + n, k, max_scale, ahead, x[i], K, how)
-        y = product.rescale(acc, weight, max_scale, how) * x_scales
+            scales = gemm_step.prefetch_scales(weight, row + n, k, method, BLOCK_K)
+            acc = gemm_step.accumulate(acc, weight, row + n, k, max_scale, scales, x[i], method)
+        y = gemm_step.rescale(acc, weight, max_scale, method) * x_scales
         tl.store(out_ptrs + n, y.to(tl.bfloat16), x_mask)
 
 
@@ -86,25 +76,15 @@ def _sweep(
 def _up_kernel(
     x_ptr,
     x_scale_ptr,
-    w_ptr,
-    scale_ptr,
-    max_scale_ptr,
-    out_ptr,
+    weight,
+    out,
     list_ptr,
     places_ptr,
     min_rows,
     swiglu_limit,
-    N: tl.constexpr,
-    K: tl.constexpr,
+    method,
+    tile,
     TOP_K: tl.constexpr,
-    how,
-    OUT_PLANE_SIZE: tl.constexpr,
-    OUT_GAIN: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    SLICES: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
 ):
     """Staged x [rows, K] by w [experts, 2 * N, K], and the SwiGLU, to staged [sorted rows, N].
 
@@ -112,31 +92,33 @@ def _up_kernel(
     in the order that leaves its output staged for the next GEMM. Only entries of `min_rows` up to
     what the tile holds are served.
     """
-    OUT_N: tl.constexpr = BLOCK_N // SLICES // 2
-    DEPTH: tl.constexpr = K // SLICES
-    weight, step = (w_ptr, scale_ptr, max_scale_ptr), tl.num_programs(1)
+    BLOCK_M: tl.constexpr = tile.BLOCK_M
+    SLICES: tl.constexpr = tile.SLICES
+    OUT_N: tl.constexpr = tile.BLOCK_N // SLICES // 2
+    DEPTH: tl.constexpr = weight.K // SLICES
+    step = tl.num_programs(1)
     entry, num_entries = row_tiles.load(list_ptr, tl.program_id(1), True), row_tiles.count(list_ptr)
     for index in tl.range(tl.program_id(1), num_entries, step, num_stages=1, disable_licm=True):
-        expert, first_row, num_rows = entry
+        expert, first_row, num_rows = entry.expert, entry.first_row, entry.num_rows
         if (num_rows >= min_rows) & (num_rows <= BLOCK_M // SLICES):
-            i, j = tl.arange(0, BLOCK_N)[:, None], tl.arange(0, BLOCK_M)[None, :]
+            i, j = tl.arange(0, tile.BLOCK_N)[:, None], tl.arange(0, BLOCK_M)[None, :]
             place = tl.program_id(0) * OUT_N + i // SLICES // 2
-            row = (2 * expert.to(tl.int64) + i // SLICES % 2) * N
-            row += staging.channel_at(place, OUT_PLANE_SIZE)
+            row = (2 * expert.to(tl.int64) + i // SLICES % 2) * weight.N
+            row += staging.channel_at(place, out.PLANE_SIZE)
             # Spare columns repeat the last row. In a large tile, that saves a mask's registers.
             source = first_row + tl.minimum(j // SLICES, num_rows - 1)
             x_mask = None if BLOCK_M > 32 else j // SLICES < num_rows
             if TOP_K is not None:
                 source = tl.load(places_ptr + source) // TOP_K
-            x_ptrs = x_ptr + source.to(tl.int64) * K + j % SLICES * DEPTH
+            x_ptrs = x_ptr + source.to(tl.int64) * weight.K + j % SLICES * DEPTH
             first_k = i % SLICES * DEPTH
-            y = _multiply(weight, row, first_k, x_ptrs, x_mask, K, DEPTH, how, BLOCK_K, NUM_STAGES)
+            y = _multiply(weight, row, first_k, x_ptrs, x_mask, method, tile)
             y *= _row_scales(x_scale_ptr, source, None)
-            y = swiglu_tile(tl.trans(product.diagonal(y, SLICES)), swiglu_limit) * OUT_GAIN
+            y = swiglu_tile(tl.trans(gemm_step.diagonal(y, SLICES)), swiglu_limit) * out.GAIN
             m = tl.arange(0, BLOCK_M // SLICES)[:, None]
             column = tl.program_id(0) * OUT_N + tl.arange(0, OUT_N)[None, :]
-            out_ptrs = out_ptr + (first_row + m).to(tl.int64) * N + column
-            tl.store(out_ptrs, staging.saturate(y, out_ptr.dtype.element_ty), m < num_rows)
+            out_ptrs = out.ptr + (first_row + m).to(tl.int64) * weight.N + column
+            tl.store(out_ptrs, staging.saturate(y, out.ptr.dtype.element_ty), m < num_rows)
         entry = row_tiles.load(list_ptr, index + step, index + step < num_entries)
 
 
@@ -144,45 +126,38 @@ def _up_kernel(
 def _down_kernel(
     x_ptr,
     x_scale_ptr,
-    w_ptr,
-    scale_ptr,
-    max_scale_ptr,
+    weight,
     out_ptr,
     list_ptr,
     places_ptr,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    how,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    method,
+    tile,
     PARTS: tl.constexpr,
     STEPS: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
 ):
     """Staged x [sorted rows, K] by w [experts, N, K], to each row's place in out [rows, N].
 
     Grid: (PARTS of a list's tile * stretches of STEPS blocks of N, programs that share the list).
     """
-    weight, step = (w_ptr, scale_ptr, max_scale_ptr), tl.num_programs(1)
+    BLOCK_M: tl.constexpr = tile.BLOCK_M
+    BLOCK_N: tl.constexpr = tile.BLOCK_N
+    step = tl.num_programs(1)
     entry, num_entries = row_tiles.load(list_ptr, tl.program_id(1), True), row_tiles.count(list_ptr)
     skipped = tl.program_id(0) % PARTS * BLOCK_M
     for index in tl.range(tl.program_id(1), num_entries, step, num_stages=1, disable_licm=True):
-        expert, first_row, num_rows = entry[0], entry[1] + skipped, entry[2] - skipped
+        first_row, num_rows = entry.first_row + skipped, entry.num_rows - skipped
         if num_rows > 0:
             column = tl.program_id(0) // PARTS * STEPS * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-            row, j = expert.to(tl.int64) * N + column, tl.arange(0, BLOCK_M)[None, :]
+            row, j = entry.expert.to(tl.int64) * weight.N + column, tl.arange(0, BLOCK_M)[None, :]
             mask = j < num_rows
-            x_ptrs = x_ptr + (first_row + j).to(tl.int64) * K
+            x_ptrs = x_ptr + (first_row + j).to(tl.int64) * weight.K
             place = tl.load(places_ptr + first_row + j, mask, 0)
-            out_ptrs = out_ptr + place.to(tl.int64) * N + column
+            out_ptrs = out_ptr + place.to(tl.int64) * weight.N + column
             if STEPS > 1:
                 scales = _row_scales(x_scale_ptr, first_row + j, mask)
-                _sweep(
-                    weight, row, x_ptrs, mask, scales, out_ptrs, K, how, BLOCK_K, STEPS, NUM_STAGES
-                )
+                _sweep(weight, row, x_ptrs, mask, scales, out_ptrs, method, tile, STEPS)
             else:
-                y = _multiply(weight, row, 0, x_ptrs, mask, K, K, how, BLOCK_K, NUM_STAGES)
+                y = _multiply(weight, row, 0, x_ptrs, mask, method, tile)
                 y *= _row_scales(x_scale_ptr, first_row + j, mask)
                 tl.store(out_ptrs, y.to(tl.bfloat16), mask)
         entry = row_tiles.load(list_ptr, index + step, index + step < num_entries)
@@ -193,7 +168,7 @@ def _operand(plan: Plan, weight: Weight, row_type: torch.dtype) -> Weight:
     if plan.converts:
         return fp4_to_fp8(weight, row_type)
     if weight.format == "fp8" and row_type == torch.float8_e4m3fn:
-        # Bytes that the kernel cast would pass through registers on their way to the matrix unit.
+        # If the kernel cast these bytes, they would pass through registers to the matrix unit.
         return weight._replace(values=weight.values.view(row_type))
     return weight
 
@@ -203,30 +178,21 @@ def _up(plan: Plan, rows: SortedRows, weights: ExpertWeights, num_programs: int)
     slices, size, min_rows = plan.up.slices, weights.intermediate_size, 1
     w13 = _operand(plan, weights.w13, rows.staged.dtype)
     hidden = rows.staged.new_empty(rows.places.shape[0], size, dtype=plan.hidden.dtype)
+    out = _Hidden(hidden, constant(plan.hidden.plane_size), constant(plan.hidden.gain))
     for tile in filter(None, (plan.up.tile.tail, plan.up.tile)):
         block_n = math.gcd(tile.block_n, 2 * size)
         _up_kernel[2 * size * slices // block_n, num_programs](
             x_ptr=rows.staged,
             x_scale_ptr=rows.scales,
-            w_ptr=w13.values,
-            scale_ptr=w13.scales,
-            max_scale_ptr=w13.max_scales,
-            out_ptr=hidden,
+            weight=gemm_step.matrices(w13, size, weights.hidden_size),
+            out=out,
             list_ptr=rows.tile_list,
             places_ptr=rows.places,
             min_rows=min_rows,
             swiglu_limit=weights.swiglu_limit,
-            N=size,
-            K=weights.hidden_size,
+            method=plan.up.method,
+            tile=plan.up.fitted(tile, block_n),
             TOP_K=rows.top_k,
-            how=plan.up.product,
-            OUT_PLANE_SIZE=plan.hidden.plane_size,
-            OUT_GAIN=plan.hidden.gain,
-            BLOCK_M=tile.block_m,
-            BLOCK_N=block_n,
-            BLOCK_K=plan.up.block_k,
-            SLICES=slices,
-            NUM_STAGES=tile.num_stages,
             num_stages=tile.num_stages,
             **plan.gpu.launch_options(tile),
         )
@@ -253,21 +219,14 @@ def run_sorted(
     _down_kernel[parts * n // (steps * block_n), num_programs](
         x_ptr=hidden,
         x_scale_ptr=hidden_scales,
-        w_ptr=w2.values,
-        scale_ptr=w2.scales,
-        max_scale_ptr=w2.max_scales,
+        weight=gemm_step.matrices(w2, n, weights.intermediate_size),
         out_ptr=out,
         list_ptr=rows.tile_list,
         places_ptr=rows.places,
-        N=n,
-        K=weights.intermediate_size,
-        how=plan.down.product,
-        BLOCK_M=tile.block_m,
-        BLOCK_N=block_n,
-        BLOCK_K=plan.down.block_k,
+        method=plan.down.method,
+        tile=plan.down.fitted(tile, block_n),
         PARTS=parts,
         STEPS=steps,
-        NUM_STAGES=tile.num_stages,
         num_stages=tile.num_stages,
         **plan.gpu.launch_options(tile),
     )

@@ -9,9 +9,10 @@ import triton.language as tl
 
 from dsv4_kernels import dims, quant, tiles
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.ops.experts.product import Method, Product
+from dsv4_kernels.ops.experts.gemm_step import GemmMethod, GemmTile, MethodName
 from dsv4_kernels.ops.experts.reference import ExpertWeights
 from dsv4_kernels.ops.experts.staging import Staging, hidden_gain
+from dsv4_kernels.ops.groups import constants
 from dsv4_kernels.tiles.experts import NARROW_K, ExpertTile
 from dsv4_kernels.weights import WeightFormat
 
@@ -32,22 +33,33 @@ class Gemm(NamedTuple):
     tile: ExpertTile
     block_k: int
     slices: int
-    """See `product.diagonal`."""
-    method: Method
+    """See `gemm_step.diagonal`."""
+    method_name: MethodName
     staging: Staging
     weight_gain: float = 1.0
-    """A power of two that multiplies FP4 weights in FP16, and divides their products."""
+    """A power of two that multiplies FP4 weights in FP16, and divides the GEMM's result."""
 
     @property
-    def product(self) -> Product:
-        return _product(self.method, self.staging, self.weight_gain, self.tile.cache_modifier)
+    def method(self) -> GemmMethod:
+        return _method(self.method_name, self.staging, self.weight_gain, self.tile.cache_modifier)
+
+    def fitted(self, tile: ExpertTile, block_n: int) -> GemmTile:
+        """`tile` is this GEMM's own, or its tail. `block_n` divides the rows of the weights."""
+        return constants(
+            GemmTile,
+            BLOCK_M=tile.block_m,
+            BLOCK_N=block_n,
+            BLOCK_K=self.block_k,
+            SLICES=self.slices,
+            NUM_STAGES=tile.num_stages,
+        )
 
 
 @functools.cache
-def _product(method: Method, staging: Staging, weight_gain: float, cache: str) -> Product:
+def _method(name: MethodName, staging: Staging, weight_gain: float, cache: str) -> GemmMethod:
     """Only kernels that stage their own rows read their type, and those rows have 16 bits."""
     triton_type = tl.bfloat16 if staging.dtype == torch.bfloat16 else tl.float16
-    return Product(*map(tl.constexpr, (method, triton_type, staging.gain, weight_gain, cache)))
+    return GemmMethod(*map(tl.constexpr, (name, triton_type, staging.gain, weight_gain, cache)))
 
 
 class Plan(NamedTuple):
@@ -73,7 +85,7 @@ def gemm(gpu: Gpu, format: WeightFormat, k: int, tile: ExpertTile, slices: int =
     # An FP8 step has one scale for each row.
     block_k = math.gcd(tile.block_k, dims.FP8_BLOCK if format == "fp8" else k)
     slices = math.gcd(slices, k // block_k)
-    method: Method = "fp4_joined" if tile.joins_planes else "fp4_words"
+    method: MethodName = "fp4_joined" if tile.joins_planes else "fp4_words"
     staging = Staging(torch.float16, 1)
     if format == "bf16":
         method, staging = "plain", Staging(torch.bfloat16, 1)
@@ -101,7 +113,7 @@ def down_gemm(gpu: Gpu, weights: ExpertWeights, tile: ExpertTile) -> Gemm:
 def _fp8_gemm(gpu: Gpu, format: WeightFormat, k: int, tile: ExpertTile, converts: bool) -> Gemm:
     assert gpu.fp8_gemm is not None
     in_fp8 = gemm(gpu, format, k, tile)._replace(staging=Staging(quant.FP8_TYPES[gpu.fp8_gemm], 1))
-    return in_fp8._replace(method="plain") if converts else in_fp8
+    return in_fp8._replace(method_name="plain") if converts else in_fp8
 
 
 def expected_rows(weights: ExpertWeights, num_pairs: int) -> int:

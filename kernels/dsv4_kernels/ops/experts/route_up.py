@@ -6,11 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import checks, dims, tiles
+from dsv4_kernels import checks, tiles
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops import route
-from dsv4_kernels.ops.experts import by_token, plan
-from dsv4_kernels.ops.experts.by_token import Routed
+from dsv4_kernels.ops.experts import by_token, gemm_step, plan
+from dsv4_kernels.ops.experts.by_token import Routed, RoutedPtrs
 from dsv4_kernels.ops.experts.reference import ExpertWeights
 from dsv4_kernels.ops.route import Gate
 from dsv4_kernels.swiglu import swiglu_reference, swiglu_tile
@@ -41,92 +41,43 @@ def _route_up_kernel(
     x_ptr,
     x_stride,
     logits_ptr,
-    bias_ptr,
-    tid2eid_ptr,
+    gate,
     token_ids_ptr,
     is_padding_ptr,
-    w_ptr,
-    scale_ptr,
-    max_scale_ptr,
-    hidden_ptr,
-    topk_weights_ptr,
-    topk_ids_ptr,
-    num_experts,
+    weight,
+    out,
     num_local_experts,
     first_expert,
-    vocab_size,
-    scaling_factor,
     swiglu_limit,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    TOP_K: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    how,
-    BLOCK_TOP_K: tl.constexpr,
-    BLOCK_E: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    SLICES: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
+    method,
+    tile,
 ):
     """x [tokens, K] by w [experts, 2 * N, K] to hidden [tokens, TOP_K, N].
 
     Grid: (blocks of N + 1, TOP_K, tokens). Every program routes its token, as far as its own
     choice. That costs less than a launch. One more program of the last choice stores the routing.
     """
-    OUT_N: tl.constexpr = BLOCK_N // SLICES // 2
+    N: tl.constexpr = weight.N
+    SLICES: tl.constexpr = tile.SLICES
+    OUT_N: tl.constexpr = tile.BLOCK_N // SLICES // 2
     block, choice, token = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
-    logits_ptr += token * num_experts
-    ids = route.choose(
-        logits_ptr,
-        bias_ptr,
-        tid2eid_ptr,
-        token_ids_ptr,
-        token,
-        num_experts,
-        vocab_size,
-        choice + 1,
-        TOP_K,
-        BLOCK_TOP_K,
-        BLOCK_E,
-    )
-    expert = tl.sum(tl.where(tl.arange(0, BLOCK_TOP_K) == choice, ids, 0)) - first_expert
+    logits_ptr += token * gate.num_experts
+    ids = route.choose(gate, logits_ptr, token_ids_ptr, token, choice + 1)
+    expert = tl.sum(tl.where(tl.arange(0, gate.BLOCK_TOP_K) == choice, ids, 0)) - first_expert
     if block == N // OUT_N:
-        if choice == TOP_K - 1:
+        if choice == gate.TOP_K - 1:
             route.store_choices(
-                ids,
-                logits_ptr,
-                is_padding_ptr,
-                topk_weights_ptr,
-                topk_ids_ptr,
-                token,
-                num_experts,
-                scaling_factor,
-                TOP_K,
-                RENORMALIZE,
+                gate, ids, logits_ptr, is_padding_ptr, out.topk_weights_ptr, out.topk_ids_ptr, token
             )
     elif (expert >= 0) & (expert < num_local_experts):
-        # Gate and up rows in turn, each in SLICES slices.
-        i = tl.arange(0, BLOCK_N)[:, None]
+        # The tile takes gate and up rows in turn, each in SLICES slices of K.
+        i = tl.arange(0, tile.BLOCK_N)[:, None]
         row = (2 * expert.to(tl.int64) + i // SLICES % 2) * N + block * OUT_N + i // SLICES // 2
-        DEPTH: tl.constexpr = K // SLICES
-        y = by_token.multiply(
-            (w_ptr, scale_ptr, max_scale_ptr),
-            row,
-            i % SLICES * DEPTH,
-            x_ptr + token * x_stride,
-            K,
-            SLICES,
-            DEPTH,
-            how,
-            BLOCK_M,
-            BLOCK_K,
-            NUM_STAGES,
-        )
+        first_k = i % SLICES * (weight.K // SLICES)
+        y = by_token.multiply(weight, row, first_k, x_ptr + token * x_stride, SLICES, method, tile)
         y = swiglu_tile(by_token.sum_parts(y, True, SLICES), swiglu_limit)
         column = block * OUT_N + tl.arange(0, OUT_N)[None, :]
-        tl.store(hidden_ptr + (token * TOP_K + choice) * N + column, y)
+        tl.store(out.hidden_ptr + (token * gate.TOP_K + choice) * N + column, y)
 
 
 def route_up_triton(
@@ -157,34 +108,16 @@ def route_up_triton(
         x_ptr=x,
         x_stride=x.stride(0),
         logits_ptr=logits,
-        bias_ptr=gate.bias,
-        tid2eid_ptr=gate.tid2eid,
+        gate=route.kernel_gate(gate, num_experts),
         token_ids_ptr=None if gate.tid2eid is None else token_ids,
         is_padding_ptr=is_padding,
-        w_ptr=w13.values,
-        scale_ptr=w13.scales,
-        max_scale_ptr=w13.max_scales,
-        hidden_ptr=out.hidden,
-        topk_weights_ptr=out.topk_weights,
-        topk_ids_ptr=out.topk_ids,
-        num_experts=num_experts,
+        weight=gemm_step.matrices(w13, n, k),
+        out=RoutedPtrs(*out),
         num_local_experts=weights.num_local_experts,
         first_expert=weights.first_expert,
-        vocab_size=0 if gate.tid2eid is None else len(gate.tid2eid),
-        scaling_factor=gate.routed_scaling_factor,
         swiglu_limit=weights.swiglu_limit,
-        N=n,
-        K=k,
-        TOP_K=gate.top_k,
-        RENORMALIZE=gate.renormalize,
-        how=gemm.product,
-        BLOCK_TOP_K=dims.next_power_of_2(gate.top_k),
-        BLOCK_E=dims.next_power_of_2(num_experts),
-        BLOCK_M=tile.block_m,
-        BLOCK_N=block_n,
-        BLOCK_K=gemm.block_k,
-        SLICES=gemm.slices,
-        NUM_STAGES=tile.num_stages,
+        method=gemm.method,
+        tile=gemm.fitted(tile, block_n),
         **gpu.launch_options(tile),
     )
     return out

@@ -12,9 +12,34 @@ import torch
 import triton
 import triton.language as tl
 
+from dsv4_kernels.dims import next_power_of_2
+from dsv4_kernels.ops.groups import constant
+
 _EXPERT, _FIRST_ROW, _NUM_ROWS = (tl.constexpr(column) for column in range(3))
 _ENTRY_SIZE = tl.constexpr(4)
 _BLOCK = tl.constexpr(64)  # Untuned.
+
+
+class Entry(NamedTuple):
+    """One tile of the list, as a kernel reads it."""
+
+    expert: tl.tensor
+    first_row: tl.tensor
+    num_rows: tl.tensor
+    """In a spare entry this is not positive."""
+
+
+class SortedOutputs(NamedTuple):
+    """`SortedRows`, as the kernels that write them take them."""
+
+    staged_ptr: torch.Tensor
+    scales_ptr: torch.Tensor | None
+    list_ptr: torch.Tensor
+    places_ptr: torch.Tensor
+    K: tl.constexpr
+    BLOCK_K: tl.constexpr
+    """This block holds a whole row of K channels."""
+    PLANE_SIZE: tl.constexpr
 
 
 class SortedRows(NamedTuple):
@@ -29,6 +54,18 @@ class SortedRows(NamedTuple):
     """int32: the row of the output that each sorted row goes to."""
     top_k: int | None
     """A sorted row reads `staged[place // top_k]`. With None, `staged` is sorted itself."""
+
+    def as_outputs(self, plane_size: int) -> SortedOutputs:
+        k = self.staged.shape[1]
+        return SortedOutputs(
+            staged_ptr=self.staged,
+            scales_ptr=self.scales,
+            list_ptr=self.tile_list,
+            places_ptr=self.places,
+            K=constant(k),
+            BLOCK_K=constant(next_power_of_2(k)),
+            PLANE_SIZE=constant(plane_size),
+        )
 
 
 def max_entries(num_rows: int, num_experts: int, tile_rows: int) -> int:
@@ -77,10 +114,9 @@ def count_rows(list_ptr):
 
 @triton.jit
 def load(list_ptr, entry, mask):
-    """(expert, first row, rows). A spare entry's rows are not positive."""
     entry_ptr = list_ptr + (1 + entry) * _ENTRY_SIZE
-    return (
-        tl.load(entry_ptr + _EXPERT, mask, 0),
-        tl.load(entry_ptr + _FIRST_ROW, mask, 0),
-        tl.load(entry_ptr + _NUM_ROWS, mask, 0),
+    return Entry(
+        expert=tl.load(entry_ptr + _EXPERT, mask, 0),
+        first_row=tl.load(entry_ptr + _FIRST_ROW, mask, 0),
+        num_rows=tl.load(entry_ptr + _NUM_ROWS, mask, 0),
     )

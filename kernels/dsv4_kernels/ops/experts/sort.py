@@ -4,7 +4,6 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import dims
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.experts import row_tiles, staging
 from dsv4_kernels.ops.experts.plan import Plan
@@ -25,18 +24,12 @@ def _sort_kernel(
     x_ptr,
     x_stride,
     topk_ids_ptr,
-    staged_ptr,
-    scales_ptr,
-    list_ptr,
-    pairs_ptr,
+    out,
     num_pairs,
     num_experts,
     first_expert,
     tile_rows,
-    K: tl.constexpr,
-    PLANE_SIZE: tl.constexpr,
     FP8_CASTS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ):
     """topk_ids [pairs] to the sorted pairs, and x [tokens, K] to staged. Grid: (experts + tokens,).
 
@@ -53,20 +46,22 @@ def _sort_kernel(
             num_lower += (local_id < expert.to(tl.uint32)).to(tl.int32)
             num_found += (local_id == expert.to(tl.uint32)).to(tl.int32)
         first_row = tl.sum(num_lower)
-        row_tiles.store(list_ptr, expert, num_experts, first_row, tl.sum(num_found), tile_rows)
+        row_tiles.store(out.list_ptr, expert, num_experts, first_row, tl.sum(num_found), tile_rows)
         row = first_row + tl.cumsum(num_found, 0) - num_found
         for start in range(0, num_pairs, _BLOCK):
             local_id = _local_ids(topk_ids_ptr, start + lane, num_pairs, first_expert)
             is_found = local_id == expert.to(tl.uint32)
-            tl.store(pairs_ptr + row, start + lane, is_found)
+            tl.store(out.places_ptr + row, start + lane, is_found)
             row += is_found.to(tl.int32)
     else:
         token = (expert - num_experts).to(tl.int64)
-        channel = tl.arange(0, BLOCK_K)
-        x = tl.load(x_ptr + token * x_stride + channel, channel < K, 0.0).to(tl.float32)
+        channel = tl.arange(0, out.BLOCK_K)
+        x = tl.load(x_ptr + token * x_stride + channel, channel < out.K, 0.0).to(tl.float32)
+        scales_ptr = out.scales_ptr
         if scales_ptr is not None:
             scales_ptr += token
-        staging.store_row(x, staged_ptr + token * K, scales_ptr, K, PLANE_SIZE, FP8_CASTS)
+        staged_ptr = out.staged_ptr + token * out.K
+        staging.store_row(x, staged_ptr, scales_ptr, out.K, out.PLANE_SIZE, FP8_CASTS)
 
 
 def sort(
@@ -86,17 +81,11 @@ def sort(
         x_ptr=x,
         x_stride=x.stride(0),
         topk_ids_ptr=topk_ids,
-        staged_ptr=rows.staged,
-        scales_ptr=rows.scales,
-        list_ptr=rows.tile_list,
-        pairs_ptr=rows.places,
+        out=rows.as_outputs(plan.up.staging.plane_size),
         num_pairs=num_pairs,
         num_experts=num_experts,
         first_expert=weights.first_expert,
         tile_rows=plan.tile_rows,
-        K=hidden_size,
-        PLANE_SIZE=plan.up.staging.plane_size,
         FP8_CASTS=gpu.fp8_casts,
-        BLOCK_K=dims.next_power_of_2(hidden_size),
     )
     return rows

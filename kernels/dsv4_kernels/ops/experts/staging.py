@@ -28,7 +28,7 @@ class Staging(NamedTuple):
     spares each GEMM the work of putting the weights back in order. A size of 1 changes nothing.
     """
     gain: float = 1.0
-    """A power of two that multiplies the staged values, and divides their products."""
+    """A power of two that multiplies the staged values, and divides the GEMM's result."""
 
 
 def hidden_gain(swiglu_limit: float) -> float:

@@ -1,6 +1,6 @@
 """The dense GEMMs x @ weight.T, for block-FP8 and BF16 weights.
 
-`linear` is one product, with `wo_a`'s groups or a SwiGLU. `linears` is several of one input, and
+`linear` is one GEMM, with `wo_a`'s groups or a SwiGLU. `linears` is several of one input, and
 `normed_linears` normalises that input first. The batch's size chooses the method:
 
     streamed    short and middling batches, with the weights dequantized in registers
@@ -65,7 +65,7 @@ def _table(gpu: Gpu, *weights: Weight) -> tiles.Table[LinearTile | None]:
 
 
 def joins(gpu: Gpu, num_tokens: int) -> bool:
-    """Whether `linears` joins the products of such a batch. If not, streams can overlap them."""
+    """Whether `linears` fuses the GEMMs of such a batch. If not, streams can overlap them."""
     return tiles.pick(gpu.tiles.linear_joined, num_tokens) is not None
 
 
@@ -103,7 +103,7 @@ def linears_triton(
 ) -> tuple[torch.Tensor, ...]:
     """BF16 x [tokens, K], whose rows may be strided, by contiguous weights [N, K] of any format.
 
-    They share their launches if the GPU `joins` this batch.
+    They are fused, and share their launches, if `joins` says so for this batch.
     """
     tile = tiles.pick(_table(gpu, *(each.weight for each in projections)), x.shape[0])
     if tile is None:

@@ -11,7 +11,7 @@ from dsv4_kernels.weights import Weight
 
 
 class Projection(NamedTuple):
-    """One of several products of the same input. The fields are `linear`'s arguments."""
+    """One of several GEMMs of the same input. The fields are `linear`'s arguments."""
 
     weight: Weight
     swiglu_limit: float | None = None

@@ -55,7 +55,7 @@ class _Constants(NamedTuple):
 
 
 class Norms(NamedTuple):
-    """x has two parts to normalise. The first is the products' input, and the second is stored."""
+    """x has two parts to normalise. The first is the GEMMs' input, and the second is stored."""
 
     first_weight_ptr: torch.Tensor
     second_weight_ptr: torch.Tensor
@@ -92,7 +92,7 @@ def _offsets(tile):
 
     A tile of few rows gives many programs, but would leave warps idle. So a step takes SLICES
     neighbouring slices of K. They are the batch of a 3-D dot, or with DIAGONAL they are stacked as
-    w's rows and x's columns, and only the diagonal blocks of the 2-D product count.
+    w's rows and x's columns, and only the diagonal blocks of the 2-D dot count.
     """
     offs_k = tl.arange(0, tile.BLOCK_K)
     if tile.DIAGONAL or tile.SLICES == 1:

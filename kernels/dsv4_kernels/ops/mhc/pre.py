@@ -1,5 +1,7 @@
 """mHC's second launch: from the partial sums to the next sublayer's input and its mixes."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -10,6 +12,24 @@ from dsv4_kernels.ops.mhc.reference import MhcWeights, Residual
 from dsv4_kernels.ops.mhc.sinkhorn import store_sinkhorn
 from dsv4_kernels.tiles.mhc import MhcTile
 from dsv4_kernels.tl_dims import HC_MULT
+
+
+class _Weights(NamedTuple):
+    """`MhcWeights` without `fn`, which the first launch has applied."""
+
+    scale_ptr: torch.Tensor
+    base_ptr: torch.Tensor
+    norm_ptr: torch.Tensor | None
+    norm_eps: float
+    eps: float
+    sinkhorn_iters: int
+
+
+class _Outputs(NamedTuple):
+    x_ptr: torch.Tensor
+    post_mix_ptr: torch.Tensor | None
+    res_mix_ptr: torch.Tensor | None
+    """The model's head has neither mix."""
 
 
 @triton.jit
@@ -40,15 +60,8 @@ def _logits(terms, norm_eps, HIDDEN_SIZE: tl.constexpr):
 def _gate_kernel(
     states_ptr,
     partials_ptr,
-    scale_ptr,
-    base_ptr,
-    norm_ptr,
-    norm_eps,
-    eps,
-    sinkhorn_iters,
-    x_ptr,
-    post_mix_ptr,
-    res_mix_ptr,
+    weights,
+    out,
     num_tokens,
     num_splits,
     HIDDEN_SIZE: tl.constexpr,
@@ -62,12 +75,12 @@ def _gate_kernel(
     programs to itself. Each later one sums a token's four states into x, and normalises that.
     """
     sinkhorn_programs = tl.num_programs(0) - num_tokens
-    sources = (partials_ptr, num_splits, scale_ptr, base_ptr)
+    sources = (partials_ptr, num_splits, weights.scale_ptr, weights.base_ptr)
     if tl.program_id(0) >= sinkhorn_programs:
         # The last tokens come first, while their states are still in the last-level cache.
         token = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
         one = token + tl.arange(0, 1)
-        NUM_GATES: tl.constexpr = HC_MULT if post_mix_ptr is None else 2 * HC_MULT
+        NUM_GATES: tl.constexpr = HC_MULT if out.post_mix_ptr is None else 2 * HC_MULT
         terms = _load_terms(sources, one, one < num_tokens, 0, NUM_GATES, BLOCK_S)
         channel = tl.arange(0, BLOCK_K)
         channel_mask = channel < HIDDEN_SIZE
@@ -75,25 +88,26 @@ def _gate_kernel(
         states = ()
         for i in tl.static_range(HC_MULT):
             states += (tl.load(states_ptr + i * HIDDEN_SIZE + channel, channel_mask, 0.0),)
-        if norm_ptr is not None:
-            norm = tl.load(norm_ptr + channel, channel_mask, 0.0)
-        gates = tl.sigmoid(_logits(terms, norm_eps, HIDDEN_SIZE))
+        if weights.norm_ptr is not None:
+            norm = tl.load(weights.norm_ptr + channel, channel_mask, 0.0)
+        gates = tl.sigmoid(_logits(terms, weights.norm_eps, HIDDEN_SIZE))
         gate = tl.arange(0, NUM_GATES)[None, :]
-        if post_mix_ptr is not None:
-            tl.store(post_mix_ptr + (token - 1) * HC_MULT + gate, 2 * gates, gate >= HC_MULT)
+        if out.post_mix_ptr is not None:
+            tl.store(out.post_mix_ptr + (token - 1) * HC_MULT + gate, 2 * gates, gate >= HC_MULT)
         x = tl.zeros((BLOCK_K,), tl.float32)
         for i in tl.static_range(HC_MULT):
-            x += (tl.sum(tl.where(gate == i, gates, 0.0)) + eps) * states[i].to(tl.float32)
-        if norm_ptr is not None:
+            x += (tl.sum(tl.where(gate == i, gates, 0.0)) + weights.eps) * states[i].to(tl.float32)
+        if weights.norm_ptr is not None:
             x = x.to(tl.bfloat16).to(tl.float32)
-            x *= tl.rsqrt(tl.sum(x * x) / HIDDEN_SIZE + norm_eps) * norm.to(tl.float32)
-        tl.store(x_ptr + token * HIDDEN_SIZE + channel, x, channel_mask)
-    elif post_mix_ptr is not None:
+            x *= tl.rsqrt(tl.sum(x * x) / HIDDEN_SIZE + weights.norm_eps) * norm.to(tl.float32)
+        tl.store(out.x_ptr + token * HIDDEN_SIZE + channel, x, channel_mask)
+    elif out.post_mix_ptr is not None:
         tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
         mask = tokens < num_tokens
         res_terms = _load_terms(sources, tokens, mask, 2 * HC_MULT, HC_MULT * HC_MULT, BLOCK_S)
-        logits = _logits(res_terms, norm_eps, HIDDEN_SIZE)
-        store_sinkhorn(res_mix_ptr + tokens * logits.shape[1], mask, logits, eps, sinkhorn_iters)
+        logits = _logits(res_terms, weights.norm_eps, HIDDEN_SIZE)
+        res_mix_ptrs = out.res_mix_ptr + tokens * logits.shape[1]
+        store_sinkhorn(res_mix_ptrs, mask, logits, weights.eps, weights.sinkhorn_iters)
 
 
 def pre_and_sinkhorn(
@@ -111,15 +125,15 @@ def pre_and_sinkhorn(
     _gate_kernel[(sinkhorn_programs + num_tokens,)](
         states_ptr=states,
         partials_ptr=partials,
-        scale_ptr=weights.scale,
-        base_ptr=weights.base,
-        norm_ptr=weights.norm,
-        norm_eps=weights.norm_eps,
-        eps=weights.eps,
-        sinkhorn_iters=weights.sinkhorn_iters,
-        x_ptr=x,
-        post_mix_ptr=post_mix,
-        res_mix_ptr=res_mix,
+        weights=_Weights(
+            scale_ptr=weights.scale,
+            base_ptr=weights.base,
+            norm_ptr=weights.norm,
+            norm_eps=weights.norm_eps,
+            eps=weights.eps,
+            sinkhorn_iters=weights.sinkhorn_iters,
+        ),
+        out=_Outputs(x, post_mix, res_mix),
         num_tokens=num_tokens,
         num_splits=partials.shape[1],
         HIDDEN_SIZE=hidden_size,

@@ -27,7 +27,8 @@ def _normalize(columns, own, other, eps, ROWS: tl.constexpr):
     """The new divisors of the rows, or of the columns, from their `own` and the `other` kind."""
     divisors = ()
     for i in tl.static_range(HC_MULT):
-        # The line's sum is total / own. Dividing the line by that plus eps multiplies `own` by it.
+        # Row or column i sums to s = (total without eps) / own. Dividing it by s + eps multiplies
+        # its divisor `own` by s + eps, which gives `total`.
         total = eps * own[i]
         for j in tl.static_range(HC_MULT):
             total += (columns[j][i] if ROWS else columns[i][j]) * _reciprocal(other[j])

@@ -27,7 +27,7 @@ PREFILL_SIZE = tl.constexpr(columns.PREFILL_SIZE)
 
 NO_COMPRESSION = 2**31 - 1
 """As a ratio, it leaves no compressed rows."""
-_BLOCK = 32  # Untuned.
+_BLOCK = tl.constexpr(32)  # Untuned.
 
 
 class Gathered(NamedTuple):
@@ -60,29 +60,14 @@ def origins(prefills_ptr, prefill, window, num_window_rows, compress_ratio):
 
 
 @triton.jit
-def _copy_block(
-    cache_ptr,
-    cache_stride,
-    block_table_ptr,
-    out_ptr,
-    origin,
-    start,
-    stop,
-    PAGE_SIZE: tl.constexpr,
-    UNIT: tl.constexpr,
-    FP8_CASTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+def _copy_block(pages, block_table_ptr, out_ptr, origin, start, stop, FP8_CASTS: tl.constexpr):
     """This program's block of one request's rows from `start` to `stop`."""
-    start += tl.program_id(0) * BLOCK
+    start += tl.program_id(0) * _BLOCK
     if start < stop:
-        rows = tl.minimum(start + tl.arange(0, BLOCK), stop - 1)
-        page_ptrs = kv_cache.page_of(cache_ptr, cache_stride, block_table_ptr, rows, PAGE_SIZE)
-        kv = kv_cache.load_kv_rows(
-            page_ptrs, rows % PAGE_SIZE, PAGE_SIZE, UNIT, FP8_CASTS and UNIT == 1.0, KV_GROUP
-        )
+        rows = tl.minimum(start + tl.arange(0, _BLOCK), stop - 1)
+        kv = kv_cache.load_kv_rows(pages, block_table_ptr, rows, FP8_CASTS, KV_GROUP)
         out_ptrs = out_ptr + (origin + rows[:, None]).to(tl.int64) * HEAD_DIM
-        mask = start + tl.arange(0, BLOCK)[:, None] < stop
+        mask = start + tl.arange(0, _BLOCK)[:, None] < stop
         for group in tl.static_range(len(kv)):
             tl.store(out_ptrs + group * KV_GROUP + tl.arange(0, KV_GROUP), kv[group], mask)
 
@@ -98,24 +83,17 @@ def _copy_block(
 )
 def _gather_kernel(
     prefills_ptr,
-    window_ptr,
-    window_stride,
+    window_pages,
     window_table_ptr,
     window_table_stride,
-    compressed_ptr,
-    compressed_stride,
+    compressed_pages,
     compressed_table_ptr,
     compressed_table_stride,
     out_ptr,
     window,
     num_window_rows,
     compress_ratio,
-    WINDOW_PAGE_SIZE: tl.constexpr,
-    WINDOW_UNIT: tl.constexpr,
-    COMPRESSED_PAGE_SIZE: tl.constexpr,
-    COMPRESSED_UNIT: tl.constexpr,
     FP8_CASTS: tl.constexpr,
-    BLOCK: tl.constexpr,
 ):
     """Both caches to BF16 out [rows, 512]. Grid: (blocks of rows, prefills, caches)."""
     prefill = tl.program_id(1)
@@ -127,33 +105,13 @@ def _gather_kernel(
         prefills_ptr, prefill, window, num_window_rows, compress_ratio
     )
     if tl.program_id(2) == 0:
-        _copy_block(
-            window_ptr,
-            window_stride,
-            window_table_ptr + request * window_table_stride,
-            out_ptr,
-            window_origin,
-            start=tl.maximum(seq_len - num_tokens - (window - 1), 0),
-            stop=seq_len,
-            PAGE_SIZE=WINDOW_PAGE_SIZE,
-            UNIT=WINDOW_UNIT,
-            FP8_CASTS=FP8_CASTS,
-            BLOCK=BLOCK,
-        )
+        start = tl.maximum(seq_len - num_tokens - (window - 1), 0)
+        table_ptr = window_table_ptr + request * window_table_stride
+        _copy_block(window_pages, table_ptr, out_ptr, window_origin, start, seq_len, FP8_CASTS)
     else:
-        _copy_block(
-            compressed_ptr,
-            compressed_stride,
-            compressed_table_ptr + request * compressed_table_stride,
-            out_ptr,
-            compressed_origin,
-            start=0,
-            stop=seq_len // compress_ratio,
-            PAGE_SIZE=COMPRESSED_PAGE_SIZE,
-            UNIT=COMPRESSED_UNIT,
-            FP8_CASTS=FP8_CASTS,
-            BLOCK=BLOCK,
-        )
+        stop = seq_len // compress_ratio
+        table_ptr = compressed_table_ptr + request * compressed_table_stride
+        _copy_block(compressed_pages, table_ptr, out_ptr, compressed_origin, 0, stop, FP8_CASTS)
 
 
 def gather(gpu: Gpu, keys: Keys, batch: Batch, run: Run) -> Gathered:
@@ -166,25 +124,19 @@ def gather(gpu: Gpu, keys: Keys, batch: Batch, run: Run) -> Gathered:
     num_window_rows = window_rows(run.stop - run.start, run.num_prefills, batch.window)
     rows = table.new_empty(num_window_rows + context // ratio, dims.HEAD_DIM, dtype=torch.bfloat16)
     most_rows = max(max_query_len + batch.window - 1, min(run.max_seq_len, context) // ratio)
-    _gather_kernel[cdiv(most_rows, _BLOCK), run.num_prefills, 1 if keys.compressed is None else 2](
+    num_caches = 1 if keys.compressed is None else 2
+    _gather_kernel[cdiv(most_rows, _BLOCK.value), run.num_prefills, num_caches](
         prefills_ptr=table,
-        window_ptr=window.data,
-        window_stride=window.data.stride(0),
+        window_pages=window.pages,
         window_table_ptr=window.block_table,
         window_table_stride=window.block_table.stride(0),
-        compressed_ptr=compressed.data,
-        compressed_stride=compressed.data.stride(0),
+        compressed_pages=compressed.pages,
         compressed_table_ptr=compressed.block_table,
         compressed_table_stride=compressed.block_table.stride(0),
         out_ptr=rows,
         window=batch.window,
         num_window_rows=num_window_rows,
         compress_ratio=ratio,
-        WINDOW_PAGE_SIZE=window.page_size,
-        WINDOW_UNIT=window.unit,
-        COMPRESSED_PAGE_SIZE=compressed.page_size,
-        COMPRESSED_UNIT=compressed.unit,
         FP8_CASTS=gpu.fp8_casts,
-        BLOCK=_BLOCK,
     )
     return Gathered(rows, num_window_rows)

@@ -1,8 +1,10 @@
 """Decode attention with split-KV (flash-decoding), which reads the packed pages in place.
 
-A token's keys form one line: the window's, padded to whole blocks, and then the compressed ones.
-Each split takes an equal stretch of that line, so a block is all in one cache or all in the other.
+A token's keys form one range: the window's, padded to whole blocks, and then the compressed ones.
+Each split takes an equal stretch of that range, so a block is all in one cache or all in the other.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,6 +14,7 @@ from dsv4_kernels import chiplets, dims, kv_cache, tiles
 from dsv4_kernels.batch import Batch, Run
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops.groups import constant, constants
 from dsv4_kernels.ops.sparse_mla import softmax
 from dsv4_kernels.ops.sparse_mla.merge import MAX_SPLITS, merge_splits
 from dsv4_kernels.ops.sparse_mla.reference import Keys, Queries
@@ -21,28 +24,96 @@ _MERGE_COST = 2
 """A merge takes about as long as this many blocks of keys: on an H100, 64 tokens of 64 heads."""
 
 
+class _Visible(NamedTuple):
+    """Which keys each token attends to."""
+
+    spans_ptr: torch.Tensor
+    topk_indices_ptr: torch.Tensor | None
+    COMPRESS_RATIO: tl.constexpr
+    """None in a layer that has only a window."""
+    BLOCK_K: tl.constexpr
+    """This block holds all of a token's indices."""
+
+
+class _Outputs(NamedTuple):
+    """One split writes out [tokens, heads, 512]. Several write the partials, for `merge_splits`."""
+
+    ptr: torch.Tensor
+    stride: int
+    partial_out_ptr: torch.Tensor | None
+    """float32 [tokens, heads, splits, 512]."""
+    partial_stats_ptr: torch.Tensor | None
+    """float32 [tokens, heads, splits, 2]: m_i and l_i."""
+
+
+class _Constants(NamedTuple):
+    """The tile, and then what the kernel needs to know of the GPU."""
+
+    BLOCK_H: tl.constexpr
+    BLOCK_N: tl.constexpr
+    BLOCK_D: tl.constexpr
+    PREFETCH: tl.constexpr
+    SHORT_LOADS: tl.constexpr
+    FIXED_SHIFT: tl.constexpr
+    HOLDS_Q: tl.constexpr
+    FP8_CASTS: tl.constexpr
+    FNUZ_CASTS: tl.constexpr
+    CHIPLETS: tl.constexpr
+    WAVE_SIZE: tl.constexpr
+
+
+class _KeyRange(NamedTuple):
+    """One token's keys, and one split's stretch of them."""
+
+    first: tl.tensor
+    end: tl.tensor
+    """The window holds the positions from `first` to `end`."""
+    window_size: tl.tensor
+    """The window's keys with their padding. The compressed keys start here."""
+    num_visible: tl.tensor
+    """The compressed rows that an index may name."""
+    start: tl.tensor
+    stop: tl.tensor
+    """The split takes the keys from `start` to `stop`."""
+
+
+class _Lookups(NamedTuple):
+    """One token's indices, and its request's row of each block table."""
+
+    topk_indices_ptr: tl.tensor
+    window_table_ptr: tl.tensor
+    compressed_table_ptr: tl.tensor
+
+
 @triton.jit
-def _rows(block_start, line, topk_indices_ptr, BLOCK_N: tl.constexpr):
+def _is_in_window(block_start, key_range):
+    """A block that is read ahead, past the split's end, counts as the split's last."""
+    return tl.minimum(block_start, key_range.stop - 1) < key_range.window_size
+
+
+@triton.jit
+def _rows(block_start, key_range, lookups, BLOCK_N: tl.constexpr):
     """A block's request-local rows. Spare lanes repeat the last, which is cheaper than a mask."""
-    first, end, window_size, stop = line
-    in_window = tl.minimum(block_start, stop - 1) < window_size
-    i = tl.minimum(block_start + tl.arange(0, BLOCK_N), stop - 1)
-    rows = tl.where(in_window, tl.minimum(first + i, end - 1), i - window_size)
-    if topk_indices_ptr is not None:
-        rows = tl.load(topk_indices_ptr + rows, ~in_window, rows)
+    in_window = _is_in_window(block_start, key_range)
+    i = tl.minimum(block_start + tl.arange(0, BLOCK_N), key_range.stop - 1)
+    window_rows = tl.minimum(key_range.first + i, key_range.end - 1)
+    rows = tl.where(in_window, window_rows, i - key_range.window_size)
+    if lookups.topk_indices_ptr is not None:
+        rows = tl.load(lookups.topk_indices_ptr + rows, ~in_window, rows)
     return rows
 
 
 @triton.jit
-def _look_up(block_start, line, rows, num_visible, tables, PAGE_SIZES: tl.constexpr):
+def _look_up(block_start, key_range, rows, lookups, window, compressed):
     """Each row's block in its cache, and its place there. A stray index reads row 0."""
-    _, end, window_size, stop = line
-    in_window = tl.minimum(block_start, stop - 1) < window_size
+    in_window = _is_in_window(block_start, key_range)
     rows = rows.to(tl.uint32)
-    rows = tl.where(rows < tl.where(in_window, end, num_visible).to(tl.uint32), rows, 0)
-    page = tl.where(in_window, rows // PAGE_SIZES[0], rows // PAGE_SIZES[1])
-    i = tl.where(in_window, rows % PAGE_SIZES[0], rows % PAGE_SIZES[1])
-    return tl.load(_either(in_window, tables[0], tables[1]) + page), i.to(tl.int32)
+    num_rows = tl.where(in_window, key_range.end, key_range.num_visible)
+    rows = tl.where(rows < num_rows.to(tl.uint32), rows, 0)
+    page = tl.where(in_window, rows // window.PAGE_SIZE, rows // compressed.PAGE_SIZE)
+    i = tl.where(in_window, rows % window.PAGE_SIZE, rows % compressed.PAGE_SIZE)
+    table_ptr = _either(in_window, lookups.window_table_ptr, lookups.compressed_table_ptr)
+    return tl.load(table_ptr + page), i.to(tl.int32)
 
 
 @triton.jit
@@ -52,73 +123,57 @@ def _either(condition, ptr, other_ptr):
 
 
 @triton.jit
-def _fetch(
-    block_start,
-    line,
-    located,
-    caches,
-    PAGE_SIZES: tl.constexpr,
-    AS_WORDS: tl.constexpr,
-    SHORT_LOADS: tl.constexpr,
-):
+def _fetch(block_start, key_range, located, window, compressed, tile, PREFETCH: tl.constexpr):
     """The stored rows of a block of keys, from what `_look_up` found."""
-    _, _, window_size, stop = line
     blocks, places = located
-    cache_ptrs, strides = caches
-    in_window = tl.minimum(block_start, stop - 1) < window_size
-    stride = tl.where(in_window, strides[0], strides[1])
-    cache_ptr = _either(in_window, cache_ptrs[0], cache_ptrs[1])
+    in_window = _is_in_window(block_start, key_range)
+    stride = tl.where(in_window, window.stride, compressed.stride)
+    cache_ptr = _either(in_window, window.ptr, compressed.ptr)
     page_ptrs = cache_ptr + tl.maximum(blocks, 0).to(tl.int64) * stride
-    page_size = tl.where(in_window, PAGE_SIZES[0], PAGE_SIZES[1])
-    return kv_cache.fetch_kv_rows(page_ptrs, places, page_size, AS_WORDS, SHORT_LOADS)
+    page_size = tl.where(in_window, window.PAGE_SIZE, compressed.PAGE_SIZE)
+    # Prefetched rows wait for the next step as words, since each byte would take a register.
+    AS_WORDS: tl.constexpr = PREFETCH or tile.FNUZ_CASTS
+    return kv_cache.fetch_kv_rows(page_ptrs, places, page_size, AS_WORDS, tile.SHORT_LOADS)
 
 
 @triton.jit
-def _attend(
-    q,
-    head_mask,
-    keys,
-    topk_indices_ptr,
-    PAGE_SIZES: tl.constexpr,
-    UNITS: tl.constexpr,
-    FP8_CASTS: tl.constexpr,
-    FNUZ_CASTS: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    SHORT_LOADS: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
-    ONLINE: tl.constexpr,
-):
+def _attend(q, head_mask, key_range, lookups, window, compressed, tile, SECOND_PASS: tl.constexpr):
     """acc, m_i and l_i, from one pass over a split's keys.
 
     The block table is read a block before the keys, and the indices a block before that, so that no
-    load waits for another. With PREFETCH, all three are one more block ahead of the products.
+    load waits for another. With PREFETCH, all three are one more block ahead of the dots.
     """
-    start, line, num_visible, tables, caches = keys
-    first, end, window_size, stop = line
-    rows = _rows(start, line, topk_indices_ptr, BLOCK_N)
-    next_rows = _rows(start + BLOCK_N, line, topk_indices_ptr, BLOCK_N)
-    located = _look_up(start, line, rows, num_visible, tables, PAGE_SIZES)
-    # Bytes that wait for the next step would each take a register.
-    AS_WORDS: tl.constexpr = PREFETCH or FNUZ_CASTS
+    # The second pass is rare, so it saves registers and not time.
+    BLOCK_N: tl.constexpr = (
+        min(tile.BLOCK_N, softmax.SECOND_PASS_N) if SECOND_PASS else tile.BLOCK_N
+    )
+    NUM_STAGES: tl.constexpr = 1 if SECOND_PASS else None
+    PREFETCH: tl.constexpr = tile.PREFETCH and not SECOND_PASS
+    ONLINE: tl.constexpr = SECOND_PASS or not tile.FIXED_SHIFT
+    start, stop = key_range.start, key_range.stop
+    rows = _rows(start, key_range, lookups, BLOCK_N)
+    next_rows = _rows(start + BLOCK_N, key_range, lookups, BLOCK_N)
+    located = _look_up(start, key_range, rows, lookups, window, compressed)
     if PREFETCH:
-        following = _fetch(start, line, located, caches, PAGE_SIZES, AS_WORDS, SHORT_LOADS)
-        located = _look_up(start + BLOCK_N, line, next_rows, num_visible, tables, PAGE_SIZES)
-        next_rows = _rows(start + 2 * BLOCK_N, line, topk_indices_ptr, BLOCK_N)
+        following = _fetch(start, key_range, located, window, compressed, tile, PREFETCH)
+        located = _look_up(start + BLOCK_N, key_range, next_rows, lookups, window, compressed)
+        next_rows = _rows(start + 2 * BLOCK_N, key_range, lookups, BLOCK_N)
     acc, m_i, terms = softmax.begin(q, BLOCK_N, ONLINE)
     for block_start in tl.range(start, stop, BLOCK_N, num_stages=NUM_STAGES):
-        in_window = block_start < window_size
+        in_window = block_start < key_range.window_size
         fetch_start, to_fetch = block_start + PREFETCH * BLOCK_N, located
         next_start = fetch_start + BLOCK_N
-        located = _look_up(next_start, line, next_rows, num_visible, tables, PAGE_SIZES)
-        next_rows = _rows(next_start + BLOCK_N, line, topk_indices_ptr, BLOCK_N)
-        fetched = _fetch(fetch_start, line, to_fetch, caches, PAGE_SIZES, AS_WORDS, SHORT_LOADS)
+        located = _look_up(next_start, key_range, next_rows, lookups, window, compressed)
+        next_rows = _rows(next_start + BLOCK_N, key_range, lookups, BLOCK_N)
+        fetched = _fetch(fetch_start, key_range, to_fetch, window, compressed, tile, PREFETCH)
         if PREFETCH:
             fetched, following = following, fetched
-        unit = tl.where(in_window, UNITS[0], UNITS[1])
-        kv = kv_cache.dequantize_kv_rows(fetched, unit, FP8_CASTS, FNUZ_CASTS, q[0].shape[1])
+        fp8_scale = tl.where(in_window, window.FP8_SCALE, compressed.FP8_SCALE)
+        kv = kv_cache.dequantize_kv_rows(
+            fetched, fp8_scale, tile.FP8_CASTS, tile.FNUZ_CASTS, tile.BLOCK_D
+        )
         scores = softmax.scores_of(q, head_mask, kv, block_start)
-        num_left = tl.where(in_window, end - first, stop) - block_start
+        num_left = tl.where(in_window, key_range.end - key_range.first, stop) - block_start
         if num_left < BLOCK_N:
             scores = tl.where(tl.arange(0, BLOCK_N)[None, :] < num_left, scores, -float("inf"))
         acc, m_i, terms = softmax.update(scores, kv, acc, m_i, terms, ONLINE)
@@ -130,142 +185,94 @@ def _attend(
     do_not_specialize_on_alignment=["positions_ptr", "window_table_ptr", "compressed_table_ptr"],
 )
 def _paged_kernel(
-    q_ptr,
-    q_stride,
-    sinks_ptr,
+    queries,
     positions_ptr,
     cos_sin_ptr,
-    spans_ptr,
-    topk_indices_ptr,
-    window_ptr,
-    window_stride,
+    visible,
+    window,
     window_table_ptr,
     window_table_stride,
-    compressed_ptr,
-    compressed_stride,
+    compressed,
     compressed_table_ptr,
     compressed_table_stride,
-    out_ptr,
-    out_stride,
-    partial_out_ptr,
-    partial_stats_ptr,
+    out,
     first_token,
     num_heads,
     top_k,
-    WINDOW_PAGE_SIZE: tl.constexpr,
-    WINDOW_UNIT: tl.constexpr,
-    COMPRESSED_PAGE_SIZE: tl.constexpr,
-    COMPRESSED_UNIT: tl.constexpr,
-    COMPRESS_RATIO: tl.constexpr,
-    FP8_CASTS: tl.constexpr,
-    FNUZ_CASTS: tl.constexpr,
-    CHIPLETS: tl.constexpr,
-    WAVE_SIZE: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    SHORT_LOADS: tl.constexpr,
-    FIXED_SHIFT: tl.constexpr,
-    HOLDS_Q: tl.constexpr,
-    BLOCK_H: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    tile,
 ):
     """q [tokens, heads, 512] to out, or with splits to partial_out [tokens, heads, splits, 512].
 
     Grid: (tokens * blocks of heads, splits). A key is dequantized once for a block of heads.
+    `window` and `compressed` are the `Pages` of the two caches.
     """
-    head_blocks = tl.cdiv(num_heads, BLOCK_H)
-    program = chiplets.reorder(tl.program_id(0), tl.num_programs(0), head_blocks, CHIPLETS)
+    head_blocks = tl.cdiv(num_heads, tile.BLOCK_H)
+    program = chiplets.reorder(tl.program_id(0), tl.num_programs(0), head_blocks, tile.CHIPLETS)
     token_in_run = (program // head_blocks).to(tl.int64)
     token = first_token + token_in_run
-    head = program % head_blocks * BLOCK_H + tl.arange(0, BLOCK_H)
+    head = program % head_blocks * tile.BLOCK_H + tl.arange(0, tile.BLOCK_H)
     head_mask = head < num_heads
-    request = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_REQUEST).to(tl.int64)
-    first = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_FIRST)
-    end = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_END)
-    num_visible = end * 0 if COMPRESS_RATIO is None else end // COMPRESS_RATIO
-    num_compressed = num_visible
+    request = tl.load(visible.spans_ptr + token * SPAN_SIZE + SPAN_REQUEST).to(tl.int64)
+    first = tl.load(visible.spans_ptr + token * SPAN_SIZE + SPAN_FIRST)
+    end = tl.load(visible.spans_ptr + token * SPAN_SIZE + SPAN_END)
+    num_visible = end * 0 if visible.COMPRESS_RATIO is None else end // visible.COMPRESS_RATIO
+    num_compressed, topk_indices_ptr = num_visible, visible.topk_indices_ptr
     if topk_indices_ptr is not None:
         topk_indices_ptr += token * top_k
-        k = tl.arange(0, BLOCK_K)
-        if SHORT_LOADS:  # Otherwise Triton 3.8 spills a register on gfx942, with Pro's top-k.
+        k = tl.arange(0, visible.BLOCK_K)
+        if tile.SHORT_LOADS:
+            # With longer loads of Pro's indices, Triton 3.8 spills a register on gfx942.
             k = tl.max_contiguous(k, 2)
         topk_indices = tl.load(topk_indices_ptr + k, k < top_k, -1)
-        num_compressed = softmax.count_valid(topk_indices, num_visible, WAVE_SIZE)
+        num_compressed = softmax.count_valid(topk_indices, num_visible, tile.WAVE_SIZE)
 
-    out_ptr += token * out_stride
+    out_ptr = out.ptr + token * out.stride
     first_partial = token_in_run * num_heads * tl.num_programs(1) + tl.program_id(1)
-    window_size = tl.cdiv(end - first, BLOCK_N) * BLOCK_N
-    num_blocks = tl.cdiv(window_size + num_compressed, BLOCK_N)
-    split_size = tl.cdiv(num_blocks, tl.num_programs(1)) * BLOCK_N
+    window_size = tl.cdiv(end - first, tile.BLOCK_N) * tile.BLOCK_N
+    num_blocks = tl.cdiv(window_size + num_compressed, tile.BLOCK_N)
+    split_size = tl.cdiv(num_blocks, tl.num_programs(1)) * tile.BLOCK_N
     start = tl.program_id(1) * split_size
     stop = tl.minimum(start + split_size, window_size + num_compressed)
     if start >= stop:
-        if partial_out_ptr is None:
+        if out.partial_out_ptr is None:
             softmax.store_zeros(out_ptr + head * HEAD_DIM, head_mask)
         else:
-            stats_ptrs = partial_stats_ptr + 2 * first_partial + 2 * head * tl.num_programs(1)
+            stats_ptrs = out.partial_stats_ptr + 2 * first_partial + 2 * head * tl.num_programs(1)
             tl.store(stats_ptrs, softmax.INITIAL_M, head_mask)
             tl.store(stats_ptrs + 1, 0.0, head_mask)
         return
 
-    q = softmax.load_q(q_ptr + token * q_stride + head * HEAD_DIM, head_mask, BLOCK_D, HOLDS_Q)
-    if partial_out_ptr is None:
-        sinks = tl.load(sinks_ptr + head, head_mask, 0.0)
+    q_ptrs = queries.ptr + token * queries.stride + head * HEAD_DIM
+    q = softmax.load_q(q_ptrs, head_mask, tile.BLOCK_D, tile.HOLDS_Q)
+    if out.partial_out_ptr is None:
+        sinks = tl.load(queries.sinks_ptr + head, head_mask, 0.0)
         positions = tl.load(positions_ptr + token + tl.arange(0, 1)).to(tl.int64)
-    line = (first, end, window_size, stop)
-    tables = (
+    key_range = _KeyRange(first, end, window_size, num_visible, start, stop)
+    lookups = _Lookups(
+        topk_indices_ptr,
         window_table_ptr + request * window_table_stride,
         compressed_table_ptr + request * compressed_table_stride,
     )
-    caches = ((window_ptr, compressed_ptr), (window_stride, compressed_stride))
-    keys = (start, line, num_visible, tables, caches)
-    PAGE_SIZES: tl.constexpr = (WINDOW_PAGE_SIZE, COMPRESSED_PAGE_SIZE)
-    UNITS: tl.constexpr = (WINDOW_UNIT, COMPRESSED_UNIT)
     acc, m_i, l_i = _attend(
-        q,
-        head_mask,
-        keys,
-        topk_indices_ptr,
-        PAGE_SIZES,
-        UNITS,
-        FP8_CASTS,
-        FNUZ_CASTS,
-        PREFETCH=PREFETCH,
-        SHORT_LOADS=SHORT_LOADS,
-        BLOCK_N=BLOCK_N,
-        NUM_STAGES=None,
-        ONLINE=not FIXED_SHIFT,
+        q, head_mask, key_range, lookups, window, compressed, tile, SECOND_PASS=False
     )
-    if FIXED_SHIFT and softmax.is_out_of_range(l_i):
+    if tile.FIXED_SHIFT and softmax.is_out_of_range(l_i):
         acc, m_i, l_i = _attend(
-            q,
-            head_mask,
-            keys,
-            topk_indices_ptr,
-            PAGE_SIZES,
-            UNITS,
-            FP8_CASTS,
-            FNUZ_CASTS,
-            PREFETCH=False,
-            SHORT_LOADS=SHORT_LOADS,
-            BLOCK_N=min(BLOCK_N, softmax.SECOND_PASS_N),
-            NUM_STAGES=1,
-            ONLINE=True,
+            q, head_mask, key_range, lookups, window, compressed, tile, SECOND_PASS=True
         )
 
-    if partial_out_ptr is None:
+    if out.partial_out_ptr is None:
         scale = softmax.output_scale(m_i, l_i, sinks)
         out_ptrs = out_ptr + head * HEAD_DIM
         softmax.store_output(out_ptrs, head_mask, acc, scale, cos_sin_ptr, positions)
     else:
         partial = head * tl.num_programs(1)
-        stats_ptrs = partial_stats_ptr + 2 * first_partial + 2 * partial
+        stats_ptrs = out.partial_stats_ptr + 2 * first_partial + 2 * partial
         tl.store(stats_ptrs, m_i, head_mask)
         tl.store(stats_ptrs + 1, l_i, head_mask)
-        partial_ptrs = partial_out_ptr + first_partial * HEAD_DIM + partial[:, None] * HEAD_DIM
+        partial_ptrs = out.partial_out_ptr + first_partial * HEAD_DIM + partial[:, None] * HEAD_DIM
         for j in tl.static_range(len(acc)):
-            channel = tl.arange(0, BLOCK_D) + j * BLOCK_D
+            channel = tl.arange(0, tile.BLOCK_D) + j * tile.BLOCK_D
             tl.store(partial_ptrs + channel, acc[j], head_mask[:, None])
 
 
@@ -295,45 +302,39 @@ def attend_paged(
     # Without compressed rows the kernel ignores these arguments, so the window fills them.
     compressed = window if keys.compressed is None else keys.compressed.cache
     _paged_kernel[num_programs, num_splits](
-        q_ptr=queries.q,
-        q_stride=queries.q.stride(0),
-        sinks_ptr=queries.sinks,
+        queries=softmax.QueryRows(queries.q, queries.q.stride(0), queries.sinks),
         positions_ptr=queries.positions,
         cos_sin_ptr=queries.cos_sin_cache,
-        spans_ptr=batch.spans,
-        topk_indices_ptr=keys.topk_indices,
-        window_ptr=window.data,
-        window_stride=window.data.stride(0),
+        visible=_Visible(
+            spans_ptr=batch.spans,
+            topk_indices_ptr=keys.topk_indices,
+            COMPRESS_RATIO=constant(keys.compress_ratio),
+            BLOCK_K=constant(dims.next_power_of_2(keys.top_k)),
+        ),
+        window=window.pages,
         window_table_ptr=window.block_table,
         window_table_stride=window.block_table.stride(0),
-        compressed_ptr=compressed.data,
-        compressed_stride=compressed.data.stride(0),
+        compressed=compressed.pages,
         compressed_table_ptr=compressed.block_table,
         compressed_table_stride=compressed.block_table.stride(0),
-        out_ptr=out,
-        out_stride=out.stride(0),
-        partial_out_ptr=partial_out,
-        partial_stats_ptr=partial_stats,
+        out=_Outputs(out, out.stride(0), partial_out, partial_stats),
         first_token=run.start,
         num_heads=num_heads,
         top_k=keys.top_k,
-        WINDOW_PAGE_SIZE=window.page_size,
-        WINDOW_UNIT=window.unit,
-        COMPRESSED_PAGE_SIZE=compressed.page_size,
-        COMPRESSED_UNIT=compressed.unit,
-        COMPRESS_RATIO=keys.compress_ratio,
-        FP8_CASTS=gpu.fp8_casts and not (window.fnuz or compressed.fnuz),
-        FNUZ_CASTS=gpu.fnuz_casts,
-        CHIPLETS=gpu.chiplets,
-        WAVE_SIZE=gpu.wave_size,
-        PREFETCH=tile.prefetch,
-        SHORT_LOADS=tile.short_loads,
-        FIXED_SHIFT=tile.fixed_shift,
-        HOLDS_Q=tile.holds_q,
-        BLOCK_H=tile.block_h,
-        BLOCK_N=tile.block_n,
-        BLOCK_D=tile.block_d,
-        BLOCK_K=dims.next_power_of_2(keys.top_k),
+        tile=constants(
+            _Constants,
+            BLOCK_H=tile.block_h,
+            BLOCK_N=tile.block_n,
+            BLOCK_D=tile.block_d,
+            PREFETCH=tile.prefetch,
+            SHORT_LOADS=tile.short_loads,
+            FIXED_SHIFT=tile.fixed_shift,
+            HOLDS_Q=tile.holds_q,
+            FP8_CASTS=gpu.fp8_casts and not (window.fnuz or compressed.fnuz),
+            FNUZ_CASTS=gpu.fnuz_casts,
+            CHIPLETS=gpu.chiplets,
+            WAVE_SIZE=gpu.wave_size,
+        ),
         num_stages=tile.num_stages,
         **gpu.launch_options(tile),
     )

@@ -9,7 +9,9 @@ scores then call for a second pass over the keys, which is online.
 """
 
 import math
+from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -19,11 +21,21 @@ from dsv4_kernels.tl_dims import HEAD_DIM, ROPE_DIM
 LOG2_E = tl.constexpr(math.log2(math.e))
 QK_SCALE = tl.constexpr(dims.HEAD_DIM**-0.5 * LOG2_E.value)
 INITIAL_M = tl.constexpr(-1e30)
-"""It is finite, so that a head with no keys never computes infinity minus infinity."""
+"""The first shift is finite, so that a head with no keys never computes infinity minus infinity."""
 SECOND_PASS_N = tl.constexpr(32)
-"""The most keys in its blocks. With more, on an H100 it takes registers from the first pass."""
+"""The most keys in a block of the second pass. More take the first pass's registers on an H100."""
 _MIN_SUM, _MAX_SUM = tl.constexpr(2.0**-80), tl.constexpr(2.0**100)
 """Between these, float32's exponent has room for every term that counts, times its value."""
+
+
+class QueryRows(NamedTuple):
+    """The part of `Queries` that scores are made of, as a kernel takes it."""
+
+    ptr: torch.Tensor
+    """[tokens, heads, 512]."""
+    stride: int
+    """The distance between tokens."""
+    sinks_ptr: torch.Tensor
 
 
 @triton.jit
@@ -52,8 +64,8 @@ def count_valid(topk_indices, num_visible, WAVE_SIZE: tl.constexpr):
     """How many of a token's indices name a row. The others come last."""
     is_read = tl.arange(0, topk_indices.shape[0]) < num_visible
     count = tl.sum((is_read & (topk_indices >= 0) & (topk_indices < num_visible)).to(tl.int32))
-    # This changes no value. AMD's compiler knows that all lanes agree only after a reduction within
-    # one wave, and would otherwise keep the loop's bounds and pointers in vector registers.
+    # This maximum is `count` itself. AMD's compiler knows that all lanes agree only after such a
+    # reduction within one wave. Without it, the loop's bounds and pointers take vector registers.
     return tl.max(count - tl.arange(0, WAVE_SIZE))
 
 

@@ -1,33 +1,63 @@
 """One step of the experts' GEMMs: a block of weights, dequantized in registers, times staged rows.
 
 Weights are the first operand, since matrix units want that one long and decode has few tokens.
-A `weight` here is the tuple of a `Weight`'s three pointers, and its rows count over all experts.
+A `weight` here is a `Matrices`, and its rows count over all experts.
 docs/kernels.md explains FP4's planes.
 """
 
 from typing import Literal, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from dsv4_kernels import quant
+from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.tl_dims import FP4_BLOCK, FP8_BLOCK
+from dsv4_kernels.weights import Weight
 
-Method = Literal[
+MethodName = Literal[
     "fp4_words", "fp4_joined", "fp4_halves", "fp4_dot", "fp8_casts", "fp8_bits", "plain"
 ]
 """`plain` weights already have the type of the rows."""
 
 
-class Product(NamedTuple):
+class GemmMethod(NamedTuple):
     """How to multiply, as a kernel takes it."""
 
-    METHOD: tl.constexpr
+    NAME: tl.constexpr
+    """A `MethodName`."""
     ROW_TYPE: tl.constexpr
     ROW_GAIN: tl.constexpr
     WEIGHT_GAIN: tl.constexpr
     CACHE: tl.constexpr
     """The cache modifier of the weights' loads."""
+
+
+class GemmTile(NamedTuple):
+    """An `ExpertTile` that is fitted to one GEMM, as a kernel takes it."""
+
+    BLOCK_M: tl.constexpr
+    BLOCK_N: tl.constexpr
+    BLOCK_K: tl.constexpr
+    SLICES: tl.constexpr
+    """See `diagonal`."""
+    NUM_STAGES: tl.constexpr
+
+
+class Matrices(NamedTuple):
+    """The experts' `Weight` for one GEMM, as a kernel takes it."""
+
+    ptr: torch.Tensor
+    """[experts, N, K], or for the gate and up projections [experts, 2 * N, K]."""
+    scale_ptr: torch.Tensor | None
+    max_scale_ptr: torch.Tensor | None
+    N: tl.constexpr
+    K: tl.constexpr
+
+
+def matrices(weight: Weight, n: int, k: int) -> Matrices:
+    return Matrices(weight.values, weight.scales, weight.max_scales, constant(n), constant(k))
 
 
 CONVERTED_MAX_SCALE = tl.constexpr(5)
@@ -47,9 +77,9 @@ _FP4_IN_FP16 = tl.constexpr(0x8E00 - 2**16)
 
 
 @triton.jit
-def load_rows(x_ptrs, k, mask, METHOD: tl.constexpr, BLOCK_K: tl.constexpr):
+def load_rows(x_ptrs, k, mask, method, BLOCK_K: tl.constexpr):
     """Staged rows [1, BLOCK_M] from channel k on, as a tuple of planes [plane size, BLOCK_M]."""
-    PLANES: tl.constexpr = 4 if METHOD == "fp4_words" or METHOD == "fp4_halves" else 1
+    PLANES: tl.constexpr = 4 if method.NAME == "fp4_words" or method.NAME == "fp4_halves" else 1
     x_ptrs += tl.arange(0, BLOCK_K // PLANES)[:, None]
     planes = ()
     for plane in tl.static_range(PLANES):
@@ -62,12 +92,12 @@ def load_rows(x_ptrs, k, mask, METHOD: tl.constexpr, BLOCK_K: tl.constexpr):
 def load_max_scale(weight, row, IN_LOOP: tl.constexpr = False):
     """FP16 cannot hold every UE8M0 scale, so FP4's scales count from their row's largest."""
     max_scale = 0
-    if weight[2] is not None and IN_LOOP:
+    if weight.max_scale_ptr is not None and IN_LOOP:
         # Triton 3.6 prefetches no load of under four bytes a lane.
-        word = tl.load(weight[2].to(tl.pointer_type(tl.int32)) + row // 4)
+        word = tl.load(weight.max_scale_ptr.to(tl.pointer_type(tl.int32)) + row // 4)
         max_scale = (word >> row.to(tl.int32) % 4 * 8) & 0xFF
-    elif weight[2] is not None:
-        max_scale = tl.load(weight[2] + row).to(tl.int32)
+    elif weight.max_scale_ptr is not None:
+        max_scale = tl.load(weight.max_scale_ptr + row).to(tl.int32)
     return max_scale
 
 
@@ -126,16 +156,16 @@ def _stack(planes):
 
 
 @triton.jit
-def _fp4_by_halves(acc, w_ptrs, exponents, max_scale, x, how):
+def _fp4_by_halves(acc, w_ptrs, exponents, max_scale, x, method):
     """With no `tl.join`, Triton 3.8 unpacks in the matrix unit's layout, and LDS holds only FP4."""
     half_ptrs = w_ptrs.to(tl.pointer_type(tl.int16)) + tl.arange(0, x[0].shape[0])[None, :]
-    halves = tl.load(half_ptrs, cache_modifier=how.CACHE)
+    halves = tl.load(half_ptrs, cache_modifier=method.CACHE)
     scales = _plane_scales(exponents, max_scale, FP4_BLOCK // 4)
     for plane in tl.static_range(4):
         # The nibble goes to the top, and its magnitude then back down, while its sign spreads.
         w = _as_fp16(halves << 12 - 4 * plane >> 3)
-        if how.WEIGHT_GAIN != 1:
-            w *= how.WEIGHT_GAIN
+        if method.WEIGHT_GAIN != 1:
+            w *= method.WEIGHT_GAIN
         acc = tl.dot(w * scales, x[plane], acc)
     return acc
 
@@ -160,68 +190,72 @@ def _fp8(acc, w_ptrs, scale_ptrs, x, FP8_CASTS: tl.constexpr, CACHE: tl.constexp
 
 
 @triton.jit
-def load_ahead(weight, row, k, K: tl.constexpr, METHOD: tl.constexpr, BLOCK_K: tl.constexpr):
-    """What `accumulate` needs from channel k on, and AMD's compiler would not prefetch."""
+def prefetch_scales(weight, row, k, method, BLOCK_K: tl.constexpr):
+    """The scales that `accumulate` needs from channel k on, which AMD's compiler would load late.
+
+    The other methods load their own scales, and get a 0 here.
+    """
     exponents = 0
-    if METHOD == "fp4_halves" or METHOD == "fp4_dot":
-        scale_ptrs = weight[1] + row * (K // FP4_BLOCK) + k // FP4_BLOCK
+    if method.NAME == "fp4_halves" or method.NAME == "fp4_dot":
+        scale_ptrs = weight.scale_ptr + row * (weight.K // FP4_BLOCK) + k // FP4_BLOCK
         exponents = tl.load(scale_ptrs + tl.arange(0, BLOCK_K // FP4_BLOCK)[None, :])
     return exponents
 
 
 @triton.jit
-def accumulate(acc, weight, row, k, max_scale, ahead, x, K: tl.constexpr, how):
+def accumulate(acc, weight, row, k, max_scale, prefetched_scales, x, method):
     """Add weight rows [BLOCK_N, 1], from channel k on, times the planes of `load_rows`."""
-    METHOD: tl.constexpr = how.METHOD
+    K: tl.constexpr = weight.K
     BLOCK_K: tl.constexpr = len(x) * x[0].shape[0]
-    w_ptr, scale_ptr = weight[0], weight[1]
-    if METHOD == "plain":
-        w = tl.load(w_ptr + row * K + k + tl.arange(0, BLOCK_K)[None, :], cache_modifier=how.CACHE)
+    w_ptr, scale_ptr = weight.ptr, weight.scale_ptr
+    if method.NAME == "plain":
+        w_ptrs = w_ptr + row * K + k + tl.arange(0, BLOCK_K)[None, :]
+        w = tl.load(w_ptrs, cache_modifier=method.CACHE)
         # Hopper's FP8 sums keep about 14 bits, so they restart at every block.
         acc = tl.dot(w, x[0], acc, max_num_imprecise_acc=BLOCK_K)
-    elif METHOD == "fp8_casts" or METHOD == "fp8_bits":
+    elif method.NAME == "fp8_casts" or method.NAME == "fp8_bits":
         w_ptrs = w_ptr + row * K + k + tl.arange(0, BLOCK_K)[None, :]
         scale_ptrs = scale_ptr + row // FP8_BLOCK * (K // FP8_BLOCK) + k // FP8_BLOCK
-        acc = _fp8(acc, w_ptrs, scale_ptrs, x[0], METHOD == "fp8_casts", how.CACHE)
+        acc = _fp8(acc, w_ptrs, scale_ptrs, x[0], method.NAME == "fp8_casts", method.CACHE)
     else:
         w_ptrs = w_ptr + row * (K // 2) + k // 2
-        if METHOD == "fp4_words" or METHOD == "fp4_joined":
+        if method.NAME == "fp4_words" or method.NAME == "fp4_joined":
             scale_ptrs = scale_ptr + row * (K // FP4_BLOCK) + k // FP4_BLOCK
             acc = _fp4_by_words(acc, w_ptrs, scale_ptrs, max_scale, x, BLOCK_K)
-        elif METHOD == "fp4_halves":
-            acc = _fp4_by_halves(acc, w_ptrs, ahead, max_scale, x, how)
+        elif method.NAME == "fp4_halves":
+            acc = _fp4_by_halves(acc, w_ptrs, prefetched_scales, max_scale, x, method)
         else:
-            acc = _fp4_by_dot(acc, w_ptrs, ahead, max_scale, x[0], how.CACHE)
+            acc = _fp4_by_dot(acc, w_ptrs, prefetched_scales, max_scale, x[0], method.CACHE)
     return acc
 
 
 @triton.jit
-def rescale(acc, weight, max_scale, how):
-    """From the sums of `accumulate` to the product."""
-    METHOD: tl.constexpr = how.METHOD
-    if how.ROW_GAIN * how.WEIGHT_GAIN != 1:
-        acc *= 1 / (how.ROW_GAIN * how.WEIGHT_GAIN)
-    if METHOD == "fp4_dot":
+def rescale(acc, weight, max_scale, method):
+    """From the sums of `accumulate` to the GEMM's result."""
+    if method.ROW_GAIN * method.WEIGHT_GAIN != 1:
+        acc *= 1 / (method.ROW_GAIN * method.WEIGHT_GAIN)
+    if method.NAME == "fp4_dot":
         acc *= quant.ue8m0_to_fp32(max_scale) * _NATIVE_FACTOR
-    elif METHOD == "plain" and weight[2] is not None:
+    elif method.NAME == "plain" and weight.max_scale_ptr is not None:
         acc *= quant.ue8m0_to_fp32(max_scale) * _CONVERTED_FACTOR
-    elif weight[2] is not None:
-        # The weights were 2**15 / 2**14 times too large.
+    elif weight.max_scale_ptr is not None:
+        # The FP16 weights were 2**15 (a row's largest scale) / 2**14 (a code) times too large.
         acc *= quant.ue8m0_to_fp32(max_scale) * 0.5
     return acc
 
 
 @triton.jit
 def diagonal(acc, SLICES: tl.constexpr):
-    """Finish a product whose rows and columns each hold SLICES slices of K, side by side.
+    """Finish a GEMM whose rows and columns each hold SLICES slices of K, side by side.
 
     With few tokens most columns of the matrix unit are idle. Slices use them, and turn a matrix
-    into that many times more rows, for more programs. Only a slice that meets its like counts.
+    into that many times more rows, for more programs. This keeps the sums where the weight's slice
+    of K and the token's slice are the same, and adds them.
     """
     if SLICES > 1:
         ROWS: tl.constexpr = acc.shape[0]
         COLUMNS: tl.constexpr = acc.shape[1]
-        is_like = tl.arange(0, ROWS)[:, None] % SLICES == tl.arange(0, COLUMNS)[None, :] % SLICES
-        acc = tl.sum(tl.reshape(tl.where(is_like, acc, 0.0), (ROWS, COLUMNS // SLICES, SLICES)), 2)
+        is_same = tl.arange(0, ROWS)[:, None] % SLICES == tl.arange(0, COLUMNS)[None, :] % SLICES
+        acc = tl.sum(tl.reshape(tl.where(is_same, acc, 0.0), (ROWS, COLUMNS // SLICES, SLICES)), 2)
         acc = tl.sum(tl.reshape(acc, (ROWS // SLICES, SLICES, COLUMNS // SLICES)), 1)
     return acc
