@@ -42,7 +42,7 @@ _PRELOADED = [
     "vllm.model_executor.layers.quantization.online.base",
     "vllm.v1.worker.gpu.model_runner",
     "vllm_dsv4_rocm.cpu.worker",
-    "vllm_dsv4_rocm.models.target",
+    "vllm_dsv4_rocm.models.v4.target",
 ]
 """Importing these takes most of a CPU engine's time."""
 

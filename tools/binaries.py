@@ -13,9 +13,7 @@ from typing import Any
 from dsv4_kernels import gpus
 from vllm_dsv4_rocm import cpu
 
-# vLLM builds the layers on its CPU platform, and Triton compiles their kernels for real.
-os.environ.update(cpu.ENVIRONMENT | cpu.LOCAL_ENVIRONMENT, VLLM_LOGGING_LEVEL="ERROR")
-del os.environ["TRITON_INTERPRET"]
+cpu.compile_only()
 
 from vllm_dsv4_rocm.compat import triton_jit
 from vllm_dsv4_rocm.runtime import self_check

@@ -17,7 +17,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from vllm_dsv4_rocm import cpu
-from vllm_dsv4_rocm.checkpoint.spec import parse
+from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.cli.support import positive, use_best_device
 from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from vllm_dsv4_rocm import cpu
+from vllm_dsv4_rocm.checkpoint import generations
 from vllm_dsv4_rocm.cli.support import positive, use_best_device
 from vllm_dsv4_rocm.compat import vllm_bench
 
@@ -244,14 +245,16 @@ def engine_options(load: Load) -> dict[str, Any]:
 def _start(load: Load, folder: Path) -> Any:
     from vllm import LLM
 
-    from vllm_dsv4_rocm.checkpoint import random_weights, released, spec, tiny
+    from vllm_dsv4_rocm.checkpoint import random_weights, released, tiny
 
     draft = "dspark" if load.drafted else None
     config = tiny.config(draft=draft)
     if load.flash_layers:
         config = released.config("flash", load.flash_layers, draft, n_routed_experts=32)
     (folder / "config.json").write_text(json.dumps(config))
-    with vllm_bench.weights_from(lambda at: random_weights.stream(spec.parse(config), 0, at)):
+    with vllm_bench.weights_from(
+        lambda at: random_weights.stream(generations.parse(config), 0, at)
+    ):
         return LLM(str(folder), **engine_options(load))
 
 

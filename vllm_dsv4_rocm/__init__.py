@@ -4,13 +4,6 @@ import os
 
 __all__ = ["register"]
 
-# vLLM keys its tokenizer, quantisation and graph defaults on these names.
-_MODELS = {
-    "DeepseekV4ForCausalLM": "vllm_dsv4_rocm.models.target:DeepseekV4ForCausalLM",
-    "DeepSeekV4MTPModel": "vllm_dsv4_rocm.models.mtp:MtpDraft",
-    "DSparkDraftModel": "vllm_dsv4_rocm.models.dspark:DSparkDraft",
-}
-
 
 def register() -> None:
     """Put our models in vLLM's registry. vLLM calls this in each process; it imports no model.
@@ -38,12 +31,13 @@ def register() -> None:
         return
     from vllm import ModelRegistry
 
-    from vllm_dsv4_rocm.checkpoint import speculation
+    from vllm_dsv4_rocm.checkpoint import generations, speculation
     from vllm_dsv4_rocm.compat import vllm_config
 
-    vllm_config.also_verify(speculation.check_method)
+    for generation in generations.GENERATIONS.values():
+        vllm_config.also_verify(generation.parts["target"].architecture, speculation.check_method)
     vllm_hooks.declare_variables(variables)
     for warning in settings.misspellings():
         compat.logger().warning_once(warning)
-    for architecture, path in _MODELS.items():
+    for architecture, path in generations.model_classes().items():
         ModelRegistry.register_model(architecture, path)

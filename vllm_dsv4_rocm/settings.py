@@ -3,11 +3,9 @@
 import difflib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.tiles import Tiles
 from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.backends import BACKENDS
 from vllm_dsv4_rocm.backends.interface import FAMILIES
@@ -65,11 +63,6 @@ class Settings:
     tuning_folder: Path
     tuning_is_named: bool
     """Whether the user chose that folder."""
-    tiles: Tiles | None = None
-    """Tuned tiles, once start-up has read them."""
-
-    def tuned(self, gpu: Gpu) -> Gpu:
-        return gpu if self.tiles is None else replace(gpu, tiles=self.tiles)
 
 
 def _read(flag: str, environment: Mapping[str, str]) -> str:

@@ -131,7 +131,7 @@ def test_vllm_starts_every_recipe():
 @pytest.mark.full
 @on(*AMD_GPUS)
 def test_vllm_starts_every_recipe_on_every_card():
-    check_the_grid(configs.RELEASES, [None, 1, 64, 256, 5000])
+    check_the_grid(released.HUB_IDS, [None, 1, 64, 256, 5000])
 
 
 def documented_pairs():

@@ -20,6 +20,7 @@ from vllm_dsv4_rocm.checkpoint import released, tiny
 from vllm_dsv4_rocm.compat import triton_jit
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.runtime import deployed, selection, self_check, tuning
+from vllm_dsv4_rocm.runtime.state import on_triton
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 MI300X_BYTES = 192 << 30
@@ -27,10 +28,10 @@ SMALL = {"max_model_len": 512, "max_num_batched_tokens": 64, "max_num_seqs": 4}
 
 
 def launches(content, memory=MI300X_BYTES, **options):
-    from vllm_dsv4_rocm.models.launches import unstarted
+    from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 
-    config = unstarted.engine_config(content, **options)
-    return unstarted.launches(config, settings.load({}), detect(GPU), memory)
+    runtime = on_triton(settings.load({}), CPU, detect(GPU))
+    return UnstartedEngine(content, options, memory).launches(runtime)
 
 
 @on("gfx942", "gfx950")
@@ -56,7 +57,7 @@ def test_cases_run_the_binaries_of_a_cache_over_2_gib():
         case = served.case_for(launch)
         with triton_jit.watching() as ran:
             assert not self_check.problem(case, OPS[case.op].on(gpu), CPU, gpu), str(case)
-        assert ran == launch.binaries, str(case)
+        assert ran.keys() == launch.binaries, str(case)
 
 
 @on("gfx942")
@@ -73,7 +74,7 @@ def test_a_fault_in_one_served_tile_alone_is_caught(monkeypatch):
     monkeypatch.setitem(OPS, "experts", dataclasses.replace(op, triton=wrong_when_long))
     assert selection.build_runtime(flags, CPU, detect(GPU)).choices["moe"].backend == "triton"
     with pytest.raises(SetupError, match="experts: fp4, batch of"):
-        selection.build_runtime(flags, CPU, detect(GPU), listed)
+        selection.build_runtime(flags, CPU, detect(GPU), lambda _: listed)
 
 
 @on("gfx942")
@@ -115,17 +116,16 @@ def test_a_tile_that_triton_compiles_with_a_race_is_refused_everywhere():
 
 
 @on("gfx950")
-def test_doctor_checks_the_launches_and_layers_that_serve_would_run(monkeypatch):
-    from vllm_dsv4_rocm.models.launches import unstarted
-    from vllm_dsv4_rocm.toolkit.doctor import op_checks
-    from vllm_dsv4_rocm.toolkit.doctor.deployment import Deployment
+def test_doctor_checks_the_launches_and_layers_that_serve_would_run():
+    from vllm_dsv4_rocm.toolkit.doctor import deployment, op_checks
 
-    monkeypatch.setitem(unstarted._DEFAULTS, "max_num_batched_tokens", 330)
-    deployment = Deployment(tiny.config(index_n_heads=64), 2, CPU, detect(GPU))
-    jobs = op_checks.jobs(CPU, detect(GPU), [], deployment.launches)
+    engine = deployment.engine_for(tiny.config(index_n_heads=64), 2)
+    runtime = on_triton(settings.load(), CPU, detect(GPU))
+    listed = engine.launches(runtime)
+    jobs = op_checks.jobs(CPU, detect(GPU), [], listed)
     checked = [job.check for job in jobs if job.backend == "triton"]
-    assert {str(served.case_for(launch)) for launch in deployment.launches} < set(checked)
-    assert [job.run()[:3] for job in deployment.layer_jobs()] == [
+    assert {str(served.case_for(launch)) for launch in listed} < set(checked)
+    assert [job.run()[:3] for job in deployment.layer_jobs(engine, runtime)] == [
         ("moe: experts in a small layer", "aiter", "passed"),
         ("indexer: MXFP4 keys in a small layer", "aiter", "passed"),
     ]

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import published
 from vllm_dsv4_rocm import cli
-from vllm_dsv4_rocm.checkpoint import files, headers, released, spec, tiny
+from vllm_dsv4_rocm.checkpoint import files, generations, headers, released, tiny
 from vllm_dsv4_rocm.errors import SetupError
 
 SHARD, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -219,7 +219,9 @@ def test_a_config_saved_by_transformers_reads_the_same(checkpoint, tmp_path, cap
     folder = checkpoint(draft="dspark")
     transformers.DeepseekV4Config.from_pretrained(folder).save_pretrained(tmp_path)
     original, saved = (files.read_json(f / "config.json") for f in (folder, tmp_path))
-    assert "compress_ratios" not in saved and spec.parse(saved) == spec.parse(original)
+    assert "compress_ratios" not in saved and generations.parse(saved) == generations.parse(
+        original
+    )
     (tmp_path / SHARD).symlink_to(folder / SHARD)
     assert doctor(tmp_path, capsys, "--skip-tokenizer-init")["problems"] == []
 
@@ -227,7 +229,7 @@ def test_a_config_saved_by_transformers_reads_the_same(checkpoint, tmp_path, cap
 @given(st.sampled_from(sorted(tiny.config(draft="dspark"))), JSON)
 def test_any_config_value_is_read_or_refused_by_name(key, value):
     try:
-        assert spec.parse(tiny.config(draft="dspark") | {key: value}).hidden_size % 128 == 0
+        assert generations.parse(tiny.config(draft="dspark") | {key: value}).hidden_size % 128 == 0
     except SetupError as error:
         assert "config" in str(error) or "checkpoint" in str(error)
 
@@ -243,10 +245,10 @@ def test_the_real_headers_fit_their_config(tmp_path, capsys):
     [("flash", published.FLASH, published.FLASH_0731), ("pro", published.PRO, published.PRO_0813)],
 )
 def test_our_shapes_equal_the_published_configs(name, first, dated):
-    ours = spec.parse(released.config(name, draft="mtp"))
-    assert ours == spec.parse(first)
+    ours = generations.parse(released.config(name, draft="mtp"))
+    assert ours == generations.parse(first)
     draft = {
         "dspark_layers": tuple(dated["dspark_target_layer_ids"]),
         "markov_rank": dated["dspark_markov_rank"],
     }
-    assert dataclasses.replace(ours, **draft) == spec.parse(dated)
+    assert dataclasses.replace(ours, **draft) == generations.parse(dated)

@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests import published
-from vllm_dsv4_rocm.checkpoint import config_values, spec
+from vllm_dsv4_rocm.checkpoint import config_values, generations, spec
 from vllm_dsv4_rocm.errors import SetupError
 
 CLEAN = published.PRO_0813
@@ -55,7 +55,7 @@ PLACES = [
 )
 def test_a_refusal_names_the_cause(changes, message):
     with pytest.raises(SetupError, match=re.escape(message)):
-        spec.parse(CLEAN | changes)
+        generations.parse(CLEAN | changes)
 
 
 @settings(max_examples=300)
@@ -66,7 +66,7 @@ def test_any_value_is_within_the_limits_or_refused_in_one_short_line(place, valu
     config = copy.deepcopy(CLEAN)
     (config[place[0]] if place[1:] else config)[place[-1]] = value
     try:
-        described = spec.parse(config)
+        described = generations.parse(config)
     except SetupError as error:
         assert str(error).isprintable() and len(str(error)) < 400
         return
@@ -87,5 +87,5 @@ def test_a_value_of_a_type_that_transformers_rejects_is_refused():
             except StrictDataclassFieldValidationError:
                 rejected += 1
                 with pytest.raises(SetupError, match=key):
-                    spec.parse(CLEAN | {key: value})
+                    generations.parse(CLEAN | {key: value})
     assert rejected > 100

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from vllm_dsv4_rocm.checkpoint import released
-from vllm_dsv4_rocm.checkpoint.spec import parse
+from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.deployment.deepep import HIGH_THROUGHPUT, LOW_LATENCY
 from vllm_dsv4_rocm.errors import SetupError

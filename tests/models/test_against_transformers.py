@@ -143,7 +143,7 @@ def fp4(checkpoint):
 class TestFp4:
     def test_our_class_serves_and_logs_its_backends_once(self, fp4):
         _, (module, ran), *_, log = fp4
-        assert module == "vllm_dsv4_rocm.models.target"
+        assert module == "vllm_dsv4_rocm.models.v4.target"
         # The other two serve drafts, pipeline stages and DeepEP.
         assert set(OPS) - ran == {"mhc_post", "batched_experts"}
         assert log.count("vllm-dsv4-rocm on ") == 1

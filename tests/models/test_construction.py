@@ -43,7 +43,7 @@ def _one_rank(checkpoint, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def classes():
-    from vllm_dsv4_rocm.models import dspark, mtp, target
+    from vllm_dsv4_rocm.models.v4 import dspark, mtp, target
 
     return {
         "target": target.DeepseekV4ForCausalLM,

@@ -154,8 +154,8 @@ class TestStartUp:
             compat.logger(), "warning", lambda *args: self.warnings.append(args[0] % args[1:])
         )
 
-    def launches(self, flags):
-        self.listed_with.append(flags.tuned(self.gpu).tiles)
+    def launches(self, runtime):
+        self.listed_with.append(runtime.gpu.tiles)
         return ()
 
     def start(self, mhc="auto", **more):

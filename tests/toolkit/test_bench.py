@@ -12,7 +12,7 @@ import pytest
 from dsv4_kernels import gpus
 from dsv4_kernels.registry import OPS
 from vllm_dsv4_rocm import cli
-from vllm_dsv4_rocm.checkpoint.spec import parse
+from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.cli import bench
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.bench import (

@@ -6,9 +6,8 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from vllm_dsv4_rocm.checkpoint import schema
-from vllm_dsv4_rocm.checkpoint.config_values import MAX_COUNTS
-from vllm_dsv4_rocm.checkpoint.spec import MAX_EXPERTS, ModelSpec
+from vllm_dsv4_rocm.checkpoint import generations, schema
+from vllm_dsv4_rocm.checkpoint.spec import MAX_EXPERTS, MAX_EXPERTS_A_LAYER, ModelSpec
 
 Described = tuple[str, str, Sequence[int]]
 """A stored tensor's name, safetensors type and shape."""
@@ -88,8 +87,8 @@ def _is_drafts(tensor: Described) -> bool:
 
 def _inventory_for(spec: ModelSpec, tensors: Sequence[Described]) -> Inventory:
     """A checkpoint may leave its draft out."""
-    has_draft = any(map(_is_drafts, tensors))
-    return Inventory(spec, schema.target(spec) | (schema.draft(spec) if has_draft else {}))
+    draft = generations.schema(spec, spec.draft if any(map(_is_drafts, tensors)) else None)
+    return Inventory(spec, generations.schema(spec, "target") | draft)
 
 
 def _other_configs(
@@ -100,7 +99,7 @@ def _other_configs(
     if len(shape := next(gates, ())) == 2:
         experts, width = shape
         said = "{1} {0}, but the config says {2}. Restore the model's own config.json"
-        most = min(MAX_COUNTS["n_routed_experts"], MAX_EXPERTS // spec.num_layers)
+        most = min(MAX_EXPERTS_A_LAYER, MAX_EXPERTS // spec.num_layers)
         if experts != spec.n_routed_experts and experts <= most:
             other = dataclasses.replace(spec, n_routed_experts=experts)
             yield other, said.format(experts, "n_routed_experts", spec.n_routed_experts)
@@ -160,7 +159,7 @@ def common_causes(spec: ModelSpec, tensors: Sequence[Described]) -> list[str]:
 def draft_mismatches(spec: ModelSpec, tensors: Sequence[Described]) -> list[str]:
     """A line for each way in which a draft's tensors differ from what its target implies."""
     # The loader passes over layers that the config does not list.
-    inventory = Inventory(spec, schema.draft(spec))
+    inventory = Inventory(spec, generations.schema(spec, spec.draft))
     known = [each for each in tensors if {*inventory.parts(each[0])} <= inventory.entries.keys()]
     if len(wrong := _wrong(spec, known)) > 1:
         for kind in ("fp4", "fp8", "bf16"):

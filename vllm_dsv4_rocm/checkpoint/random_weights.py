@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from vllm_dsv4_rocm.checkpoint import schema
+from vllm_dsv4_rocm.checkpoint import generations, schema
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 
 _FP8_STD, _FP4_STD = 64.0, 2.93  # Of the stored codes.
@@ -63,7 +63,7 @@ def stream(
 
     `plain` enlarges no part for the tests' sake, and routes tokens evenly.
     """
-    entries = schema.target(spec) | schema.draft(spec)
+    entries = generations.schema(spec, "target") | generations.schema(spec, spec.draft)
     random = torch.Generator(device)
     for name in entries:
         random.manual_seed(zlib.crc32(name.encode()) + seed)

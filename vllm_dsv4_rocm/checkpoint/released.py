@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from dsv4_kernels.released import MODELS
-from vllm_dsv4_rocm.checkpoint import tiny
+from vllm_dsv4_rocm.checkpoint.generations import GENERATIONS
 from vllm_dsv4_rocm.checkpoint.spec import Format
 
-NAMES = tuple(MODELS)
+_MAKERS = {name: make for each in GENERATIONS.values() for name, make in each.releases.items()}
+NAMES = tuple(_MAKERS)
+HUB_IDS = {name: make for each in GENERATIONS.values() for name, make in each.hub_ids.items()}
 
 
 def config(
@@ -16,11 +17,5 @@ def config(
     kind: Format = "fp4",
     **changes: Any,
 ) -> dict[str, Any]:
-    """The config of "flash" or "pro", cut to its first `layers` if given."""
-    shapes = MODELS[name]._asdict()
-    ratios = list(shapes["compress_ratios"][:layers])
-    depth = {"compress_ratios": ratios, "num_hidden_layers": len(ratios)}
-    # The tiny config supplies what all V4 models share.
-    content = tiny.config(kind, draft, **(shapes | depth | changes))
-    content["rope_scaling"]["original_max_position_embeddings"] = 1 << 16
-    return content
+    """The config of one of `NAMES`, such as "flash", cut to its first `layers` if given."""
+    return _MAKERS[name](layers, draft, kind, **changes)

@@ -3,20 +3,20 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from vllm_dsv4_rocm.checkpoint.spec import (
-    ModelSpec,
-    expert_format,
-    foreign_format,
-    parse,
-    with_draft,
-)
+from vllm_dsv4_rocm.checkpoint.generations import GENERATIONS, parse
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec, expert_format
 from vllm_dsv4_rocm.errors import SetupError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 # vLLM writes these into a draft's config. Other drafts have classes of their own.
-_METHODS = {"DeepSeekV4MTPModel": "mtp", "DSparkDraftModel": "dspark"}
+_METHODS = {
+    part.architecture: method
+    for generation in GENERATIONS.values()
+    for method, part in generation.parts.items()
+    if method != "target"
+}
 _TITLES = {"mtp": "MTP", "dspark": "DSpark"}
 
 
@@ -32,7 +32,7 @@ def _require_method(method: str, draft_config: Mapping[str, Any]) -> None:
 def speculating(target: ModelSpec, method: str, draft_config: Mapping[str, Any]) -> ModelSpec:
     """The target with an "mtp" or "dspark" draft, which its config must describe."""
     _require_method(method, draft_config)
-    spec = with_draft(target, draft_config)
+    spec = GENERATIONS[target.model_type].with_draft(target, draft_config)
     if (last := max(spec.dspark_layers, default=0)) >= spec.num_layers:
         raise SetupError(
             f"The draft reads layer {last} of a target with {spec.num_layers} layers. "
@@ -52,7 +52,7 @@ def _draft(config: "VllmConfig") -> tuple[str, Mapping[str, Any]] | None:
 
 def check_format(target: ModelSpec, draft_config: Mapping[str, Any]) -> None:
     """For a draft from another checkpoint."""
-    if (found := foreign_format(draft_config)) is None:
+    if (found := GENERATIONS[target.model_type].foreign_format(draft_config)) is None:
         if (kind := expert_format(draft_config)) == target.expert_format:
             return
         found = f"{kind.upper()} experts"
@@ -65,6 +65,11 @@ def check_format(target: ModelSpec, draft_config: Mapping[str, Any]) -> None:
 def draft_model(config: "VllmConfig") -> str | None:
     """The folder or hub id of the engine's draft, if it is one of V4's own."""
     return config.speculative_config.draft_model_config.model if _draft(config) else None
+
+
+def method(config: "VllmConfig") -> str | None:
+    """That of the engine's draft, if it is one of ours."""
+    return draft[0] if (draft := _draft(config)) else None
 
 
 def check_method(config: "VllmConfig") -> None:

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_dsv4_rocm import cpu, settings
-from vllm_dsv4_rocm.checkpoint import files, spec
+from vllm_dsv4_rocm.checkpoint import files, generations, spec
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, rocm_version, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display
@@ -49,10 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _compile(architecture: str, as_json: bool) -> int:
     settings.require_supported_vllm()
-    # vLLM builds the layers on its CPU platform, and Triton compiles their kernels for real.
-    os.environ.update(cpu.ENVIRONMENT, VLLM_LOGGING_STREAM="ext://sys.stderr")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    del os.environ["TRITON_INTERPRET"]
+    cpu.compile_only()
     with display.progress(f"Compiling for {architecture}. This takes a few minutes."):
         from vllm_dsv4_rocm.toolkit.doctor import compile_gate
 
@@ -77,11 +74,11 @@ def _served_model(model: str | None) -> tuple[dict[str, Any], spec.ModelSpec]:
     if model is not None:
         with contextlib.suppress(SetupError):
             content = files.read_json(checkpoint.folder_of(model) / "config.json")
-            return content, spec.parse(content)
+            return content, generations.parse(content)
     from vllm_dsv4_rocm.checkpoint import released
 
     content = released.config("flash")
-    return content, spec.parse(content)
+    return content, generations.parse(content)
 
 
 def _describe(name: str) -> tuple[str, int]:

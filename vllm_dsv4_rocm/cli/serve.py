@@ -7,13 +7,14 @@ listens on this machine only.
 
 import argparse
 import dataclasses
+import math
 import os
 import shutil
 import sys
 import sysconfig
 from pathlib import Path
 
-from vllm_dsv4_rocm.checkpoint import memory, spec
+from vllm_dsv4_rocm.checkpoint import generations
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive
 from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
@@ -74,7 +75,8 @@ def _check_host_memory(launch: plan.Launch, force: bool) -> None:
     """In a container that was given no GPU, the default recipe would fetch a whole model."""
     if launch.content is None:
         return
-    weights = memory.weight_bytes(spec.parse(launch.content), tp_size=1)
+    stored = generations.schema(generations.parse(launch.content), "target").values()
+    weights = sum(math.prod(entry.shape) * entry.item_bytes for entry in stored)
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if weights > host:
         problem = (

@@ -6,6 +6,7 @@ keeps the best so far, and a later run goes on from there.
 
 import argparse
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -17,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from dsv4_kernels import gpus
 from dsv4_kernels.released import MODELS
 from vllm_dsv4_rocm import settings
-from vllm_dsv4_rocm.checkpoint import locate, spec
+from vllm_dsv4_rocm.checkpoint import generations, locate, spec
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError, one_line
 from vllm_dsv4_rocm.toolkit import display
@@ -25,8 +26,8 @@ from vllm_dsv4_rocm.toolkit import display
 if TYPE_CHECKING:
     import torch
 
+    from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
     from vllm_dsv4_rocm.runtime.tuning import Tuning
-    from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
     from vllm_dsv4_rocm.toolkit.tune.session import Session
 
 _BATCHES = (*(1 << shift for shift in range(10)), 8192)
@@ -116,19 +117,19 @@ def _start(folder: Path, gpu: gpus.Gpu, other: str | None) -> "Tuning":
     return tuning.Tuning(gpu.tiles)
 
 
-def _deployment(args: argparse.Namespace, content: dict[str, Any], tp_size: int) -> "Deployment":
+def _engine(args: argparse.Namespace, content: dict[str, Any], tp_size: int) -> "UnstartedEngine":
     import torch
 
-    from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
+    from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 
     options = {"tensor_parallel_size": tp_size, "max_num_batched_tokens": max(512, *args.batch)}
     options |= {"max_model_len": args.max_model_len} if args.max_model_len else {}
-    deployment = Deployment(content, options, torch.cuda.get_device_properties(0).total_memory)
+    engine = UnstartedEngine(content, options, torch.cuda.get_device_properties(0).total_memory)
     try:
-        _ = deployment.config
+        _ = engine.config
     except ValueError as error:
         raise SetupError(f"vLLM refuses this deployment: {one_line(error)}") from None
-    return deployment
+    return engine
 
 
 def _conclude(session: "Session", path: Path, was_stopped: bool) -> int:
@@ -169,7 +170,7 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError(f"--batch goes up to {_MAX_BATCH}, and --context to {_MAX_CONTEXT}.")
     settings.require_supported_vllm()
     content, folder = _content(args.model), settings.load().tuning_folder
-    tp_size = _tp_size(args, spec.parse(content))
+    tp_size = _tp_size(args, generations.parse(content))
     device, gpu = hardware()
     _claim(folder)
     import torch
@@ -185,17 +186,18 @@ def run(args: argparse.Namespace) -> int:
     card = torch.cuda.get_device_properties(0).name
     display.note(f"Tuning {card} for {args.model or 'flash'} at TP{tp_size}.")
     with contextlib.closing(lab.Processes(device, args.jobs or lab.default_jobs())) as processes:
+        from vllm_dsv4_rocm.toolkit.tune import deployment
         from vllm_dsv4_rocm.toolkit.tune.session import Session
 
-        deployment = _deployment(args, content, tp_size)
-        works = deployment.works(gpu, sorted(set(args.batch)), args.context)
+        engine = _engine(args, content, tp_size)
+        works = deployment.works(engine, gpu, sorted(set(args.batch)), args.context)
         about = {"card": card, "versions": versions(), "hidden_size": content["hidden_size"]}
-        about |= deployment.options | {"context": args.context, "started_from": args.start_from}
+        about |= engine.options | {"context": args.context, "started_from": args.start_from}
         session, was_stopped = Session(gpu, start, works, processes, path, about), False
         try:
             session.improve(deadline)
-            session.verify(deployment.launches)
-            session.race(processes, deployment)
+            session.verify(functools.partial(deployment.launches, engine))
+            session.race(processes, engine)
         except KeyboardInterrupt:
             was_stopped = True
             session.save()

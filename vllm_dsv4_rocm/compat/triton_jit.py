@@ -1,8 +1,7 @@
-"""Watch Triton's launches, or compile them without running, even for an absent GPU.
+"""Watch Triton's launches, hold them back, or compile them, even for an absent GPU.
 
-Launches pass through Triton's real specialisation. These blocks replace `JITFunction.run` and the
-active driver while they last, and need a process without TRITON_INTERPRET. Remove the patches when
-Triton has a public way to intercept a launch and to name a target.
+These blocks replace `kernel[grid]` and the active driver while they last. `held_back` works in the
+interpreter too. Remove the patches when Triton can intercept a launch and name a target.
 """
 
 import contextlib
@@ -10,16 +9,17 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
+import torch
 from triton import AsyncCompileMode, FutureKernel
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
-from triton.runtime.jit import JITCallable, JITFunction
+from triton.runtime.jit import JITCallable, KernelInterface
 
-from dsv4_kernels.cases.served import Binary
+from dsv4_kernels.cases.served import MAX_SMALL_STORAGE, Binary
 from dsv4_kernels.gpus import Gpu
+from vllm_dsv4_rocm.compat import replaced
 
 _MAX_THREADS = 8
 
@@ -42,7 +42,7 @@ class _AbsentDriver:
 
 def targeting(gpu: Gpu) -> contextlib.AbstractContextManager[Any]:
     """In the block, Triton specialises and compiles for `gpu`, which need not be present."""
-    return mock.patch.object(driver, "_active", _AbsentDriver(gpu))
+    return replaced(driver, "_active", _AbsentDriver(gpu))
 
 
 def _parsing_in_turn() -> contextlib.AbstractContextManager[Any]:
@@ -56,7 +56,65 @@ def _parsing_in_turn() -> contextlib.AbstractContextManager[Any]:
         with lock:
             return parse(function)
 
-    return mock.patch.object(JITCallable, "parse", in_turn)
+    return replaced(JITCallable, "parse", in_turn)
+
+
+def described(value: Any) -> Any:
+    """Arguments in a form that can be compared, with each tensor as all that selects a binary."""
+    if isinstance(value, torch.Tensor):
+        is_aligned = value.storage_offset() * value.itemsize % 16 == 0
+        is_large = value.untyped_storage().nbytes() > MAX_SMALL_STORAGE
+        return tuple(value.shape), value.stride(), value.dtype, is_aligned, is_large
+    if isinstance(value, dict):
+        return described(tuple(value.items()))
+    return tuple(map(described, value)) if isinstance(value, tuple | list) else repr(value)
+
+
+class KernelLaunch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def described(self) -> Any:
+        return self.kernel.fn.__qualname__, described(self[1:])
+
+    def binary(self) -> Binary:
+        """By Triton's own specialisation for the active driver's target. Nothing is built."""
+        bind = self.kernel.device_caches[driver.active.get_current_device()][-1]
+        _, specialization, tuning = bind(*self.args, **self.options)
+        return Binary(self.kernel.__name__, f"{specialization} {tuning}")
+
+    def compile(self) -> Any:
+        """For the active driver's target, without running it."""
+        return self.kernel.run(*self.args, grid=self.grid, warmup=True, **self.options)
+
+
+_Handler = Callable[[KernelLaunch, Callable[..., Any]], Any]
+"""It gets a launch, and the function that would have made it."""
+
+
+def _intercepting(handle: _Handler) -> contextlib.AbstractContextManager[None]:
+    usual = KernelInterface.__getitem__
+
+    def launcher(kernel: Any, grid: tuple[int, ...]) -> Callable[..., Any]:
+        launch = usual(kernel, grid)
+        return lambda *args, **options: handle(KernelLaunch(kernel, grid, args, options), launch)
+
+    return replaced(KernelInterface, "__getitem__", launcher)
+
+
+@contextlib.contextmanager
+def held_back() -> Iterator[list[KernelLaunch]]:
+    """Launches in the block are only listed, so their outputs are garbage."""
+    seen: list[KernelLaunch] = []
+    with _intercepting(lambda launch, _: seen.append(launch)):
+        yield seen
+
+
+def dropping() -> contextlib.AbstractContextManager[None]:
+    """As `held_back`, but with no list that would keep their tensors alive."""
+    return _intercepting(lambda *_: None)
 
 
 @contextlib.contextmanager
@@ -66,16 +124,12 @@ def compiling_only() -> Iterator[dict[str, Any]]:
     On exit, the dictionary holds the distinct compiled kernels by hash.
     """
     built: dict[str, Any] = {}
-    kernels, launch = [], JITFunction.run
-
-    def compile_only(function: Any, *args: Any, **options: Any) -> None:
-        kernels.append(launch(function, *args, **options | {"warmup": True}))
-
+    kernels: list[Any] = []
     with (
         _parsing_in_turn(),
         ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool,
         AsyncCompileMode(pool),
-        mock.patch.object(JITFunction, "run", compile_only),
+        _intercepting(lambda launch, _: kernels.append(launch.compile())),
     ):
         yield built
     for kernel in kernels:
@@ -84,35 +138,18 @@ def compiling_only() -> Iterator[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def watching(run: bool = True) -> Iterator[set[Binary]]:
-    """Collect the binaries of ours that the block launches. Without `run`, none is even built."""
-    seen: set[Binary] = set()
-    launch: Callable[..., Any] = JITFunction.run
+def watching() -> Iterator[dict[Binary, Any]]:
+    """Collect the compiled kernels of ours that the block runs. The interpreter has none."""
+    ran: dict[Binary, Any] = {}
 
-    def watched(function: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> Any:
-        if not warmup and function.module.startswith("dsv4_kernels"):
-            bind = function.device_caches[driver.active.get_current_device()][-1]
-            _, specialization, tuning = bind(*args, **options)
-            seen.add(Binary(function.__name__, f"{specialization} {tuning}"))
-        return launch(function, *args, grid=grid, warmup=warmup, **options) if run else None
+    def run(launch: KernelLaunch, usual: Callable[..., Any]) -> Any:
+        compiled = usual(*launch.args, **launch.options)
+        if compiled is not None and launch.kernel.fn.__module__.startswith("dsv4_kernels"):
+            ran[launch.binary()] = compiled
+        return compiled
 
-    with mock.patch.object(JITFunction, "run", watched):
-        yield seen
-
-
-@contextlib.contextmanager
-def launched() -> Iterator[list[Any]]:
-    """Collect the compiled kernels of ours that the block launches."""
-    kernels, launch = [], JITFunction.run
-
-    def collected(function: Any, *args: Any, **options: Any) -> Any:
-        kernel = launch(function, *args, **options)
-        if kernel is not None and function.module.startswith("dsv4_kernels"):
-            kernels.append(kernel)
-        return kernel
-
-    with mock.patch.object(JITFunction, "run", collected):
-        yield kernels
+    with _intercepting(run):
+        yield ran
 
 
 def known_race(kernel: Any) -> str | None:

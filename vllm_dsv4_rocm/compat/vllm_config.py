@@ -1,24 +1,26 @@
-"""A check of our own on the config of a V4 engine, before any worker starts."""
+"""A check of our own on the config of an engine, before any worker starts."""
 
 from collections.abc import Callable
 from typing import Any
 
-_ARCHITECTURE = "DeepseekV4ForCausalLM"
+_STOCK: dict[str, Any] = {}
 
 
-def also_verify(check: Callable[[Any], None]) -> None:
-    """Have vLLM call `check` with each `VllmConfig` of a V4 target. A second call replaces it.
+def also_verify(architecture: str, check: Callable[[Any], None]) -> None:
+    """Have vLLM call `check` with each `VllmConfig` of such a target. A second call replaces it.
 
     Remove when a registered model class can verify the config itself.
     """
-    from vllm.model_executor.models import config
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
-    class Verified(config.DeepseekV4ForCausalLMConfig):
+    if architecture not in MODELS_CONFIG_MAP:
+        raise KeyError(f"vllm-dsv4-rocm extends vLLM's check of {architecture}, which is gone.")
+    stock = _STOCK.setdefault(architecture, MODELS_CONFIG_MAP[architecture])
+
+    class Verified(stock):  # type: ignore[misc, valid-type]
         @staticmethod
         def verify_and_update_config(vllm_config: Any) -> None:
             check(vllm_config)
-            config.DeepseekV4ForCausalLMConfig.verify_and_update_config(vllm_config)
+            stock.verify_and_update_config(vllm_config)
 
-    if _ARCHITECTURE not in config.MODELS_CONFIG_MAP:
-        raise KeyError(f"vllm-dsv4-rocm extends vLLM's check of {_ARCHITECTURE}, which is gone.")
-    config.MODELS_CONFIG_MAP[_ARCHITECTURE] = Verified
+    MODELS_CONFIG_MAP[architecture] = Verified

@@ -82,7 +82,10 @@ def as_first_rank(parallel: Any) -> Iterator[None]:
     tensor, data = parallel.tensor_parallel_size, parallel.data_parallel_size
     sizes = {"_TP": tensor, "_DP": data, "_EP": tensor * data, "_PP": 1, "_PCP": 1, "_DCP": 1}
     groups: dict[str, Any] = {
-        name: SimpleNamespace(world_size=n, rank_in_group=0) for name, n in sizes.items()
+        name: SimpleNamespace(
+            world_size=n, rank_in_group=0, is_first_rank=True, is_last_rank=n == 1
+        )
+        for name, n in sizes.items()
     }
     with mock.patch.multiple(parallel_state, **groups), _transport_classes(parallel):
         yield

@@ -1,5 +1,7 @@
 """An opt-in platform that runs the real vLLM engine, from its GPU wheel, on a CPU."""
 
+import os
+
 SHARED_NUMA_NODE = "VLLM_CPU_SIM_MULTI_NUMA"
 """Its presence lets data-parallel workers share one node. vLLM reads it but does not list it."""
 
@@ -30,3 +32,10 @@ def platform_class() -> str | None:
     from vllm_dsv4_rocm import settings
 
     return "vllm_dsv4_rocm.cpu.platform.InterpretedPlatform" if settings.is_on("cpu") else None
+
+
+def compile_only() -> None:
+    """Before vLLM is imported: it builds layers on the CPU, and Triton compiles them for real."""
+    os.environ.update(ENVIRONMENT | LOCAL_ENVIRONMENT, VLLM_LOGGING_STREAM="ext://sys.stderr")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    del os.environ["TRITON_INTERPRET"]

@@ -83,7 +83,7 @@ HANDED_OVER = (
     ),
     Handover(
         "weight offload by copying (--offload-group-size, VLLM_WEIGHT_OFFLOADING_DISABLE_UVA)",
-        "Our warm-up calls the parts of a layer, which skips the copies.",
+        "Our warm-up runs only some layers, and the copies expect all in turn.",
         _offloads_by_copying,
     ),
     Handover(

@@ -3,19 +3,16 @@
 Models are registered before the engine's flags exist, so the choice falls at construction.
 """
 
-from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any
 
-from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader.utils import convert_model_cls
 from vllm.model_executor.models.expert_substitution import as_expert_substitution_model
 
 from dsv4_kernels.dims import BLOCK_SIZE
 from vllm_dsv4_rocm import compat
-from vllm_dsv4_rocm.checkpoint.spec import foreign_format
-from vllm_dsv4_rocm.compat import vllm_nixl
-from vllm_dsv4_rocm.compat.vllm_names import DeepseekV4Attention, deepseek_v4
+from vllm_dsv4_rocm.checkpoint.generations import foreign_format
+from vllm_dsv4_rocm.compat.vllm_names import DeepseekV4Attention
 from vllm_dsv4_rocm.deployment import features, rules
 
 
@@ -42,34 +39,17 @@ def follows_stock_target(config: VllmConfig) -> bool:
     return any(isinstance(layer, DeepseekV4Attention) for layer in layers)
 
 
-def _reason(config: VllmConfig) -> str | None:
+def reason(config: VllmConfig) -> str | None:
+    """What makes vLLM's class serve this engine, if anything."""
     if follows_stock_target(config):
         return "the draft, like its target,"
     return features.handover_reason(config) or rules.decide(_options(config))
 
 
-class Replacement(nn.Module):
-    """A model that stands in the registry for `stock`, and yields to it when it must."""
-
-    stock: ClassVar[str]
-    loader: Any
-    # vLLM applies these to the quantisation config before it constructs either class.
-    packed_modules_mapping = deepseek_v4.DeepseekV4ForCausalLM.packed_modules_mapping
-
-    def __new__(cls, *, vllm_config: VllmConfig, prefix: str = "") -> Any:
-        vllm_nixl.compare_cache_formats(vllm_config)
-        if (reason := _reason(vllm_config)) is None:
-            return super().__new__(cls)
-        compat.logger().info_once("vllm-dsv4-rocm leaves %s to vLLM's own model class.", reason)
-        stock, model_config = getattr(deepseek_v4, cls.stock), vllm_config.model_config
-        if "stock" not in vars(cls):
-            # vLLM has derived `cls` from our class, and would have done the same to its own.
-            stock = convert_model_cls(stock, model_config)
-            stock = as_expert_substitution_model(stock, model_config)
-        return stock(vllm_config=vllm_config, prefix=prefix)
-
-    def starting_update(self) -> AbstractContextManager[None]:
-        return self.loader.starting_update()
-
-    def process_weights_after_loading(self) -> None:
-        self.loader.finish()
+def build(stock: type, is_derived: bool, why: str, config: VllmConfig, prefix: str) -> Any:
+    """If vLLM has derived a class from ours, it would have done the same to its own."""
+    compat.logger().info_once("vllm-dsv4-rocm leaves %s to vLLM's own model class.", why)
+    if is_derived:
+        stock = convert_model_cls(stock, config.model_config)
+        stock = as_expert_substitution_model(stock, config.model_config)
+    return stock(vllm_config=config, prefix=prefix)

@@ -1,5 +1,6 @@
 """What a model does before it builds a layer: check the deployment, and choose the backends."""
 
+import functools
 import os
 import time
 
@@ -15,8 +16,8 @@ from dsv4_kernels.device import detect
 from dsv4_kernels.dims import BLOCK_SIZE
 from dsv4_kernels.gpus import Gpu
 from vllm_dsv4_rocm import compat, settings
-from vllm_dsv4_rocm.checkpoint import speculation
-from vllm_dsv4_rocm.checkpoint.spec import ModelSpec, check_stated
+from vllm_dsv4_rocm.checkpoint import generations, speculation
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.compat import triton_interpreter, vllm_hooks
 from vllm_dsv4_rocm.deployment import deepep, features, mori, rules
 from vllm_dsv4_rocm.models.launches.record import record
@@ -66,16 +67,16 @@ def _keep_high_throughput_out_of_graphs(config: VllmConfig) -> None:
         vllm_hooks.turn_graphs_off(config)
 
 
-def _check_config_file(config: VllmConfig) -> None:
+def _check_config_file(config: VllmConfig, spec: ModelSpec) -> None:
     """vLLM's own copy already has transformers' defaults."""
     model = config.model_config
     stored = get_hf_file_to_dict("config.json", model.hf_config_path or model.model, model.revision)
     if stored is not None and not callable(model.hf_overrides):
-        check_stated(stored | model.hf_overrides)
+        generations.GENERATIONS[spec.model_type].check_stated(stored | model.hf_overrides)
 
 
 def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
-    _check_config_file(config)
+    _check_config_file(config, spec)
     flags, (device, gpu) = settings.load(), _hardware()
     if gpu.interpreted:
         triton_interpreter.patch()
@@ -85,14 +86,15 @@ def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
     ranks.require_same_flags(flags)
     started = time.monotonic()
 
-    def launches(flags: settings.Settings) -> tuple[Launch, ...]:
-        has_binaries = selection.runs_binaries(gpu)
-        return record(config, spec, flags, gpu, _memory_bytes()) if has_binaries else ()
+    def launches(runtime: Runtime) -> tuple[Launch, ...]:
+        return record(config, runtime, _memory_bytes()) if selection.runs_binaries(gpu) else ()
 
+    check_layers = functools.partial(choose_layer_swaps, config, spec, ranks.any_problem)
     # vLLM builds models under other defaults.
     with set_default_torch_dtype(torch.float32), torch.device("cpu"):
-        runtime = deployed.build_deployed_runtime(flags, device, gpu, launches, ranks.any_problem)
-        runtime = choose_layer_swaps(config, spec, runtime, ranks.any_problem)
+        runtime = deployed.build_deployed_runtime(
+            flags, device, gpu, launches, ranks.any_problem, check_layers
+        )
     # The checks' memory would otherwise be cut up for weights.
     torch.cuda.empty_cache()
     rows = [("op", "backend", "reason"), *runtime.rows()]
@@ -135,14 +137,13 @@ def configure_engine(config: VllmConfig) -> tuple[ModelSpec, Runtime]:
     config.cache_config.cache_dtype = rules.CACHE_DTYPE
     config.cache_config.block_size = BLOCK_SIZE
     runtime = _targets_runtime(config) or _new_runtime(config, spec)
-    index_keys = runtime.index_keys.backend if runtime.index_keys else "fp8"
     chosen = features.Chosen(
         backends={family: choice.backend for family, choice in runtime.choices.items()},
-        index_keys=index_keys,
+        index_keys=runtime.index_format,
         has_streams=not runtime.gpu.interpreted,
         requested_cache_dtype=cache_dtype,
     )
     if _targets_runtime(config) is None:
         _name_options_without_effect(config, chosen)
-    config.attention_config.indexer_kv_dtype = index_keys
+    config.attention_config.indexer_kv_dtype = runtime.index_format
     return spec, runtime

@@ -14,13 +14,11 @@ from dsv4_kernels.registry import OPS
 from dsv4_kernels.tiles import Tiles
 from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.backends.triton import TRITON
-from vllm_dsv4_rocm.compat import triton_launches
+from vllm_dsv4_rocm.compat import triton_jit
 from vllm_dsv4_rocm.errors import one_line
 from vllm_dsv4_rocm.runtime import tuning
-from vllm_dsv4_rocm.runtime.selection import Agree, Refusal, build_runtime
+from vllm_dsv4_rocm.runtime.selection import Agree, ListLaunches, Refusal, build_runtime
 from vllm_dsv4_rocm.runtime.state import Choice, Runtime
-
-ListLaunches = Callable[[settings.Settings], Sequence[Launch]]
 
 
 class _Unsound(Exception):
@@ -38,13 +36,14 @@ class _Builder:
     gpu: Gpu
     list_launches: ListLaunches
     agree: Agree
+    check_layers: Callable[[Runtime], Runtime]
 
     def _shipped(self, tiles: Tiles, tables: Iterable[str]) -> Tiles:
         return replace(tiles, **{name: getattr(self.gpu.tiles, name) for name in tables})
 
-    def _listing_problem(self, flags: settings.Settings, into: list[Launch]) -> str | None:
+    def _listing_problem(self, runtime: Runtime, into: list[Launch]) -> str | None:
         try:
-            into += self.list_launches(flags)
+            into += self.list_launches(runtime)
         except Exception as error:  # An edited tile can break a launcher in many ways.
             return f"a launch raised {one_line(error)}"
         return None
@@ -52,7 +51,7 @@ class _Builder:
     def _kernel_launches(self, case: Case, tiles: Tiles) -> Any:
         args = case.make(Rng(self.device, self.gpu.fnuz_window)).args
         try:
-            with triton_launches.held_back() as launches:
+            with triton_jit.held_back() as launches:
                 OPS[case.op].triton(replace(self.gpu, tiles=tiles), *args)
         except Exception as error:  # As above. It is an outcome like any other here.
             return one_line(error)
@@ -73,33 +72,35 @@ class _Builder:
         tuned = list(tuning.tuned_tables(self.gpu, tiles))
         return _Unsound(problem, [name for name in tuned if name in named] or tuned)
 
-    def _with(self, found: tuning.Tuning) -> Runtime:
-        aiter_lost = [family for family, faster in found.faster.items() if faster == TRITON.name]
-        flags = for_layers = replace(self.flags, tiles=found.tiles)
-        if "linear" in aiter_lost and flags.backends["linear"] == "auto":
-            # Layers join their products only where the flags rule AITER's linears out.
-            for_layers = replace(flags, backends={**flags.backends, "linear": TRITON.name})
-        launches: list[Launch] = []
-        tuned = set(tuning.tuned_tables(self.gpu, found.tiles))
-        if not tuned:
-            launches += self.list_launches(for_layers)
-        elif problem := self.agree(self._listing_problem(for_layers, launches)):
-            alone = {name: self._shipped(found.tiles, tuned - {name}) for name in tuned}
+    def _launches(self, runtime: Runtime) -> Sequence[Launch]:
+        tiles, launches = runtime.gpu.tiles, list[Launch]()
+        if not (tuned := set(tuning.tuned_tables(self.gpu, tiles))):
+            return self.list_launches(runtime)
+        if problem := self.agree(self._listing_problem(runtime, launches)):
+            alone = {
+                name: replace(self.gpu, tiles=self._shipped(tiles, tuned - {name}))
+                for name in tuned
+            }
             suspects = [
                 name
-                for name, tiles in alone.items()
-                if self._listing_problem(replace(for_layers, tiles=tiles), [])
+                for name, gpu in alone.items()
+                if self._listing_problem(replace(runtime, gpu=gpu), [])
             ]
-            raise self._unsound(problem, found.tiles, suspects)
-        gpu = flags.tuned(self.gpu)
+            raise self._unsound(problem, tiles, suspects)
+        return launches
+
+    def _with(self, found: tuning.Tuning) -> Runtime:
+        aiter_lost = [family for family, faster in found.faster.items() if faster == TRITON.name]
+        hardware = self.device, replace(self.gpu, tiles=found.tiles)
         try:
-            runtime = build_runtime(flags, self.device, gpu, launches, self.agree, aiter_lost)
+            return build_runtime(
+                self.flags, *hardware, self._launches, self.agree, aiter_lost, self.check_layers
+            )
         except Refusal as error:
-            if not tuned:
+            if not tuning.tuned_tables(self.gpu, found.tiles):
                 raise
             suspects = self._changing(error.case, found.tiles) if error.case else []
             raise self._unsound(error.reason, found.tiles, suspects) from None
-        return replace(runtime, flags=for_layers)
 
     def build(self, found: tuning.Tuning) -> tuple[Runtime, tuning.Tuning]:
         """Also what is left of the tuning. A failure with no tuned table left stops start-up."""
@@ -118,9 +119,11 @@ def build_deployed_runtime(
     gpu: Gpu,
     list_launches: ListLaunches,
     agree: Agree = lambda problem: problem,
+    check_layers: Callable[[Runtime], Runtime] = lambda runtime: runtime,
 ) -> Runtime:
     """With this GPU's tuning, if every rank has the same, as far as it passes the self-check."""
-    builder, untuned = _Builder(flags, device, gpu, list_launches, agree), tuning.Tuning(gpu.tiles)
+    builder = _Builder(flags, device, gpu, list_launches, agree, check_layers)
+    untuned = tuning.Tuning(gpu.tiles)
     if gpu.interpreted:
         return builder.build(untuned)[0]
     path = tuning.path_for(flags.tuning_folder, gpu)

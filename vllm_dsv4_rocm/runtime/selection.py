@@ -1,7 +1,7 @@
 """Which backend serves each family of ops, and why."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -17,11 +17,13 @@ from vllm_dsv4_rocm.backends.triton import TRITON, is_interpreting
 from vllm_dsv4_rocm.compat import triton_jit
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.runtime import self_check
-from vllm_dsv4_rocm.runtime.state import Choice, Runtime
+from vllm_dsv4_rocm.runtime.state import Choice, Runtime, on_triton
 from vllm_dsv4_rocm.runtime.streams import Streams
 
 Agree = Callable[[str | None], str | None]
 """From this rank's problem, if it has one, to that of any rank."""
+ListLaunches = Callable[[Runtime], Sequence[Launch]]
+"""They depend on the choices, which decide what the layers fuse."""
 
 
 def runs_binaries(gpu: Gpu) -> bool:
@@ -62,13 +64,12 @@ class _Failed(Exception):
 
 
 @dataclass(frozen=True)
-class _Chooser:
+class _Checker:
     flags: settings.Settings
     device: torch.device
     gpu: Gpu
     launches: Sequence[Launch]
     agree: Agree
-    aiter_lost: Collection[str]
 
     def _run_checks(self, family: str, backend: Backend) -> int:
         """How many cases the backend has passed."""
@@ -87,7 +88,7 @@ class _Chooser:
         listed = self_check.binaries_of(x for x in self.launches if OPS[x.op].family == family)
         if not listed:
             return f"Triton checked on {count} fixed cases"
-        return f"checked {len(listed & ran)} of {len(listed)} Triton binaries"
+        return f"checked {len(listed & ran.keys())} of {len(listed)} Triton binaries"
 
     def _check(self, family: str, backend: Backend) -> str:
         """Say what was covered. Others' kernels change under us, so no flag skips theirs."""
@@ -99,64 +100,105 @@ class _Chooser:
             covered += f"; {backend.name} checked on {count} cases"
         return covered
 
-    def _candidates(self, family: str) -> list[Backend]:
-        if (wanted := self.flags.backends[family]) != "auto":
-            return [BACKENDS[wanted]]
-        use_aiter = self.flags.aiter and family not in self.aiter_lost
-        automatic = [
-            backend
-            for backend in BACKENDS.values()
-            if family in backend.families and backend.is_automatic(self.gpu, use_aiter)
-        ]
-        return sorted(automatic, key=lambda backend: backend.preference, reverse=True)
-
-    def choose(self, family: str) -> Choice:
-        """The first candidate that is available and passes the self-check on every rank."""
+    def checked(self, family: str, choice: Choice) -> Choice:
+        """The choice, if it passes the self-check on every rank, or else what `auto` tries next."""
         flag, wanted = settings.variable(family), self.flags.backends[family]
-        reason = "there is no GPU" if self.gpu.interpreted else f"the default on {self.gpu.name}"
-        if self.flags.aiter and family in self.aiter_lost:
-            reason = "faster than AITER when tuned"
-        failed_case = None
-        for backend in self._candidates(family):
-            problem, covered = backend.unavailable(family, self.gpu), ""
-            if problem is None:
-                try:
-                    covered = self._check(family, backend)
-                except _Failed as failure:
-                    problem, failed_case = str(failure), failure.case
-                    if failed_case is None:
-                        compat.logger().warning("%s: %s", flag, problem)
-            problem = self.agree(problem)
-            if problem is None:
-                return Choice(
-                    backend.name, reason if wanted == "auto" else f"{flag}={wanted}", covered
-                )
-            reason = problem
+        backend, failed_case, covered = BACKENDS[choice.backend], None, ""
+        if (problem := backend.unavailable(family, self.gpu)) is None:
+            try:
+                covered = self._check(family, backend)
+            except _Failed as failure:
+                problem, failed_case = str(failure), failure.case
+                if failed_case is None:
+                    compat.logger().warning("%s: %s", flag, problem)
+        if (problem := self.agree(problem)) is None:
+            return choice._replace(check=covered)
         if wanted != "auto":
-            raise refusal(family, wanted, reason, failed_case)
-        message = f"Start-up stops, since {reason}. {_triton_remedy(family, reason)}"
-        raise Refusal(message, reason, failed_case)
+            raise refusal(family, wanted, problem, failed_case)
+        if backend is not (last := _automatic(family, self.gpu, use_aiter=False)[-1]):
+            return Choice(last.name, problem)
+        message = f"Start-up stops, since {problem}. {_triton_remedy(family, problem)}"
+        raise Refusal(message, problem, failed_case)
+
+
+def _automatic(family: str, gpu: Gpu, use_aiter: bool) -> list[Backend]:
+    """What `auto` tries, in order."""
+    found = [
+        backend
+        for backend in BACKENDS.values()
+        if family in backend.families and backend.is_automatic(gpu, use_aiter)
+    ]
+    return sorted(found, key=lambda backend: backend.preference, reverse=True)
+
+
+def _first_choice(
+    family: str, flags: settings.Settings, gpu: Gpu, agree: Agree, has_aiter_lost: bool
+) -> Choice:
+    if (wanted := flags.backends[family]) != "auto":
+        return Choice(wanted, f"{settings.variable(family)}={wanted}")
+    reason = "there is no GPU" if gpu.interpreted else f"the default on {gpu.name}"
+    if flags.aiter and has_aiter_lost:
+        reason = "faster than AITER when tuned"
+    *preferred, last = _automatic(family, gpu, flags.aiter and not has_aiter_lost)
+    for backend in preferred:
+        if (problem := agree(backend.unavailable(family, gpu))) is None:
+            return Choice(backend.name, reason)
+        reason = problem
+    return Choice(last.name, reason)
+
+
+def unchecked_runtime(
+    flags: settings.Settings,
+    device: torch.device,
+    gpu: Gpu,
+    agree: Agree = lambda problem: problem,
+    aiter_lost: Collection[str] = (),
+) -> Runtime:
+    """With the choices that will hold if every check passes, and as yet with Triton's ops."""
+    choices = {
+        family: _first_choice(family, flags, gpu, agree, family in aiter_lost)
+        for family in flags.backends
+    }
+    return replace(on_triton(flags, device, gpu), choices=choices)
+
+
+def _ops(runtime: Runtime) -> Ops:
+    functions: Functions = {}
+    for family, choice in runtime.choices.items():
+        for backend in (TRITON, BACKENDS[choice.backend]):
+            functions |= backend.ops(family, runtime.gpu)
+    return Ops(functions)
+
+
+def _backends(runtime: Runtime) -> list[str]:
+    return [choice.backend for choice in runtime.choices.values()]
 
 
 def build_runtime(
     flags: settings.Settings,
     device: torch.device,
     gpu: Gpu,
-    launches: Sequence[Launch] = (),
+    list_launches: ListLaunches = lambda runtime: (),
     agree: Agree = lambda problem: problem,
     aiter_lost: Collection[str] = (),
+    check_layers: Callable[[Runtime], Runtime] = lambda runtime: runtime,
 ) -> Runtime:
-    """Choose each family's backend. With no `launches`, the self-check has only fixed cases.
+    """Choose each family's backend. With no launches, the self-check has only fixed cases.
 
-    For the families in `aiter_lost`, `auto` passes AITER over.
+    For the families in `aiter_lost`, `auto` passes AITER over. `check_layers` may change choices
+    too. After any change the launches are listed and checked again, since the layers follow it.
     """
-    if flags.self_check:
-        wanted = [x for x in launches if flags.backends[OPS[x.op].family] != REFERENCE.name]
-        self_check.compile_ahead(wanted, (), device, gpu)
-    chooser = _Chooser(flags, device, gpu, launches, agree, aiter_lost)
-    choices = {family: chooser.choose(family) for family in flags.backends}
-    functions: Functions = {}
-    for family, choice in choices.items():
-        functions |= TRITON.ops(family, gpu) | BACKENDS[choice.backend].ops(family, gpu)
-    streams = Streams(device, flags.multi_stream if runs_binaries(gpu) else False)
-    return Runtime(flags, device, gpu, choices, Ops(functions), streams, tuple(launches))
+    runtime, tried = unchecked_runtime(flags, device, gpu, agree, aiter_lost), None
+    while _backends(runtime) != tried:
+        tried, launches = _backends(runtime), tuple(list_launches(runtime))
+        if flags.self_check:
+            wanted = [x for x in launches if flags.backends[OPS[x.op].family] != REFERENCE.name]
+            self_check.compile_ahead(wanted, (), device, gpu)
+        checker = _Checker(flags, device, gpu, launches, agree)
+        choices = {name: checker.checked(name, each) for name, each in runtime.choices.items()}
+        runtime = replace(runtime, choices=choices, launches=launches)
+        runtime = replace(runtime, ops=_ops(runtime))
+        if _backends(runtime) == tried:
+            runtime = check_layers(runtime)
+    wants_streams = flags.multi_stream if runs_binaries(gpu) else False
+    return replace(runtime, streams=Streams(device, wants_streams))

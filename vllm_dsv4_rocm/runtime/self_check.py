@@ -65,11 +65,11 @@ def problem(
 ) -> str | None:
     """How `function` fails `case`, if it does."""
     try:
-        with triton_jit.launched() as kernels:
+        with triton_jit.watching() as ran:
             wrong = cases.check(case, function, device, gpu.fnuz_window)
     except Exception as error:  # A kernel can fail to compile or launch in many ways.
         return one_line(error)
-    return wrong[0] if wrong else first_race(kernels)
+    return wrong[0] if wrong else first_race(ran.values())
 
 
 def first_problem(checks: Iterable[Check], device: torch.device, gpu: Gpu) -> str | None:

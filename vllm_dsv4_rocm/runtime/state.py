@@ -1,14 +1,18 @@
-"""What the layers of one engine share: the device, the chosen ops and the side streams."""
+"""What the layers of one engine share: the device, the ops, the streams and the collectives.
 
-from dataclasses import dataclass
+Start-up makes each choice once. Layers read it here, and look at no flag.
+"""
+
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from dsv4_kernels.cases.served import Launch
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.registry import Ops
+from dsv4_kernels.registry import Ops, triton_ops
 from vllm_dsv4_rocm import settings
+from vllm_dsv4_rocm.runtime.collectives import Collectives
 from vllm_dsv4_rocm.runtime.streams import Streams
 
 MAX_TOKENS_IN_BF16 = 1024
@@ -34,16 +38,36 @@ class Runtime:
     """By family of ops."""
     ops: Ops
     streams: Streams
+    collectives: Collectives = field(default_factory=Collectives)
     launches: tuple[Launch, ...] = ()
     """One for each Triton binary that this rank can serve. The interpreter has no binaries."""
     index_keys: Choice | None = None
     """The format of the indexer's keys, where vLLM asked for another than FP8."""
     tiles: Choice | None = None
     """Whether they are tuned or shipped. The interpreter's are never tuned."""
+    is_skeleton: bool = False
+    """Whether its layers have no memory. AITER's cannot run so, and ours stand in for them."""
+
+    def is_aiters(self, family: str) -> bool:
+        """Whether a family's layers are to be built from AITER's."""
+        return self.choices[family].backend == "aiter" and not self.is_skeleton
+
+    def fuses(self, *families: str) -> bool:
+        """Whether one of our ops may do the work of several from these families."""
+        backends = {self.choices[family].backend for family in families}
+        return len(backends) == 1 and "aiter" not in backends
+
+    @property
+    def index_format(self) -> str:
+        return self.index_keys.backend if self.index_keys else "fp8"
+
+    @property
+    def woa_bmm(self) -> bool:
+        return self.flags.woa_bmm
 
     @property
     def fp8_activations(self) -> bool:
-        """Whether the products of long batches round their inputs to FP8."""
+        """Whether the GEMMs of long batches round their inputs to FP8."""
         wanted = self.flags.fp8_activations
         return self.gpu.fp8_gemm is not None if wanted is None else wanted
 
@@ -79,3 +103,9 @@ class Runtime:
             return Choice("the faster way", "both are timed before graphs are captured")
         reason = f"{settings.variable('multi_stream')}={wanted:d}"
         return Choice("overlapped in graphs" if wanted else "serial", reason)
+
+
+def on_triton(flags: settings.Settings, device: torch.device, gpu: Gpu) -> Runtime:
+    """For tools: Triton serves every op, unchecked and on one stream."""
+    choices = dict.fromkeys(flags.backends, Choice("triton", "a tool's own"))
+    return Runtime(flags, device, gpu, choices, triton_ops(gpu), Streams(device, False))

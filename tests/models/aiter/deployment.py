@@ -12,7 +12,7 @@ from dsv4_kernels.device import detect
 from dsv4_kernels.registry import Ops
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint import tiny
-from vllm_dsv4_rocm.checkpoint.spec import parse
+from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.deployment import rules
 from vllm_dsv4_rocm.runtime.state import Choice, Runtime
 from vllm_dsv4_rocm.runtime.streams import Streams

@@ -68,12 +68,12 @@ def test_mori_without_aiter_is_refused_with_the_remedy(monkeypatch):
     from vllm._aiter_ops import rocm_aiter_ops
 
     from vllm_dsv4_rocm.checkpoint import tiny
-    from vllm_dsv4_rocm.checkpoint.spec import parse
+    from vllm_dsv4_rocm.checkpoint.generations import parse
     from vllm_dsv4_rocm.deployment import mori
-    from vllm_dsv4_rocm.models.launches.unstarted import engine_config
+    from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 
     spread = {"data_parallel_size": 2, "enable_expert_parallel": True, "all2all_backend": "mori"}
-    config = engine_config(tiny.config(), **spread)
+    config = UnstartedEngine(tiny.config(), spread).config
     mori.check(config, parse(tiny.config()))
     with pytest.raises(SetupError, match="cannot share 11 experts evenly among 2 ranks"):
         mori.check(config, parse(tiny.config(n_routed_experts=11)))

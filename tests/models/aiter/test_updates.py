@@ -17,7 +17,7 @@ from vllm_dsv4_rocm import settings
 def test_one_tensor_leaves_the_other_experts_as_they_were(mode, monkeypatch):
     from tests.models.test_construction import configure, load
     from tests.models.weights.test_updates import MODES, addresses, updating
-    from vllm_dsv4_rocm.models.target import DeepseekV4ForCausalLM
+    from vllm_dsv4_rocm.models.v4.target import DeepseekV4ForCausalLM
 
     deployment()
     for family in {*settings.BACKEND_CHOICES} - {"moe"}:

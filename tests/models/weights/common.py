@@ -6,7 +6,7 @@ import json
 import torch
 
 from tests.harness import TWO_LAYERS
-from vllm_dsv4_rocm.checkpoint import random_weights, spec, tiny
+from vllm_dsv4_rocm.checkpoint import generations, random_weights, tiny
 
 SPECULATION = {
     "target": None,
@@ -32,7 +32,7 @@ def _generate(described, seed):
 
 def tensors_of(content, seed=0):
     """In the order of a safetensors file. Replace a tensor, and never change one."""
-    return dict(_generate(spec.parse(content), seed))
+    return dict(_generate(generations.parse(content), seed))
 
 
 def held_tensors(model):

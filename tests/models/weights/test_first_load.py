@@ -16,7 +16,7 @@ from tests.models.weights.common import (
     tensors_of,
 )
 from tests.models.weights.variants import as_bytes, renamed, without
-from vllm_dsv4_rocm.checkpoint import inventory, spec, speculation
+from vllm_dsv4_rocm.checkpoint import generations, inventory, speculation
 from vllm_dsv4_rocm.checkpoint.tensors import describe
 from vllm_dsv4_rocm.errors import SetupError
 
@@ -81,7 +81,7 @@ YARN = config_of()["rope_scaling"]
 def test_no_default_stands_in_for_what_a_config_must_state(key, value, classes, tmp_path):
     content = without(f"^{key}$")(config_of()) | ({} if value is None else {key: value})
     with pytest.raises(SetupError, match="The config lacks"):
-        spec.parse(content)
+        generations.parse(content)
     folder = folder_with(tmp_path, content)
     with pytest.raises(SetupError, match="The config lacks"):
         build(classes["target"], configure(folder), "meta")
@@ -140,7 +140,9 @@ def test_one_cause_takes_one_line(stored, claimed, message, loaded):
     content, tensors = stored | claimed, tensors_of(stored)
     if not claimed:
         tensors = renamed(r"\.attn\.kv_norm\.", ".attn.norm.")(tensors)
-    (line,) = inventory.problems(spec.parse(content), [describe(*t) for t in tensors.items()])
+    (line,) = inventory.problems(
+        generations.parse(content), [describe(*t) for t in tensors.items()]
+    )
     assert message in line
     with pytest.raises(SetupError, match=re.escape(message)):
         loaded("target", content, tensors)
@@ -149,7 +151,9 @@ def test_one_cause_takes_one_line(stored, claimed, message, loaded):
 def test_one_odd_matrix_is_not_blamed_on_the_config():
     tensors, name = tensors_of(config_of()), "layers.0.attn.wo_b.weight"
     tensors[name] = tensors[name].bfloat16()
-    (line,) = inventory.problems(spec.parse(config_of()), [describe(*t) for t in tensors.items()])
+    (line,) = inventory.problems(
+        generations.parse(config_of()), [describe(*t) for t in tensors.items()]
+    )
     assert f"{name} is BF16" in line
 
 
@@ -181,7 +185,7 @@ def test_a_draft_in_another_folder_follows_its_own_config(role, other, loaded, t
 def test_a_draft_for_a_deeper_target_is_refused():
     deeper = config_of("dspark") | {"dspark_target_layer_ids": [40, 41, 42]}
     with pytest.raises(SetupError, match="reads layer 42 of a target with 2 layers"):
-        speculation.speculating(spec.parse(config_of()), "dspark", deeper)
+        speculation.speculating(generations.parse(config_of()), "dspark", deeper)
 
 
 def test_mtp_on_a_dspark_checkpoint_stops_the_target(classes, tmp_path):

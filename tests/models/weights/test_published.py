@@ -17,7 +17,7 @@ from tests.models.weights.common import (
     tensors_of,
 )
 from tests.models.weights.variants import without
-from vllm_dsv4_rocm.checkpoint import headers, spec
+from vllm_dsv4_rocm.checkpoint import generations, headers
 from vllm_dsv4_rocm.errors import SetupError
 
 pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("construction")]
@@ -36,7 +36,7 @@ def saved(folder, content, **shards):
 
 def problems(folder):
     return headers.check(
-        folder, spec.parse(json.loads((folder / "config.json").read_text()))
+        folder, generations.parse(json.loads((folder / "config.json").read_text()))
     ).problems
 
 

@@ -13,7 +13,7 @@ from tests.harness import ROOT, TIMEOUT
 from tests.models.test_construction import build, configure
 from tests.models.weights import variants
 from tests.models.weights.common import config_of, differences, folder_with, state, tensors_of
-from vllm_dsv4_rocm.checkpoint import inventory, spec, tensors
+from vllm_dsv4_rocm.checkpoint import generations, inventory, tensors
 
 pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("construction")]
 CLEAN = {}
@@ -81,4 +81,4 @@ def test_ours_then_holds_the_clean_checkpoints_bytes(name, role, loaded):
 def test_the_header_check_agrees(name, role):
     content, _, changed = variants.checkpoints(variants.VARIANTS[name], role)
     described = [tensors.describe(*item) for item in changed.items()]
-    assert inventory.problems(spec.parse(content), described) == []
+    assert inventory.problems(generations.parse(content), described) == []

@@ -35,13 +35,12 @@ def count_waves(patch):
 
 
 def main():
-    from vllm_dsv4_rocm.toolkit.tune import session
-    from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
+    from vllm_dsv4_rocm.toolkit.tune import deployment, session
 
     # A line after every candidate, so that a test can stop the search at its first gain.
     session._PROGRESS_SECONDS = 0
-    works = Deployment.works
-    Deployment.works = lambda *args: [x for x in works(*args) if x.launch.op == "top_k"]
+    works = deployment.works
+    deployment.works = lambda *args: [x for x in works(*args) if x.launch.op == "top_k"]
     cli.tune.hardware = lambda: (torch.device("cpu"), detect(torch.device("cuda", 0)))
     return cli.main(["tune", *sys.argv[1:]])
 

@@ -31,15 +31,21 @@ from vllm_dsv4_rocm.toolkit.worker import Failure
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
-def deployment(**changes):
-    from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
+def tiny_engine(**changes):
+    from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 
     options = {"max_model_len": 1024, "max_num_batched_tokens": 600}
-    return Deployment(tiny.config(**changes), options, 192 << 30)
+    return UnstartedEngine(tiny.config(**changes), options)
+
+
+def works_of(engine, *args):
+    from vllm_dsv4_rocm.toolkit.tune import deployment
+
+    return deployment.works(engine, *args)
 
 
 def first_of(op):
-    return next(x for x in deployment().works(detect(GPU), [2], 300) if x.launch.op == op)
+    return next(x for x in works_of(tiny_engine(), detect(GPU), [2], 300) if x.launch.op == op)
 
 
 @on("gfx942")
@@ -49,16 +55,16 @@ def test_the_compilers_build_the_binaries_that_are_timed():
     from vllm_dsv4_rocm.toolkit.tune.work import trace
 
     gpu = detect(GPU)
-    for work in deployment().works(gpu, [1, 8, 600], 700):
+    for work in works_of(tiny_engine(), gpu, [1, 8, 600], 700):
         if trace(gpu, work.launch).slots:
             sent = ForkingPickler.loads(ForkingPickler.dumps(work.launch))
-            with triton_jit.watching(run=False) as built:
+            with triton_jit.held_back() as built:
                 call(gpu, sent.op, sent.args)
             args = inputs.timed_case(work).make(Rng(CPU, gpu.fnuz_window)).args
-            with triton_jit.watching(run=False) as timed:
+            with triton_jit.held_back() as timed:
                 for copy in inputs.Copier(work).copies(args):
                     call(gpu, sent.op, copy)
-            assert timed == built, work.name
+            assert {x.binary() for x in timed} == {x.binary() for x in built}, work.name
 
 
 @on("gfx942")
@@ -70,7 +76,7 @@ def test_a_kernel_that_writes_nothing_does_not_pass_on_earlier_values(monkeypatc
         assert stopwatch.microseconds(CPU, gpu, work) > 0
 
         def idle(*args, sound=sound):
-            with triton_jit.watching(run=False):
+            with triton_jit.dropping():
                 return sound.triton(*args)
 
         monkeypatch.setitem(OPS, op, dataclasses.replace(sound, triton=idle))
@@ -88,7 +94,7 @@ def test_every_kind_of_call_passes_the_stopwatch_twice(monkeypatch):
     count_waves(monkeypatch.setattr)
     monkeypatch.setattr(steps, "MAX_DECODE_TOKENS", 32)  # So that 64 tokens are a prefill.
     gpu = detect(GPU)
-    works = [x for x in deployment().works(gpu, [1, 64], 300) if trace(gpu, x.launch).slots]
+    works = [x for x in works_of(tiny_engine(), gpu, [1, 64], 300) if trace(gpu, x.launch).slots]
     for work in {(work.launch.op, work.batch): work for work in works}.values():
         first, second = (stopwatch.microseconds(CPU, gpu, work) for _ in range(2))
         assert first == second, work.name
@@ -125,7 +131,7 @@ def raced(family, tuned, aiter_is_faster, monkeypatch):
 
     monkeypatch.setattr(timing, "microseconds", microseconds)
     gpu = dataclasses.replace(detect(GPU), aiter_families=(family,))
-    works = [work for work in tuned.works(gpu, [2, 4], 300) if work.family == family]
+    works = [work for work in works_of(tuned, gpu, [2, 4], 300) if work.family == family]
     with tempfile.TemporaryDirectory() as folder:
         path, here = tuning.path_for(Path(folder), gpu), Here(gpu)
         session = Session(gpu, tuning.Tuning(gpu.tiles), works, here, path, {})
@@ -143,7 +149,7 @@ def raced(family, tuned, aiter_is_faster, monkeypatch):
 def test_auto_follows_the_race_of_the_linears(faster, monkeypatch):
     from vllm_dsv4_rocm.models.layers.linear import Joiner
 
-    runtime, timed = raced("linear", deployment(), faster == "aiter", monkeypatch)
+    runtime, timed = raced("linear", tiny_engine(), faster == "aiter", monkeypatch)
     assert timed == {"per_group_quant", "gemm_a8w8_blockscale"}
     assert runtime.choices["linear"].backend == faster
     assert ("faster than AITER" in runtime.choices["linear"].reason) == (faster == "triton")
@@ -158,7 +164,7 @@ def test_auto_follows_the_race_of_the_linears(faster, monkeypatch):
 )
 @on("gfx950")
 def test_other_ops_are_raced_too(family, changes, entry_point, monkeypatch):
-    runtime, timed = raced(family, deployment(**changes), False, monkeypatch)
+    runtime, timed = raced(family, tiny_engine(**changes), False, monkeypatch)
     assert entry_point in timed and runtime.choices[family].backend == "triton"
 
 
@@ -175,8 +181,8 @@ def test_aiters_side_of_each_race_can_be_captured(monkeypatch):
     monkeypatch.setattr(steps, "MAX_DECODE_TOKENS", 32)
     monkeypatch.setattr("vllm_dsv4_rocm.backends.aiter.sparse_prefill._MIN_QUERIES", 64)
     monkeypatch.setattr("vllm_dsv4_rocm.runtime.self_check.first_problem", lambda *_: None)
-    gpu, tuned = detect(GPU), deployment(index_n_heads=64)
-    works = tuned.works(gpu, [1, 64], 300)
+    gpu, tuned = detect(GPU), tiny_engine(index_n_heads=64)
+    works = works_of(tuned, gpu, [1, 64], 300)
     for family in ("linear", "indexer", "sparse_mla", "moe"):
         CALLS.clear()
         assert {lap.work.batch for lap in race.run(CPU, gpu, tuned, family, works)} == {1, 64}

@@ -11,9 +11,9 @@ from dsv4_kernels.tiles.mhc import MhcTile
 from tests.toolkit.tune.made_up import MadeUpLab
 from vllm_dsv4_rocm.checkpoint import released
 from vllm_dsv4_rocm.cli import tune
+from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 from vllm_dsv4_rocm.runtime import tuning
-from vllm_dsv4_rocm.toolkit.tune import candidates
-from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
+from vllm_dsv4_rocm.toolkit.tune import candidates, deployment
 from vllm_dsv4_rocm.toolkit.tune.search import Search
 from vllm_dsv4_rocm.toolkit.tune.session import Session, verify
 from vllm_dsv4_rocm.toolkit.tune.work import Slot, tile_in, trace, with_tile
@@ -30,8 +30,8 @@ MHC = Slot("mhc", 1)
 
 @pytest.fixture(scope="module")
 def works():
-    deployment = Deployment(released.config("pro"), {"tensor_parallel_size": 8}, 80 << 30)
-    return deployment.works(H100, tune._BATCHES, 8192)
+    engine = UnstartedEngine(released.config("pro"), {"tensor_parallel_size": 8}, 80 << 30)
+    return deployment.works(engine, H100, tune._BATCHES, 8192)
 
 
 def of(works, op, *batches):

@@ -1,7 +1,10 @@
-"""The launches of a deployment that no engine runs, for `doctor` and the compile gate."""
+"""The launches of an engine that is not running, for the tools."""
 
+import functools
 import json
 import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +13,13 @@ from vllm.engine.arg_utils import EngineArgs
 
 from dsv4_kernels import dims
 from dsv4_kernels.cases.served import Launch
-from dsv4_kernels.gpus import Gpu
-from vllm_dsv4_rocm import settings
-from vllm_dsv4_rocm.checkpoint.spec import parse
+from vllm_dsv4_rocm.checkpoint.generations import parse
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.compat import vllm_hooks
 from vllm_dsv4_rocm.deployment import rules
+from vllm_dsv4_rocm.models.launches import steps
 from vllm_dsv4_rocm.models.launches.record import record
+from vllm_dsv4_rocm.runtime.state import Runtime
 
 _DEFAULTS = {
     # What `vllm serve` chooses on an Instinct GPU.
@@ -28,17 +32,40 @@ _DEFAULTS = {
 }
 
 
-def engine_config(content: dict[str, Any], **options: Any) -> VllmConfig:
-    """For a config.json with this `content`, and these options of `vllm serve`."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(content))
-        return EngineArgs(folder, **_DEFAULTS | options).create_engine_config()
+@dataclass(frozen=True)
+class UnstartedEngine:
+    """Its methods describe the first rank."""
 
+    content: dict[str, Any]
+    """Of the model's config.json."""
+    options: dict[str, Any]
+    """Of `vllm serve`."""
+    memory: int = 192 << 30
+    """The GPU's, in bytes. The default is an MI300X's."""
 
-def launches(
-    config: VllmConfig, flags: settings.Settings, gpu: Gpu, memory: int
-) -> tuple[Launch, ...]:
-    """Those of the first rank."""
-    spec = parse(config.model_config.hf_config.to_dict())
-    with vllm_hooks.as_first_rank(config.parallel_config):
-        return record(config, spec, flags, gpu, memory)
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process makes its own `config`."""
+        return {"content": self.content, "options": self.options, "memory": self.memory}
+
+    @functools.cached_property
+    def config(self) -> VllmConfig:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(self.content))
+            return EngineArgs(folder, **_DEFAULTS | self.options).create_engine_config()
+
+    @property
+    def spec(self) -> ModelSpec:
+        return parse(self.content)
+
+    def launches(self, runtime: Runtime) -> tuple[Launch, ...]:
+        """One for each binary, as start-up would list them."""
+        with vllm_hooks.as_first_rank(self.config.parallel_config):
+            return record(self.config, runtime, self.memory)
+
+    def calls(
+        self, runtime: Runtime, batches: Sequence[int], context: int
+    ) -> list[tuple[Launch, int]]:
+        """All those of a step of each size, and how often it makes them."""
+        context = min(context, self.config.model_config.max_model_len)
+        with vllm_hooks.as_first_rank(self.config.parallel_config):
+            return steps.calls(self.config, runtime, self.memory, batches, context)

@@ -19,12 +19,11 @@ from vllm.model_executor.utils import refill_derived
 from dsv4_kernels.dims import FP8_BLOCK
 from dsv4_kernels.ops.linear import Projection, joins
 from dsv4_kernels.weights import Weight, WeightFormat, are_even_fp8_scales
-from vllm_dsv4_rocm.backends.aiter import AITER
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.runtime.state import MAX_TOKENS_IN_BF16, Runtime
 
 _MIN_FP8_SHAPE = (1536, 1024)
-"""On an H100, with fewer outputs or inputs, rounding to FP8 costs as much as the product saves."""
+"""On an H100, with fewer outputs or inputs, rounding to FP8 costs as much as the GEMM saves."""
 
 
 class FixedMethod(Fp8Config):
@@ -50,7 +49,7 @@ def _is_large(m: int, n: int, k: int) -> bool:
 class Dsv4LinearMethod(LinearMethodBase):
     """Keeps a weight as the checkpoint stores it.
 
-    The keywords are those of the `linear` op, but `fp8_activations` applies only to large products.
+    The keywords are those of the `linear` op, but `fp8_activations` applies only to large GEMMs.
     """
 
     supports_pre_processed_weights = True
@@ -149,7 +148,7 @@ def method(
     spec: ModelSpec, runtime: Runtime, swiglu_limit: float | None = None
 ) -> Dsv4LinearMethod:
     """The method of a matrix that quantized checkpoints store as FP8, but for `wo_a`."""
-    uses_aiter = spec.dense_format == "fp8" and runtime.choices["linear"].backend == "aiter"
+    uses_aiter = spec.dense_format == "fp8" and runtime.is_aiters("linear")
     method_class = AiterLinearMethod if uses_aiter else Dsv4LinearMethod
     return method_class(
         runtime,
@@ -159,68 +158,61 @@ def method(
     )
 
 
-Member = nn.Module | Projection
+Linear = nn.Module | Projection
 """One of our linear layers with one group, or a bare weight."""
-Product = Callable[[], torch.Tensor]
-"""Gives a member's result. If no joined launch has made it, it runs now, on the current stream."""
+Output = Callable[[], torch.Tensor]
+"""Gives a projection's result. If no fused launch has made it, it runs now, on this stream."""
 
 
-def _projection(member: Member) -> Projection:
-    if isinstance(member, Projection):
-        return member
-    quant_method: Any = member.quant_method
+def projection(linear: Linear) -> Projection:
+    """For one of our own ops. AITER rearranges its weights, so ask `Runtime.fuses` first."""
+    if isinstance(linear, Projection):
+        return linear
+    quant_method: Any = linear.quant_method
     return Projection(
-        quant_method.weight(member), quant_method.swiglu_limit, quant_method.out_dtype
+        quant_method.weight(linear), quant_method.swiglu_limit, quant_method.out_dtype
     )
 
 
-def _finished(results: tuple[torch.Tensor, ...]) -> list[Product]:
+def _finished(results: tuple[torch.Tensor, ...]) -> list[Output]:
     return [functools.partial(results.__getitem__, index) for index in range(len(results))]
 
 
-class Joiner:
-    """Runs several products of one input: in one launch if the batch is short, or else apart."""
+class FusedLinear:
+    """Runs several projections of one input: in one launch if the batch is short, or else apart."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.ops, self.gpu = runtime.ops, runtime.gpu
-        # Launches are listed before backends are chosen, so this cannot depend on the choice.
-        wanted = runtime.flags.backends["linear"]
-        tries_aiter = wanted == "aiter" or (wanted == "auto" and runtime.flags.aiter)
-        self._leaves_to_aiter = tries_aiter and AITER.unavailable("linear", self.gpu) is None
+        self.ops, self.gpu, self._may_fuse = runtime.ops, runtime.gpu, runtime.fuses("linear")
 
-    def plain_weight(self, layer: nn.Module) -> Weight | None:
-        """A layer's weight for one of our own kernels, unless AITER may have rearranged it."""
-        return None if self._leaves_to_aiter else _projection(layer).weight
+    def _fuses(self, x: torch.Tensor) -> bool:
+        return self._may_fuse and joins(self.gpu, len(x))
 
-    def _joins(self, x: torch.Tensor) -> bool:
-        return not self._leaves_to_aiter and joins(self.gpu, len(x))
+    def _alone(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
+        if isinstance(linear, Projection):
+            return self.ops.linear(x, linear.weight, 1, linear.swiglu_limit, linear.out_dtype)
+        quant_method: Any = linear.quant_method
+        return quant_method.apply(linear, x)
 
-    def _alone(self, x: torch.Tensor, member: Member) -> torch.Tensor:
-        if isinstance(member, Projection):
-            return self.ops.linear(x, member.weight, 1, member.swiglu_limit, member.out_dtype)
-        quant_method: Any = member.quant_method
-        return quant_method.apply(member, x)
+    def project(self, x: torch.Tensor, *linears: Linear) -> list[Output]:
+        """One for each of `linears`. Call each once, and keep it until its stream has joined."""
+        if self._fuses(x):
+            return _finished(self.ops.linears(x, tuple(map(projection, linears))))
+        return [functools.partial(self._alone, x, linear) for linear in linears]
 
-    def products(self, x: torch.Tensor, *members: Member) -> list[Product]:
-        """One for each member. Call each once, and keep it until its stream has joined."""
-        if self._joins(x):
-            return _finished(self.ops.linears(x, tuple(map(_projection, members))))
-        return [functools.partial(self._alone, x, member) for member in members]
-
-    def normed_products(
+    def norm_and_project(
         self,
         x: torch.Tensor,
         norms: tuple[torch.Tensor, torch.Tensor],
         eps: float,
-        *members: Member,
-    ) -> tuple[list[Product], torch.Tensor]:
-        """Normalise x's two parts. Give `products` of the first, and the second as it is."""
-        if self._joins(x):
-            projections = tuple(map(_projection, members))
+        *linears: Linear,
+    ) -> tuple[list[Output], torch.Tensor]:
+        """Normalise x's two parts. `project` the first, and give the second as it is."""
+        if self._fuses(x):
+            projections = tuple(map(projection, linears))
             results, second = self.ops.normed_linears(x, norms, eps, projections)
             return _finished(results), second
         first, second = self.ops.rms_norm(x, norms, eps)
-        return self.products(first, *members), second
+        return self.project(first, *linears), second
 
 
 def _options(quant_method: Dsv4LinearMethod, prefix: str, disable_tp: bool) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 from vllm.config import VllmConfig
-from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
@@ -68,7 +67,8 @@ class MoE(nn.Module):
         super().__init__()
         parallel = config.parallel_config
         self.runtime, self.ops, self.streams = runtime, runtime.ops, runtime.streams
-        self.joiner = linear.Joiner(runtime)
+        self.fused = linear.FusedLinear(runtime)
+        self._fuses_shared_expert = runtime.fuses("moe", "linear")
         self.tp_size = parallel.tensor_parallel_size
         self.is_sequence_parallel = parallel.use_sequence_parallel_moe
         # Without expert parallelism, every rank holds a slice of every expert.
@@ -97,26 +97,8 @@ class MoE(nn.Module):
             prefix=f"{prefix}.experts",
         )
         vllm_hooks.keep_shared_expert_on_main_stream(self.experts)
-
-    @property
-    def uses_modular_kernel(self) -> bool:
-        """Whether vLLM's MoE layer runs the step, for a dispatch or for AITER's experts."""
         method = self.experts.routed_experts.quant_method
-        return method.dispatches if isinstance(method, Dsv4ExpertsMethod) else True
-
-    def warm_up(self, x: torch.Tensor, token_ids: torch.Tensor) -> None:
-        """Launch what `forward` would for this batch, with no communication."""
-        if not self.uses_modular_kernel:
-            self.forward_local(x, token_ids)
-            return
-        if self.shared_experts is not None:
-            self.shared_experts(x)
-        routed = self.experts.routed_experts
-        if isinstance(method := routed.quant_method, Dsv4ExpertsMethod):
-            experts, id_dtype = method.modular_experts(routed), method.id_dtype
-        else:
-            experts, id_dtype = method.moe_kernel.fused_experts, method.topk_indices_dtype
-        experts.warm_up(*self.gate.route(self.gate(x), token_ids, id_dtype or torch.int32))
+        self._uses_vllms_layer = runtime.choices["moe"].backend == "aiter" or method.dispatches
 
     def _by_token(
         self, x: torch.Tensor, token_ids: torch.Tensor | None, weights: ExpertWeights
@@ -127,9 +109,9 @@ class MoE(nn.Module):
         if self.shared_experts is None or shared is None:
             return self.ops.down_combine(routed, weights)
         down_proj = self.shared_experts.down_proj
-        if (shared_w2 := self.joiner.plain_weight(down_proj)) is None:
+        if not self._fuses_shared_expert:
             return self.ops.down_combine(routed, weights, down_proj(shared()))
-        return self.ops.down_combine(routed, weights, shared(), shared_w2)
+        return self.ops.down_combine(routed, weights, shared(), linear.projection(down_proj).weight)
 
     def _by_expert(
         self, x: torch.Tensor, token_ids: torch.Tensor | None, weights: ExpertWeights
@@ -145,16 +127,16 @@ class MoE(nn.Module):
             outputs = run_experts(self.runtime, x, topk_ids, weights)
         return self.ops.combine(outputs, topk_weights, topk_ids, weights, shared_output)
 
-    def _project(self, x: torch.Tensor) -> tuple[linear.Product, linear.Product | None]:
+    def _project(self, x: torch.Tensor) -> tuple[linear.Output, linear.Output | None]:
         """The router logits, and the shared expert's gate and up projections."""
         if self.shared_experts is None:
-            return self.joiner.products(x, self.gate.projection)[0], None
-        logits, shared = self.joiner.products(
+            return self.fused.project(x, self.gate.projection)[0], None
+        logits, shared = self.fused.project(
             x, self.gate.projection, self.shared_experts.gate_up_proj
         )
         return logits, shared
 
-    def forward_local(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
+    def _forward_local(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
         """This rank's part of the sum, with no communication."""
         routed = self.experts.routed_experts
         weights = routed.quant_method.expert_weights(routed)
@@ -165,10 +147,25 @@ class MoE(nn.Module):
         y = self.experts(hidden_states=x, router_logits=self.gate(x), input_ids=token_ids)
         return y.contiguous()
 
+    def _without_transport(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> None:
+        """What vLLM's layer would launch for this batch, for a step that may not communicate."""
+        if self.shared_experts is not None:
+            self.shared_experts(x)
+        routed = self.experts.routed_experts
+        if isinstance(method := routed.quant_method, Dsv4ExpertsMethod):
+            experts, id_dtype = method.modular_experts(routed), method.id_dtype
+        else:
+            experts, id_dtype = method.moe_kernel.fused_experts, method.topk_indices_dtype
+        experts.warm_up(*self.gate.route(self.gate(x), token_ids, id_dtype or torch.int32))
+
     def forward(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
-        if not self.uses_modular_kernel:
-            y = self.forward_local(x, token_ids)
-            return y if self.tp_size == 1 else tensor_model_parallel_all_reduce(y)
+        collectives = self.runtime.collectives
+        if not self._uses_vllms_layer:
+            return collectives.all_reduce(self._forward_local(x, token_ids))
+        if collectives.mode == "local":
+            self._without_transport(x, token_ids)
+        if collectives.mode != "real":
+            return x
         if not self.is_sequence_parallel:
             return self._forward_modular(x, token_ids)
         # Tensor-parallel peers hold the same tokens, so each dispatches only a shard.

@@ -26,7 +26,7 @@ SCALE_NAMES = {"fp4": "weight_scale", "fp8": "weight_scale_inv"}
 
 
 def experts_method(spec: ModelSpec, runtime: Runtime, moe_config: Any) -> FusedMoEMethodBase:
-    if runtime.choices["moe"].backend != "aiter":
+    if not runtime.is_aiters("moe"):
         return Dsv4ExpertsMethod(spec, runtime, moe_config)
     from vllm_dsv4_rocm.models.layers.aiter import experts as aiter_experts
 

@@ -34,7 +34,7 @@ class GateLayer(nn.Module):
 
     @property
     def projection(self) -> Projection:
-        """The product that gives the router logits."""
+        """The GEMM that gives the router logits."""
         return Projection(Weight("bf16", self.weight), None, torch.float32)
 
     @property

@@ -15,7 +15,7 @@ from vllm import LLM, SamplingParams
 from vllm.platforms import current_platform
 
 from vllm_dsv4_rocm.checkpoint import random_weights
-from vllm_dsv4_rocm.checkpoint.spec import parse
+from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.compat import vllm_bench
 from vllm_dsv4_rocm.toolkit.bench.plans import (
     AGREEMENT_REPLY,

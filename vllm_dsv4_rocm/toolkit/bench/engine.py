@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy
 
 from dsv4_kernels.gpus import Gpu
-from vllm_dsv4_rocm.checkpoint.spec import parse
+from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.toolkit.bench import floors, processes
 from vllm_dsv4_rocm.toolkit.bench.jobs import Figures
 from vllm_dsv4_rocm.toolkit.bench.plans import Plan

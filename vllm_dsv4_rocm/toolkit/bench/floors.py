@@ -3,7 +3,7 @@
 import math
 
 from dsv4_kernels.dims import HEAD_DIM, INDEX_HEAD_DIM, INDEX_ROW_BYTES, KV_ROW_BYTES
-from vllm_dsv4_rocm.checkpoint import schema
+from vllm_dsv4_rocm.checkpoint import generations, schema
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.toolkit.bench.timing import Ceilings
 
@@ -11,7 +11,7 @@ from vllm_dsv4_rocm.toolkit.bench.timing import Ceilings
 def _weights(spec: ModelSpec, experts: float) -> tuple[float, float]:
     """The bytes and the values in the layers' weights, counting `experts` in each."""
     size = count = 0.0
-    for name, entry in schema.target(spec).items():
+    for name, entry in generations.schema(spec, "target").items():
         if name.startswith("layers.") and entry.dtypes != schema.IDS:
             cells = math.prod(entry.shape) * (
                 experts / spec.n_routed_experts if ".experts." in name else 1
@@ -26,8 +26,8 @@ def _keys(spec: ModelSpec, context: float) -> tuple[float, float]:
     rows = index_keys = 0.0
     for layer in spec.layers:
         compressed = 0 if layer.compress_ratio is None else context / layer.compress_ratio
-        if layer.has_indexer:
-            index_keys += compressed
+        index_keys += compressed * layer.has_indexer
+        if layer.index_source is not None:
             compressed = min(compressed, spec.index_topk)
         rows += spec.sliding_window + compressed
     return rows, index_keys

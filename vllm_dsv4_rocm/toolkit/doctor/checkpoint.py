@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vllm_dsv4_rocm.checkpoint import files, headers, locate, spec
+from vllm_dsv4_rocm.checkpoint import files, generations, headers, locate
 from vllm_dsv4_rocm.errors import SetupError, one_line
 from vllm_dsv4_rocm.toolkit.plan import summary
 from vllm_dsv4_rocm.toolkit.recipes import session
@@ -23,7 +23,9 @@ def _handed_over(content: Mapping[str, Any]) -> str | None:
     scheme = content.get("quantization_config")
     scheme = scheme if isinstance(scheme, Mapping) else {}
     is_known = scheme.get("quant_method") == "quark" or scheme.get("moe_quant_algo")
-    return spec.foreign_format(content) if is_known or content.get("vision_n_layers") else None
+    return (
+        generations.foreign_format(content) if is_known or content.get("vision_n_layers") else None
+    )
 
 
 def _rope_problems(content: Mapping[str, Any]) -> list[str]:
@@ -86,7 +88,7 @@ def report(model: str, needs_tokenizer: bool = True) -> dict[str, Any]:
         content = files.read_json(folder / "config.json")
         foreign = _handed_over(content)
         kept = {k: v for k, v in content.items() if not foreign or k not in _FORMAT_KEYS}
-        described = spec.parse(kept)
+        described = generations.parse(kept)
         problems, notes = headers.check(folder, None if foreign else described)
     except SetupError as error:
         return {"problems": [str(error)], "notes": []}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from vllm.config import VllmConfig
+import torch
 
 from dsv4_kernels.cases.served import Launch
 from dsv4_kernels.gpus import AMD_GPUS, GPUS_PER_NODE, Gpu
@@ -13,10 +13,10 @@ from vllm_dsv4_rocm.checkpoint import released
 from vllm_dsv4_rocm.checkpoint.spec import Format
 from vllm_dsv4_rocm.compat import triton_jit
 from vllm_dsv4_rocm.deployment import deepep
-from vllm_dsv4_rocm.models.launches import unstarted
+from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 from vllm_dsv4_rocm.runtime import self_check
+from vllm_dsv4_rocm.runtime.state import on_triton
 
-_MEMORY = 192 << 30
 _MODELS: list[tuple[str, Format, str]] = [
     ("flash", "fp4", "mtp"),
     ("flash", "fp8", "mtp"),
@@ -27,7 +27,7 @@ _TRANSPORTS = {deepep.HIGH_THROUGHPUT: 8192, deepep.LOW_LATENCY: 256}
 """Each with the batched tokens of its recipe."""
 
 
-def _deployments(gpu: Gpu) -> Iterator[VllmConfig]:
+def _engines(gpu: Gpu) -> Iterator[UnstartedEngine]:
     """Flash, Flash-Base and Pro with their drafts, at TP1 and TP8, and at DP8 over DeepEP."""
     for name, kind, draft in _MODELS:
         content = released.config(name, draft=draft, kind=kind)
@@ -40,7 +40,7 @@ def _deployments(gpu: Gpu) -> Iterator[VllmConfig]:
             ]
         for layout in layouts:
             speculative = {"method": draft, "num_speculative_tokens": _DRAFT_TOKENS[draft]}
-            yield unstarted.engine_config(content, speculative_config=speculative, **layout)
+            yield UnstartedEngine(content, layout | {"speculative_config": speculative})
 
 
 class Resources(NamedTuple):
@@ -73,8 +73,8 @@ def _resources(kernel: Any) -> Resources:
 
 def launches(gpu: Gpu) -> list[Launch]:
     """Those of every deployment. Triton must be targeting `gpu`."""
-    flags = settings.load({})
-    return [x for each in _deployments(gpu) for x in unstarted.launches(each, flags, gpu, _MEMORY)]
+    runtime = on_triton(settings.load({}), torch.device("cpu"), gpu)
+    return [launch for engine in _engines(gpu) for launch in engine.launches(runtime)]
 
 
 def build(architecture: str) -> list[Resources]:

@@ -10,16 +10,12 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.registry import triton_ops
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.backends.aiter import AITER
-from vllm_dsv4_rocm.checkpoint.spec import parse
 from vllm_dsv4_rocm.compat import vllm_hooks
-from vllm_dsv4_rocm.models.launches import unstarted
+from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 from vllm_dsv4_rocm.models.layers.aiter import selection as layer_swaps
-from vllm_dsv4_rocm.runtime.state import Choice, Runtime
-from vllm_dsv4_rocm.runtime.streams import Streams
+from vllm_dsv4_rocm.runtime.state import Runtime
 from vllm_dsv4_rocm.toolkit.doctor.supervisor import Job, job
 
 
@@ -29,40 +25,32 @@ def _batched_tokens(tp_size: int) -> int:
     return EngineArgs.get_batch_defaults(tp_size)[0][UsageContext.OPENAI_API_SERVER]
 
 
-class Deployment:
-    def __init__(
-        self, content: dict[str, Any], tp_size: int, device: torch.device, gpu: Gpu
-    ) -> None:
-        """The model of a config.json with this `content`, tensor parallel over `tp_size`."""
-        flags, self._spec = settings.load(), parse(content)
-        self._config = unstarted.engine_config(
-            content, tensor_parallel_size=tp_size, max_num_batched_tokens=_batched_tokens(tp_size)
-        )
-        memory = torch.cuda.get_device_properties(0).total_memory
-        self.launches = unstarted.launches(self._config, flags, gpu, memory)
-        choices = dict.fromkeys(flags.backends, Choice("triton", "beside what is being checked"))
-        ops = triton_ops(gpu)
-        self._runtime = Runtime(flags, device, gpu, choices, ops, Streams(device, False))
+def engine_for(content: dict[str, Any], tp_size: int) -> UnstartedEngine:
+    """The model of a config.json with this `content`, tensor parallel over `tp_size`."""
+    options = {"tensor_parallel_size": tp_size, "max_num_batched_tokens": _batched_tokens(tp_size)}
+    return UnstartedEngine(content, options, torch.cuda.get_device_properties(0).total_memory)
 
-    def _layer_problem(self, family: str) -> str | None:
-        init_workspace_manager(self._runtime.device)
-        config = self._config
+
+def layer_jobs(engine: UnstartedEngine, runtime: Runtime) -> list[Job]:
+    """The parts of AITER that run only in a loaded layer, where `serve` would use them."""
+    config = engine.config
+
+    def problem(family: str) -> str | None:
+        init_workspace_manager(runtime.device)
         with vllm_hooks.as_first_rank(config.parallel_config), set_current_vllm_config(config):
-            return layer_swaps.problem(family, config, self._spec, self._runtime)
+            return layer_swaps.problem(family, config, engine.spec, runtime)
 
-    def layer_jobs(self) -> list[Job]:
-        """The parts of AITER that run only in a loaded layer, where `serve` would use them."""
-        used = {
-            ("moe", "experts"): self._spec.expert_format == "fp4",
-            ("indexer", "MXFP4 keys"): self._config.attention_config.indexer_kv_dtype == "mxfp4",
-        }
-        return [
-            job(
-                f"{family}: {part} in a small layer",
-                "aiter",
-                functools.partial(self._layer_problem, family),
-                f"{settings.variable(family)}=triton",
-            )
-            for (family, part), is_used in used.items()
-            if is_used and AITER.unavailable(family, self._runtime.gpu) is None
-        ]
+    used = {
+        ("moe", "experts"): engine.spec.expert_format == "fp4",
+        ("indexer", "MXFP4 keys"): config.attention_config.indexer_kv_dtype == "mxfp4",
+    }
+    return [
+        job(
+            f"{family}: {part} in a small layer",
+            "aiter",
+            functools.partial(problem, family),
+            f"{settings.variable(family)}=triton",
+        )
+        for (family, part), is_used in used.items()
+        if is_used and AITER.unavailable(family, runtime.gpu) is None
+    ]

@@ -19,7 +19,8 @@ from vllm_dsv4_rocm.backends.reference import REFERENCE
 from vllm_dsv4_rocm.backends.triton import TRITON
 from vllm_dsv4_rocm.compat import triton_interpreter
 from vllm_dsv4_rocm.errors import one_line
-from vllm_dsv4_rocm.runtime import self_check, tuning
+from vllm_dsv4_rocm.runtime import selection, self_check, tuning
+from vllm_dsv4_rocm.runtime.state import on_triton
 from vllm_dsv4_rocm.toolkit.doctor import graph_check
 from vllm_dsv4_rocm.toolkit.doctor.supervisor import Finding, Job, job, skipped
 
@@ -101,7 +102,9 @@ def on_this_machine(name: str, content: dict[str, Any] | None, tp_size: int) -> 
         return jobs(device, gpu, QUICK_CASES)
     if content is None:
         return jobs(device, gpu, CASES + LARGE_CASES)
-    from vllm_dsv4_rocm.toolkit.doctor.deployment import Deployment
+    from vllm_dsv4_rocm.toolkit.doctor import deployment  # It needs a supported vLLM.
 
-    deployment = Deployment(content, tp_size, device, gpu)
-    return jobs(device, gpu, CASES + LARGE_CASES, deployment.launches) + deployment.layer_jobs()
+    engine, flags = deployment.engine_for(content, tp_size), settings.load()
+    launches = engine.launches(selection.unchecked_runtime(flags, device, gpu))
+    layer_jobs = deployment.layer_jobs(engine, on_triton(flags, device, gpu))
+    return jobs(device, gpu, CASES + LARGE_CASES, launches) + layer_jobs

@@ -1,26 +1,32 @@
 """Where each rank's memory goes, for a deployment and for changes to it."""
 
 import bisect
+import copy
 import dataclasses
+import functools
 import math
 import os
 from dataclasses import dataclass
 
+import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 
-from dsv4_kernels.dims import HC_MULT
+from dsv4_kernels import gpus
+from dsv4_kernels.dims import next_power_of_2
 from dsv4_kernels.gpus import AMD_GPUS
 from vllm_dsv4_rocm import settings
-from vllm_dsv4_rocm.checkpoint import memory
-from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec, parse
-from vllm_dsv4_rocm.checkpoint.speculation import engine_spec
+from vllm_dsv4_rocm.checkpoint import speculation
 from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.models.launches.footprint import Footprint
+from vllm_dsv4_rocm.runtime.state import on_triton
 from vllm_dsv4_rocm.toolkit.plan import working
 from vllm_dsv4_rocm.toolkit.plan.cache import Cache, Stage
+from vllm_dsv4_rocm.toolkit.recipes import session
 from vllm_dsv4_rocm.toolkit.recipes.machine import GIB, Machine
-from vllm_dsv4_rocm.toolkit.recipes.plan import OWN_DRAFTS, Launch
+from vllm_dsv4_rocm.toolkit.recipes.plan import Launch
 
+_PLAIN_TRANSPORT = "allgather_reducescatter"
 _HEAP, _BUFFER = "ROCSHMEM_HEAP_SIZE", "VLLM_DEEPEP_BUFFER_SIZE_MB"
 
 
@@ -44,7 +50,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Rank:
+class RankMemory:
     """Bytes, on a rank of one pipeline stage."""
 
     allowed: int
@@ -93,24 +99,14 @@ def _has_mxfp4_keys(config: VllmConfig, machine: Machine) -> bool:
     return machine.architecture == "gfx950" and has_aiter and is_allowed and asked != "fp8"
 
 
-def _draft_spec(config: VllmConfig, launch: Launch) -> ModelSpec | None:
-    """None unless the draft is one of V4's own. Any other is not counted."""
-    method = config.speculative_config and config.speculative_config.method
-    is_v4 = launch.draft_content is None or launch.draft_content.get("model_type") == "deepseek_v4"
-    return engine_spec(config) if method in OWN_DRAFTS and is_v4 else None
-
-
 class Budget:
-    """Make one inside `engine.configured`. Its methods work anywhere."""
-
     def __init__(self, config: VllmConfig, launch: Launch, machine: Machine) -> None:
         self._config, self._deepep, self.machine = config, launch.deepep, machine
-        self._environment = dict(os.environ)
-        self.spec = spec = parse(config.model_config.hf_config.to_dict())
-        self._draft = _draft_spec(config, launch)
-        self._copies_wo_a = not settings.load().woa_bmm
-        draft_layers = memory.draft_layers(self._draft) if self._draft else 0
-        self._cache = Cache(config, spec, draft_layers, _has_mxfp4_keys(config, machine))
+        self._environment = os.environ | launch.env
+        self.spec = spec = speculation.engine_spec(config)
+        gpu = gpus.find(machine.architecture or "")
+        self._runtime = on_triton(settings.load(self._environment), torch.device("meta"), gpu)
+        self._footprints = functools.cache(self._new_footprint)
         parallel, scheduler = config.parallel_config, config.scheduler_config
         if parallel.pipeline_parallel_size > spec.num_layers:
             raise SetupError(f"{spec.num_layers} layers cannot fill so many pipeline stages.")
@@ -125,31 +121,52 @@ class Budget:
             config.cache_config.resolved_gpu_memory_utilization,
             config.offload_config.uva.cpu_offload_gb,
         )
+        with session.with_vllm(launch.env):
+            mxfp4_keys = _has_mxfp4_keys(config, machine)
+            self._cache = Cache(config, self._footprint(self.shape), spec.num_layers, mxfp4_keys)
         if config.model_config.original_max_model_len == -1:  # --max-model-len auto
             length = max(1, self.longest_context(self.shape))
             self.shape = dataclasses.replace(self.shape, max_model_len=length)
 
-    def _sharding(self, shape: Shape) -> memory.Sharding:
-        return memory.Sharding(
-            shape.tensor_parallel_size,
-            shape.data_parallel_size,
-            shape.enable_expert_parallel,
-            self._copies_wo_a,
+    def _new_footprint(self, tp_size: int, dp_size: int, expert_parallel: bool) -> Footprint:
+        config = copy.copy(self._config)
+        config.parallel_config = parallel = copy.copy(config.parallel_config)
+        parallel.tensor_parallel_size, parallel.data_parallel_size = tp_size, dp_size
+        parallel.enable_expert_parallel = expert_parallel
+        if self._deepep is None:
+            # The other transports hold the same layers, and may need their library to build them.
+            parallel.all2all_backend = _PLAIN_TRANSPORT
+        with session.with_vllm(self._environment):
+            return Footprint(config, self._runtime)
+
+    def _footprint(self, shape: Shape) -> Footprint:
+        return self._footprints(
+            shape.tensor_parallel_size, shape.data_parallel_size, shape.enable_expert_parallel
         )
 
-    def work(self, shape: Shape) -> working.Work:
-        speculation, states = self._config.speculative_config, 0
-        if self._draft is not None:  # The target's output, and the draft's copy of it.
-            states = 2 * (len(self._draft.dspark_layers) or HC_MULT)
-        return working.Work(
-            self.spec,
-            self._sharding(shape),
-            self._config.parallel_config.all2all_backend,
-            shape.max_model_len,
-            shape.max_num_seqs,
-            speculation.num_speculative_tokens if speculation else 0,
-            states,
+    def step_bytes(self, shape: Shape, num_tokens: int) -> int:
+        """The peak of one forward pass, with what vLLM holds around it."""
+        # Rounded up, since a search for the longest context would otherwise trace each length.
+        length = next_power_of_2(shape.max_model_len)
+        backend = self._deepep.backend if self._deepep else _PLAIN_TRANSPORT
+        rows = working.return_buffer_rows(
+            self.spec, backend, shape.tensor_parallel_size, shape.data_parallel_size
         )
+        rows += working.draft_rows(self.spec) if speculation.method(self._config) else 0
+        around = 2 * self.spec.hidden_size * rows * num_tokens
+        return self._footprint(shape).step_bytes(num_tokens, length) + around
+
+    def _graph_bytes(self, shape: Shape, num_layers: int) -> int:
+        """All graphs share one pool, which the largest fills."""
+        if not (sizes := self._capture_sizes(shape)):
+            return 0
+        launches = len(sizes) * num_layers * working.GRAPH_BYTES_A_LAYER
+        return self.step_bytes(shape, max(sizes)) + launches
+
+    @property
+    def _rows_a_request(self) -> int:
+        drafts = self._config.speculative_config
+        return 1 + (drafts.num_speculative_tokens if drafts else 0)
 
     def _deepep_bytes(self, shape: Shape) -> int:
         """rocSHMEM's heap, and the buffer for peers on the same node."""
@@ -188,35 +205,28 @@ class Budget:
             margin = working.margin_bytes(activations, self.machine.architecture in AMD_GPUS)
         return max(0, runtime - outside), max(0, margin - max(0, outside - runtime))
 
-    def _rank(self, shape: Shape, stage: Stage, request_blocks: int) -> Rank:
-        config, spec, cache = self._config, self.spec, self._config.cache_config
-        sharding, work = self._sharding(shape), self.work(shape)
-        layers = [spec.layers[index] for index in stage.layers]
-        positions = config.model_config.hf_config.max_position_embeddings
-        tables, draft = memory.rope_bytes(layers, positions), 0
-        if self._draft is not None and stage.layers.stop == spec.num_layers:
-            draft = memory.draft_bytes(self._draft, sharding)
-            draft += memory.rope_bytes([*layers, LayerSpec()], positions) - tables
-            draft += memory.embedding_bytes(spec, sharding) if stage.layers.start else 0
+    def _rank(self, shape: Shape, stage: Stage, request_blocks: int) -> RankMemory:
+        cache, footprint = self._config.cache_config, self._footprint(shape)
         fixed_cache = cache.kv_cache_memory_bytes
         if cache.num_gpu_blocks_override is not None:
             fixed_cache = cache.num_gpu_blocks_override * stage.block_bytes
         assert self.machine.memory_bytes is not None
         share = shape.gpu_memory_utilization if fixed_cache is None else 1
         allowed = math.ceil(self.machine.memory_bytes * share)
-        activations = work.activation_bytes(shape.max_num_batched_tokens)
+        tokens, sampled = shape.max_num_batched_tokens, shape.max_num_seqs * self._rows_a_request
+        activations = working.with_sampler(
+            self.step_bytes(shape, tokens), self.spec, tokens, sampled
+        )
         outside = self.machine.memory_bytes - allowed
         runtime, margin = self._runtime_and_margin(shape, activations, outside)
-        return Rank(
+        return RankMemory(
             allowed=allowed,
-            weights=memory.stage_bytes(spec, sharding, stage.layers) + tables,
-            draft=draft,
-            offloaded=self._offloaded(
-                shape, sum(memory.layer_bytes(spec, layer, sharding) for layer in layers)
-            ),
+            weights=footprint.weight_bytes(stage.layers),
+            draft=footprint.draft_bytes(stage.layers),
+            offloaded=self._offloaded(shape, footprint.layer_bytes(stage.layers)),
             activations=activations,
             block_tables=shape.max_num_seqs * self._cache.table_bytes(shape.max_model_len),
-            graphs=work.graph_bytes(self._capture_sizes(shape), len(layers)),
+            graphs=self._graph_bytes(shape, len(stage.layers)),
             runtime=runtime,
             margin=margin,
             deepep=self._deepep_bytes(shape),
@@ -225,7 +235,7 @@ class Budget:
             fixed_cache=fixed_cache,
         )
 
-    def ranks(self, shape: Shape) -> list[Rank]:
+    def ranks(self, shape: Shape) -> list[RankMemory]:
         """One for each pipeline stage."""
         pp_size = shape.pipeline_parallel_size
         blocks = self._cache.request_blocks(
@@ -233,7 +243,7 @@ class Budget:
         )
         return [self._rank(shape, stage, blocks) for stage in self._cache.stages(pp_size)]
 
-    def fullest(self, shape: Shape) -> Rank:
+    def fullest(self, shape: Shape) -> RankMemory:
         return max(self.ranks(shape), key=lambda rank: rank.shortfall)
 
     def fits(self, shape: Shape) -> bool:
@@ -258,9 +268,7 @@ class Budget:
             return 0
         pp_size, tokens = shape.pipeline_parallel_size, shape.max_num_batched_tokens
         blocks = min(rank.cache // rank.block_bytes for rank in self.ranks(shape)) - 1
-        speculation = self._config.speculative_config
-        step = 1 + (speculation.num_speculative_tokens if speculation else 0)
-        longest = shape.max_model_len
+        step, longest = self._rows_a_request, shape.max_model_len
         in_flight = self._cache.request_blocks(pp_size, longest, tokens)
         in_flight -= self._cache.request_blocks(pp_size, longest, step)
         count = (blocks - in_flight) // self._cache.request_blocks(pp_size, length, step)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pkgutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,21 +15,14 @@ from vllm.exceptions import VLLMValidationError
 from vllm.usage.usage_lib import UsageContext
 
 from dsv4_kernels.gpus import AMD_GPUS
+from vllm_dsv4_rocm.checkpoint import generations
 from vllm_dsv4_rocm.compat import vllm_planning
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.models.dspark import DSparkDraft
-from vllm_dsv4_rocm.models.mtp import MtpDraft
-from vllm_dsv4_rocm.models.target import DeepseekV4ForCausalLM
 from vllm_dsv4_rocm.toolkit.recipes import secrets, session
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 from vllm_dsv4_rocm.toolkit.recipes.plan import Launch
 
-_MODELS = {
-    "DeepseekV4ForCausalLM": DeepseekV4ForCausalLM,
-    "DeepSeekV4MTPModel": MtpDraft,
-    "DSparkDraftModel": DSparkDraft,
-}
 _REFUSALS = (ValueError, TypeError, AssertionError, NotImplementedError, VLLMValidationError)
 
 
@@ -67,13 +61,14 @@ def _create(launch: Launch) -> VllmConfig:
         return engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, args.headless)
 
 
-@contextlib.contextmanager
-def configured(launch: Launch, machine: Machine) -> Iterator[VllmConfig]:
-    """In the block, vLLM has the launch's variables and believes in the machine's GPU."""
+def configured(launch: Launch, machine: Machine) -> VllmConfig:
+    """Made while vLLM has the launch's variables and believes in the machine's GPU."""
     assert machine.memory_bytes is not None and launch.content is not None
+    paths = generations.model_classes()
+    models = {architecture: pkgutil.resolve_name(path) for architecture, path in paths.items()}
     with (
         session.with_vllm(launch.env),
-        vllm_planning.as_gpu(machine.title, machine.memory_bytes, _MODELS),
+        vllm_planning.as_gpu(machine.title, machine.memory_bytes, models),
     ):
         try:
             config = _create(launch)
@@ -84,4 +79,4 @@ def configured(launch: Launch, machine: Machine) -> Iterator[VllmConfig]:
             raise Unchecked(f"vLLM cannot check this command here: {reason}.") from error
         if machine.architecture in AMD_GPUS:
             vllm_planning.finish_as_rocm(config)
-        yield config
+        return config

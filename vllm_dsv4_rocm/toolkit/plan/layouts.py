@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dsv4_kernels import gpus
-from vllm_dsv4_rocm.checkpoint.spec import ModelSpec, parse
+from vllm_dsv4_rocm.checkpoint.generations import parse
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.plan import engine
 from vllm_dsv4_rocm.toolkit.plan.budget import Budget
@@ -53,8 +54,7 @@ class Layout:
 
 
 def budget(launch: plan.Launch, machine: Machine) -> Budget:
-    with engine.configured(launch, machine) as config:
-        return Budget(config, launch, machine)
+    return Budget(engine.configured(launch, machine), launch, machine)
 
 
 def _across_nodes(user: Flags, machine: Machine) -> list[str]:

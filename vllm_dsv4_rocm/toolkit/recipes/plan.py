@@ -11,7 +11,7 @@ from typing import Any
 
 from dsv4_kernels.released import FLASH
 from vllm_dsv4_rocm import cpu, settings
-from vllm_dsv4_rocm.checkpoint import locate, spec, speculation
+from vllm_dsv4_rocm.checkpoint import generations, locate, spec, speculation
 from vllm_dsv4_rocm.deployment import deepep, rules
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.recipes import access, blanks, checks, configs, secrets
@@ -171,8 +171,8 @@ def plan(
         unchecked = str(error)
     overridden = (content or {}) | user.keys("hf_overrides")
     if content is not None:
-        described = spec.parse(overridden) if uses_deepep else configs.describe(overridden)
-        foreign_format = spec.foreign_format(overridden)
+        described = generations.parse(overridden) if uses_deepep else configs.describe(overridden)
+        foreign_format = generations.foreign_format(overridden)
     groups = FLASH.o_groups if described is None else described.o_groups
     flags = user.over(blanks.fill(recipe, model, groups, user, machine, concurrency), model)
     if settings.load().enable:
@@ -182,7 +182,7 @@ def plan(
     deployment = _deepep(described, flags, machine) if described and uses_deepep else None
     env = _variables(recipe, machine, deployment, environment)
     drafting, method = draft_content or overridden, flags.value("spec_method")
-    if described and method in OWN_DRAFTS and drafting.get("model_type") == "deepseek_v4":
+    if described and method in OWN_DRAFTS and generations.is_known(drafting):
         if draft_content is not None and flags.value("spec_model") != model:
             speculation.check_format(described, draft_content)
         speculation.speculating(described, method, drafting)

@@ -11,7 +11,7 @@ import torch
 
 from dsv4_kernels.cases.served import Launch
 from dsv4_kernels.gpus import Gpu
-from vllm_dsv4_rocm.compat import triton_jit, triton_launches
+from vllm_dsv4_rocm.compat import triton_jit
 from vllm_dsv4_rocm.toolkit.tune import stopwatch
 from vllm_dsv4_rocm.toolkit.tune.work import Work, call
 from vllm_dsv4_rocm.toolkit.worker import Failure, Worker
@@ -43,7 +43,7 @@ def _become_stopwatch() -> None:
 
 def build(gpu: Gpu, launches: Sequence[Launch]) -> None:
     """Fill Triton's cache on disk, where the stopwatch and later the server find the binaries."""
-    with triton_launches.held_back() as held:
+    with triton_jit.held_back() as held:
         for launch in launches:
             call(gpu, launch.op, launch.args)
     with triton_jit.targeting(gpu):

@@ -15,14 +15,14 @@ from dsv4_kernels.cases.served import case_for
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.linear import Projection
 from dsv4_kernels.registry import OPS, triton_ops
+from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.backends.aiter import AITER
 from vllm_dsv4_rocm.compat import vllm_hooks
+from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 from vllm_dsv4_rocm.models.layers.aiter import selection as layer_swaps
 from vllm_dsv4_rocm.runtime import self_check
-from vllm_dsv4_rocm.runtime.state import Choice, Runtime
-from vllm_dsv4_rocm.runtime.streams import Streams
+from vllm_dsv4_rocm.runtime.state import Runtime, on_triton
 from vllm_dsv4_rocm.toolkit.tune import stopwatch
-from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
 from vllm_dsv4_rocm.toolkit.tune.work import Work
 from vllm_dsv4_rocm.toolkit.worker import Failure
 
@@ -71,12 +71,12 @@ def _linear_rivals(gpu: Gpu) -> Rivals:
     return {"linear": linear, "linears": linears, "normed_linears": normed_linears}
 
 
-def _expert_rivals(deployment: Deployment, runtime: Runtime) -> Rivals:
+def _expert_rivals(engine: UnstartedEngine, runtime: Runtime) -> Rivals:
     """vLLM's layer does the work of `experts` and `combine`, but for adding the shared expert."""
     from vllm_dsv4_rocm.models.layers.aiter import experts_check
 
-    ops, spec, rng = runtime.ops, deployment.spec, Rng(runtime.device)
-    parallel = experts_check.parallel_config(deployment.config)
+    ops, spec, rng = runtime.ops, engine.spec, Rng(runtime.device)
+    parallel = experts_check.parallel_config(engine.config)
     layer, _ = experts_check.loaded_layer(spec, runtime, parallel, rng, spec.n_routed_experts)
 
     def apply(x: torch.Tensor, topk_weights: torch.Tensor, ids: torch.Tensor) -> Any:
@@ -101,13 +101,13 @@ def _expert_rivals(deployment: Deployment, runtime: Runtime) -> Rivals:
     return {each.__name__: each for each in (experts, route_up, combine, down_combine)}
 
 
-def _rivals(family: str, deployment: Deployment, runtime: Runtime) -> Rivals:
+def _rivals(family: str, engine: UnstartedEngine, runtime: Runtime) -> Rivals:
     if family == "linear":
         return _linear_rivals(runtime.gpu)
     if family == "moe":
-        if problem := layer_swaps.problem(family, deployment.config, deployment.spec, runtime):
+        if problem := layer_swaps.problem(family, engine.config, engine.spec, runtime):
             raise Failure(problem)
-        return _expert_rivals(deployment, runtime)
+        return _expert_rivals(engine, runtime)
     functions = AITER.ops(family, runtime.gpu).items()
     return {op: functools.partial(functools.partial, function) for op, function in functions}
 
@@ -125,7 +125,7 @@ def _laps(works: Sequence[Work], rivals: Rivals, runtime: Runtime) -> Iterator[L
 
 @torch.no_grad()
 def run(
-    device: torch.device, gpu: Gpu, deployment: Deployment, family: str, works: Sequence[Work]
+    device: torch.device, gpu: Gpu, engine: UnstartedEngine, family: str, works: Sequence[Work]
 ) -> list[Lap]:
     """AITER must first pass the checks that start-up gives it. This needs the GPU."""
     works = [work for work in works if OPS[work.launch.op].family == family]
@@ -134,12 +134,13 @@ def run(
         raise Failure(f"aiter failed the self-check on {problem}")
     if not is_workspace_manager_initialized():
         init_workspace_manager(device)
-    flags, config = deployment.flags, vllm_hooks.scratch_config(deployment.config)
-    choices = dict.fromkeys(flags.backends, Choice("triton", "a race"))
-    runtime = Runtime(flags, device, gpu, choices, triton_ops(gpu), Streams(device, False))
+    config, runtime = (
+        vllm_hooks.scratch_config(engine.config),
+        on_triton(settings.load(), device, gpu),
+    )
     with (
         vllm_hooks.as_first_rank(config.parallel_config),
         set_current_vllm_config(config),
         override_forward_context(create_forward_context(None, config)),
     ):
-        return list(_laps(works, _rivals(family, deployment, runtime), runtime))
+        return list(_laps(works, _rivals(family, engine, runtime), runtime))

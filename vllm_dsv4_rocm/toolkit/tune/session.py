@@ -12,10 +12,10 @@ from dsv4_kernels.cases.served import Launch
 from dsv4_kernels.gpus import Gpu
 from vllm_dsv4_rocm.backends.aiter import AITER
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 from vllm_dsv4_rocm.runtime import tuning
 from vllm_dsv4_rocm.toolkit import display
 from vllm_dsv4_rocm.toolkit.tune import race, report
-from vllm_dsv4_rocm.toolkit.tune.deployment import Deployment
 from vllm_dsv4_rocm.toolkit.tune.lab import Processes
 from vllm_dsv4_rocm.toolkit.tune.search import Lab, Rejection, Search
 from vllm_dsv4_rocm.toolkit.tune.work import Slot, Work, tile_in, trace, with_tile
@@ -141,7 +141,7 @@ class Session:
         self._report_rejections()
         self.save()
 
-    def race(self, lab: Processes, deployment: Deployment) -> None:
+    def race(self, lab: Processes, engine: UnstartedEngine) -> None:
         gpu = self.search.gpu
         for family in gpu.aiter_families:
             if why := AITER.unavailable(family, gpu):
@@ -149,7 +149,7 @@ class Session:
                 continue
             try:
                 with display.progress(f"Racing AITER for {family}. It may first build modules."):
-                    laps = lab.on_gpu(race.SECONDS, race.run, gpu, deployment, family, self._works)
+                    laps = lab.on_gpu(race.SECONDS, race.run, gpu, engine, family, self._works)
             except Failure as failure:
                 # That says nothing of its speed, and start-up checks AITER for itself.
                 display.warn(f"No race for {family}: {failure}.")

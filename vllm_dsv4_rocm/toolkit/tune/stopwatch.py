@@ -13,7 +13,7 @@ from dsv4_kernels.cases.served import Launch, case_for
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.experts import ExpertWeights
 from dsv4_kernels.registry import OPS
-from vllm_dsv4_rocm.compat.triton_launches import described
+from vllm_dsv4_rocm.compat.triton_jit import described
 from vllm_dsv4_rocm.runtime import self_check
 from vllm_dsv4_rocm.toolkit.bench import timing
 from vllm_dsv4_rocm.toolkit.tune import inputs

@@ -11,7 +11,7 @@ from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.linear import Projection, joins
 from dsv4_kernels.registry import OPS
 from dsv4_kernels.tiles import ANY, Table, Tile
-from vllm_dsv4_rocm.compat import triton_launches
+from vllm_dsv4_rocm.compat import triton_jit
 
 Candidate = Tile | None
 """None leaves a product to BLAS, or gives several a launch each."""
@@ -116,7 +116,7 @@ def trace(gpu: Gpu, launch: Launch) -> Trace:
     watched = replace(gpu, tiles=replace(gpu.tiles, **tables))
     for table in tables.values():
         table.stops.clear()
-    with triton_launches.held_back() as launches:
+    with triton_jit.held_back() as launches:
         call(watched, launch.op, launch.args)
     slots = frozenset(Slot(name, bound) for name, table in tables.items() for bound in table.stops)
     return Trace(slots, tuple(each.described() for each in launches))

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from vllm.config import VllmConfig
 
+from dsv4_kernels.batch import Run
 from dsv4_kernels.dims import INDEX_HEAD_DIM, INDEX_RATIO
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.compat.vllm_mxfp4 import DeepseekV4RocmMxfp4Indexer
@@ -76,7 +77,7 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
         if step is None or self.k_cache.prefix in step:
             return
         window = next(each for each in step.values() if isinstance(each, WindowMetadata))
-        (run,) = window.batch.runs
+        (run,) = window.batch.runs or (Run(0, len(window.batch.spans), 0),)
         for cache in self.caches():
             step[cache.prefix] = mxfp4_metadata.padding(self.vllm_config, cache, run)
 

@@ -34,8 +34,7 @@ def _experts(runtime: Runtime, why: str | None) -> Choice:
     if runtime.flags.backends["moe"] == "aiter":
         raise selection.refusal("moe", "aiter", why)
     compat.logger().warning("%s: %s", settings.variable("moe"), why)
-    # AITER replaces no op of this family, so Triton's are in place and have been checked.
-    return choice._replace(backend="triton", reason=why)
+    return Choice("triton", why)
 
 
 def _index_keys(why: str | None) -> Choice:
@@ -46,7 +45,7 @@ def _index_keys(why: str | None) -> Choice:
 
 
 def choose_layer_swaps(
-    config: VllmConfig, spec: ModelSpec, runtime: Runtime, agree: selection.Agree
+    config: VllmConfig, spec: ModelSpec, agree: selection.Agree, runtime: Runtime
 ) -> Runtime:
     if runtime.choices["moe"].backend == "aiter":
         experts = _experts(runtime, agree(problem("moe", config, spec, runtime)))

@@ -1,24 +1,31 @@
 """One decoder layer, of the target or of a draft."""
 
 import torch
-from torch import nn
 from vllm.config import VllmConfig
 
 from dsv4_kernels.ops.mhc import Residual
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
-from vllm_dsv4_rocm.models.layers.attention import Attention
+from vllm_dsv4_rocm.models.layers.base import Layer
+from vllm_dsv4_rocm.models.layers.caches import SharedKeys
 from vllm_dsv4_rocm.models.layers.mhc import HyperConnection
 from vllm_dsv4_rocm.models.layers.moe import MoE
+from vllm_dsv4_rocm.models.v4.attention import Attention
 from vllm_dsv4_rocm.runtime.state import Runtime
 
 
-class DecoderLayer(nn.Module):
+class DecoderLayer(Layer):
     def __init__(
-        self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, index: int, prefix: str
+        self,
+        config: VllmConfig,
+        spec: ModelSpec,
+        runtime: Runtime,
+        index: int,
+        shared: SharedKeys,
+        prefix: str,
     ) -> None:
         super().__init__()
         self.ops, self.layer_spec = runtime.ops, spec.layer(index)
-        self.attn = Attention(config, spec, self.layer_spec, runtime, f"{prefix}.attn")
+        self.attn = Attention(config, spec, self.layer_spec, runtime, shared, f"{prefix}.attn")
         self.ffn = MoE(config, spec, self.layer_spec, runtime, f"{prefix}.ffn")
         self.attn_hc = HyperConnection(self, spec, "hc_attn", "attn_norm")
         self.ffn_hc = HyperConnection(self, spec, "hc_ffn", "ffn_norm")

@@ -1,6 +1,7 @@
 """The multi-token-prediction draft: one window-only layer over the target's last residual."""
 
 import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import maybe_prefix
 
+from dsv4_kernels.dims import HC_MULT
 from dsv4_kernels.ops.mhc import Residual
-from vllm_dsv4_rocm.checkpoint import schema, speculation
-from vllm_dsv4_rocm.models import loading, startup, warm_up
-from vllm_dsv4_rocm.models.handover import Replacement, follows_stock_target
-from vllm_dsv4_rocm.models.launches import dummy_run
-from vllm_dsv4_rocm.models.layers.drafts import MtpLayer
+from vllm_dsv4_rocm.checkpoint import schema
+from vllm_dsv4_rocm.models import loading
+from vllm_dsv4_rocm.models.handover import follows_stock_target
+from vllm_dsv4_rocm.models.layers.base import Layer
+from vllm_dsv4_rocm.models.v4.drafts import MtpLayer
+from vllm_dsv4_rocm.models.v4.served import ServedV4
 
 _EMBEDDINGS = ("embed.weight", "mtp.0.emb.tok_emb.weight")
 _NUMBERED = re.compile(r"(mtp|layers)\.(\d+)\.(.+)")
@@ -30,19 +33,16 @@ class _UnlessHandedOver:
         return config is None or not follows_stock_target(config)
 
 
-class MtpDraft(Replacement):
-    stock = "DeepSeekV4MTP"
+class MtpDraft(ServedV4):
+    part, stock = "mtp", "DeepSeekV4MTP"
     # Otherwise vLLM adds an embedding to the target's last stage, which `sharded_state` saves lack.
     has_own_embed_tokens: Any = _UnlessHandedOver()
 
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        super().__init__()
-        self.config = vllm_config.model_config.hf_config
-        self.spec = spec = speculation.engine_spec(vllm_config)
-        _, runtime = startup.configure_draft(vllm_config)
+    def build(self, config: VllmConfig, prefix: str, only: Collection[int] | None) -> None:
+        self.config, spec, runtime = config.model_config.hf_config, self.spec, self.runtime
         prefix = maybe_prefix(prefix, "model")
         layers = [
-            MtpLayer(vllm_config, spec, runtime, index, f"{prefix}.layers.{index}")
+            MtpLayer(config, spec, runtime, index, f"{prefix}.layers.{index}")
             for index in range(spec.num_layers, spec.num_layers + spec.mtp_layers)
         ]
         model: Any = nn.Module()
@@ -53,8 +53,15 @@ class MtpDraft(Replacement):
         if self.has_own_embed_tokens:
             self.model.embed_tokens = VocabParallelEmbedding(spec.vocab_size, spec.hidden_size)
         self.logits_processor = LogitsProcessor(spec.vocab_size)
-        warm_up.schedule(dummy_run.of_mtp(vllm_config, spec, runtime, layers[0]))
-        self.loader = loading.Loader(self, vllm_config, spec, runtime, self._entries, _locate)
+
+    def dummy_step(
+        self,
+        layers: Sequence[Layer],
+        x: torch.Tensor,
+        positions: torch.Tensor,
+        token_ids: torch.Tensor,
+    ) -> None:
+        self._layer(0).normed(self(token_ids, positions, x.repeat(1, HC_MULT), inputs_embeds=x))
 
     def _layer(self, step: int) -> MtpLayer:
         return self.model.layers[step % len(self.model.layers)]
@@ -85,10 +92,10 @@ class MtpDraft(Replacement):
         x = self._layer(spec_step_idx).normed(hidden_states)
         return self.logits_processor.get_top_tokens(self.lm_head, x)
 
-    def _entries(self) -> schema.Schema:
+    def stored_tensors(self) -> schema.Schema:
         embedding = schema.Entry(schema.BF16, (self.spec.vocab_size, self.spec.hidden_size))
         own = {"embed.weight": embedding} if self.has_own_embed_tokens else {}
-        return schema.mtp(self.spec) | own
+        return super().stored_tensors() | own
 
     def _own(self, weights: loading.Weights) -> loading.Weights:
         """A draft in a folder of its own may number its layers after the target's."""
@@ -109,8 +116,7 @@ class MtpDraft(Replacement):
     def load_weights(self, weights: loading.Weights) -> set[str]:
         return self.loader.load(self._own(weights))
 
-
-def _locate(name: str) -> str:
-    if name == "embed.weight":
-        return "model.embed_tokens.weight"
-    return "model.layers." + name.removeprefix("mtp.")
+    def locate(self, name: str) -> str:
+        if name == "embed.weight":
+            return "model.embed_tokens.weight"
+        return "model.layers." + name.removeprefix("mtp.")

@@ -1,6 +1,6 @@
 """The DSpark draft: three window-only layers that propose a whole block in one pass."""
 
-import functools
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,27 +10,26 @@ from vllm.model_executor.models.utils import maybe_prefix
 
 from dsv4_kernels.dims import HC_MULT
 from dsv4_kernels.ops.mhc import Residual
-from vllm_dsv4_rocm.checkpoint import inventory, schema, speculation
+from vllm_dsv4_rocm.checkpoint import inventory, schema
 from vllm_dsv4_rocm.compat.vllm_names import DSparkConfidenceHead, DSparkMarkovHead
-from vllm_dsv4_rocm.models import loading, startup, warm_up
-from vllm_dsv4_rocm.models.handover import Replacement
-from vllm_dsv4_rocm.models.launches import dummy_run
-from vllm_dsv4_rocm.models.layers.drafts import DSparkStages
+from vllm_dsv4_rocm.models import loading
+from vllm_dsv4_rocm.models.layers.base import Layer
+from vllm_dsv4_rocm.models.v4.drafts import DSparkStages
+from vllm_dsv4_rocm.models.v4.served import ServedV4
 
 
-class DSparkDraft(Replacement):
-    stock = "DSparkDeepseekV4ForCausalLM"
+class DSparkDraft(ServedV4):
+    part, stock = "dspark", "DSparkDeepseekV4ForCausalLM"
     # vLLM lends us the target's embedding and head.
     has_own_embed_tokens = has_own_lm_head = False
     draft_id_to_target_id = None
 
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        super().__init__()
-        self.config = vllm_config.speculative_config.draft_model_config.hf_config
-        self.spec = spec = speculation.engine_spec(vllm_config)
-        _, runtime = startup.configure_draft(vllm_config)
+    def build(self, config: VllmConfig, prefix: str, only: Collection[int] | None) -> None:
+        speculation, spec, runtime = config.speculative_config, self.spec, self.runtime
+        self.config = speculation.draft_model_config.hf_config
+        self.draft_block = speculation.num_speculative_tokens
         prefix = maybe_prefix(prefix, "model")
-        model: Any = DSparkStages(vllm_config, spec, runtime, prefix)
+        model: Any = DSparkStages(config, spec, runtime, prefix)
         model.markov_head = DSparkMarkovHead(
             spec.vocab_size, spec.vocab_size, spec.markov_rank, f"{prefix}.markov_head"
         )
@@ -42,9 +41,18 @@ class DSparkDraft(Replacement):
         self.model = model
         self.lm_head = model.embed_tokens = None
         self.logits_processor = LogitsProcessor(spec.vocab_size)
-        warm_up.schedule(dummy_run.of_dspark(vllm_config, spec, runtime, model))
-        entries = functools.partial(schema.dspark, spec)
-        self.loader = loading.Loader(self, vllm_config, spec, runtime, entries, _locate)
+
+    def dummy_step(
+        self,
+        layers: Sequence[Layer],
+        x: torch.Tensor,
+        positions: torch.Tensor,
+        token_ids: torch.Tensor,
+    ) -> None:
+        context = self.combine_hidden_states(x.repeat(1, len(self.spec.dspark_layers)))
+        nowhere: list[torch.Tensor | None] = [torch.full_like(positions, -1)]
+        self.precompute_and_store_context_kv(context, positions, nowhere * self.spec.dspark_stages)
+        self.model.normed(self._run(layers, x, positions, token_ids))
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self.model.embed_tokens(input_ids)
@@ -72,9 +80,18 @@ class DSparkDraft(Replacement):
     ) -> torch.Tensor:
         """The head's output before its norm, which the confidence head reads."""
         x = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        return self._run(self.model.layers, x, positions, input_ids)
+
+    def _run(
+        self,
+        layers: Sequence[Layer],
+        x: torch.Tensor,
+        positions: torch.Tensor,
+        token_ids: torch.Tensor,
+    ) -> torch.Tensor:
         y, residual = None, Residual(x[:, None].repeat(1, HC_MULT, 1))
-        for layer in self.model.layers:
-            y, residual = layer(positions, y, residual, input_ids)
+        for layer in layers:
+            y, residual = layer(positions, y, residual, token_ids)
         return self.model.mixed(y, residual)
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
@@ -103,8 +120,7 @@ class DSparkDraft(Replacement):
             self.model.confidence_head = None  # vLLM then estimates acceptance itself.
         return loaded
 
-
-def _locate(name: str) -> str:
-    if stage := inventory.DSPARK_HEAD.match(name):
-        return "model." + name[stage.end() :]
-    return "model.layers." + name.removeprefix("mtp.")
+    def locate(self, name: str) -> str:
+        if stage := inventory.DSPARK_HEAD.match(name):
+            return "model." + name[stage.end() :]
+        return "model.layers." + name.removeprefix("mtp.")

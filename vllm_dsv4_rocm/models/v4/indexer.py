@@ -13,12 +13,12 @@ from dsv4_kernels.ops.index_query import IndexQuery
 from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
 from vllm_dsv4_rocm.models.layers import linear
 from vllm_dsv4_rocm.models.layers.caches import IndexCache, Step
-from vllm_dsv4_rocm.models.layers.compressor import Compressor
+from vllm_dsv4_rocm.models.v4.compressor import Compressor
 from vllm_dsv4_rocm.runtime.state import Runtime
 
 
 class Indexer(nn.Module):
-    """Attention runs its three projections, since it joins them with its own."""
+    """Attention runs its three projections, since it fuses them with its own."""
 
     def __init__(
         self, config: VllmConfig, spec: ModelSpec, layer: LayerSpec, runtime: Runtime, prefix: str
@@ -51,7 +51,7 @@ class Indexer(nn.Module):
     def query(
         self, weights: torch.Tensor, q: torch.Tensor, positions: torch.Tensor, rotary: Any
     ) -> tuple[torch.Tensor, ...]:
-        """From the products of `weights_proj` and `wq_b`."""
+        """From the outputs of `weights_proj` and `wq_b`."""
         q = q.unflatten(1, (-1, INDEX_HEAD_DIM))
         return self.ops.index_query(q, weights, positions, rotary.cos_sin_cache)
 

@@ -1,6 +1,7 @@
 """DeepSeek-V4, Flash and Pro: one class for ROCm, CUDA and the CPU."""
 
-import functools
+import itertools
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ from vllm.sequence import IntermediateTensors
 
 from dsv4_kernels.dims import HC_MULT
 from dsv4_kernels.ops.mhc import Residual
-from vllm_dsv4_rocm.checkpoint import schema, speculation
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.compat.vllm_names import (
     deepseek_v4,
@@ -26,11 +26,12 @@ from vllm_dsv4_rocm.compat.vllm_names import (
     needs_mtp_hidden_buffer,
     replaying_model_state,
 )
-from vllm_dsv4_rocm.models import loading, startup, warm_up
-from vllm_dsv4_rocm.models.handover import Replacement
-from vllm_dsv4_rocm.models.launches import dummy_run
-from vllm_dsv4_rocm.models.layers.decoder import DecoderLayer
+from vllm_dsv4_rocm.models import loading
+from vllm_dsv4_rocm.models.layers.base import Layer
+from vllm_dsv4_rocm.models.layers.caches import SharedKeys
 from vllm_dsv4_rocm.models.layers.mhc import HyperConnection
+from vllm_dsv4_rocm.models.v4.decoder import DecoderLayer
+from vllm_dsv4_rocm.models.v4.served import ServedV4
 from vllm_dsv4_rocm.runtime.state import Runtime
 
 _PATHS = {"embed.weight": "model.embed_tokens.weight", "head.weight": "lm_head.weight"}
@@ -39,7 +40,14 @@ _PATHS = {"embed.weight": "model.embed_tokens.weight", "head.weight": "lm_head.w
 class DeepseekV4Model(nn.Module, EagleModelMixin):
     aux_hidden_state_layers: tuple[int, ...]
 
-    def __init__(self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, prefix: str) -> None:
+    def __init__(
+        self,
+        config: VllmConfig,
+        spec: ModelSpec,
+        runtime: Runtime,
+        prefix: str,
+        only: Collection[int] | None,
+    ) -> None:
         super().__init__()
         self.ops, stage = runtime.ops, get_pp_group()
         self.embed_tokens = PPMissingLayer()
@@ -47,13 +55,18 @@ class DeepseekV4Model(nn.Module, EagleModelMixin):
             self.embed_tokens = VocabParallelEmbedding(
                 spec.vocab_size, spec.hidden_size, prefix=f"{prefix}.embed_tokens"
             )
-        self.start_layer, self.end_layer, self.layers = make_layers(
-            spec.num_layers,
-            lambda prefix: DecoderLayer(
-                config, spec, runtime, int(prefix.rpartition(".")[2]), prefix
-            ),
-            prefix=f"{prefix}.layers",
-        )
+        shared = SharedKeys()
+
+        def make_layer(prefix: str) -> DecoderLayer:
+            index = int(prefix.rpartition(".")[2])
+            return DecoderLayer(config, spec, runtime, index, shared, prefix)
+
+        if only is None:
+            self.start_layer, self.end_layer, self.layers = make_layers(
+                spec.num_layers, make_layer, prefix=f"{prefix}.layers"
+            )
+        else:
+            self.layers = nn.ModuleList(make_layer(f"{prefix}.layers.{index}") for index in only)
         self.head = HyperConnection(self, spec, "hc_head", "norm", head=True)
         self.final_states = None
         if stage.is_last_rank and needs_mtp_hidden_buffer(config.speculative_config):
@@ -62,17 +75,27 @@ class DeepseekV4Model(nn.Module, EagleModelMixin):
             self.final_states = torch.empty(
                 max_tokens, HC_MULT * spec.hidden_size, dtype=torch.bfloat16, device=runtime.device
             )
-        own_layers = list(self.layers[self.start_layer : self.end_layer])
-        warm_up.schedule(dummy_run.of_target(config, spec, runtime, own_layers, self.head))
 
     def forward(
         self, states: torch.Tensor, positions: torch.Tensor, token_ids: torch.Tensor | None
     ) -> Any:
+        layers = [*itertools.islice(self.layers, self.start_layer, self.end_layer)]
+        return self.run(layers, self.aux_hidden_state_layers, states, positions, token_ids)
+
+    def run(
+        self,
+        layers: Sequence[Layer],
+        read_by_draft: Collection[int],
+        states: torch.Tensor,
+        positions: torch.Tensor,
+        token_ids: torch.Tensor | None,
+    ) -> Any:
+        """`read_by_draft` counts layers from 1, as vLLM does."""
         y, residual, aux_hidden_states = None, Residual(states), []
-        for index in range(self.start_layer, self.end_layer):
-            y, residual = self.layers[index](positions, y, residual, token_ids)
-            if index + 1 in self.aux_hidden_state_layers:
-                # A DSpark draft reads these. The next layer mixes y in again, fused.
+        for layer in layers:
+            y, residual = layer(positions, y, residual, token_ids)
+            if layer.layer_spec.index + 1 in read_by_draft:
+                # The next layer mixes y in again, fused.
                 aux_hidden_states.append(self.ops.mhc_post(y, residual).mean(1))
         assert y is not None, "every pipeline stage has a layer"
         if not get_pp_group().is_last_rank:
@@ -83,29 +106,37 @@ class DeepseekV4Model(nn.Module, EagleModelMixin):
         return (x, aux_hidden_states) if aux_hidden_states else x
 
 
-class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
-    stock = "DeepseekV4ForCausalLM"
+class DeepseekV4ForCausalLM(ServedV4, SupportsPP, SupportsEagle3):
+    part, stock = "target", "DeepseekV4ForCausalLM"
     hf_to_vllm_mapper = deepseek_v4.DeepseekV4ForCausalLM.hf_to_vllm_mapper
     # Hash-routed layers need the ids on every pipeline stage, and beside prompt embeddings.
     requires_raw_input_tokens = True
     token_lookback_depth = 0
 
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        super().__init__()
-        self.config = vllm_config.model_config.hf_config
-        self.spec = spec = speculation.engine_spec(vllm_config)
-        _, self.runtime = startup.configure_engine(vllm_config)
-        self.model = DeepseekV4Model(vllm_config, spec, self.runtime, maybe_prefix(prefix, "model"))
+    def build(self, config: VllmConfig, prefix: str, only: Collection[int] | None) -> None:
+        self.config, spec = config.model_config.hf_config, self.spec
+        self.model = DeepseekV4Model(
+            config, spec, self.runtime, maybe_prefix(prefix, "model"), only
+        )
         self.lm_head = PPMissingLayer()
         if get_pp_group().is_last_rank:
             self.lm_head = ParallelLMHead(
                 spec.vocab_size, spec.hidden_size, prefix=maybe_prefix(prefix, "lm_head")
             )
         self.logits_processor = LogitsProcessor(spec.vocab_size)
-        if dsv4_swa_replay_enabled(vllm_config):
+        if dsv4_swa_replay_enabled(config):
             self.get_model_state_cls = replaying_model_state
-        entries = functools.partial(schema.target, spec)
-        self.loader = loading.Loader(self, vllm_config, spec, self.runtime, entries, _locate)
+
+    def dummy_step(
+        self,
+        layers: Sequence[Layer],
+        x: torch.Tensor,
+        positions: torch.Tensor,
+        token_ids: torch.Tensor,
+    ) -> None:
+        # vLLM names the layers that a draft reads only later. The last stands for them.
+        last = layers[-1].layer_spec.index + 1
+        self.model.run(layers, (last,), _copies(x), positions, token_ids)
 
     def embed_input_ids(self, input_ids: torch.Tensor | None) -> torch.Tensor:
         return self.model.embed_tokens(input_ids)
@@ -125,7 +156,7 @@ class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
     ) -> Any:
         if get_pp_group().is_first_rank:
             x = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-            states = x[:, None].repeat(1, HC_MULT, 1)
+            states = _copies(x)
         else:
             assert intermediate_tensors is not None
             states = intermediate_tensors["hidden_states"]
@@ -143,6 +174,9 @@ class DeepseekV4ForCausalLM(Replacement, SupportsPP, SupportsEagle3):
     def load_weights(self, weights: loading.Weights) -> set[str]:
         return self.loader.load(item for item in weights if "mtp." not in item[0])
 
+    def locate(self, name: str) -> str:
+        return _PATHS.get(name, f"model.{name}")
 
-def _locate(name: str) -> str:
-    return _PATHS.get(name, f"model.{name}")
+
+def _copies(x: torch.Tensor) -> torch.Tensor:
+    return x[:, None].repeat(1, HC_MULT, 1)

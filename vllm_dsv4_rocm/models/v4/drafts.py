@@ -11,9 +11,10 @@ from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.mhc import Residual
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.models.layers import linear
-from vllm_dsv4_rocm.models.layers.decoder import DecoderLayer
+from vllm_dsv4_rocm.models.layers.caches import SharedKeys
 from vllm_dsv4_rocm.models.layers.mhc import HyperConnection
 from vllm_dsv4_rocm.models.layers.parameters import NormWeight
+from vllm_dsv4_rocm.models.v4.decoder import DecoderLayer
 from vllm_dsv4_rocm.runtime.state import Runtime
 
 
@@ -21,7 +22,7 @@ class MtpLayer(DecoderLayer):
     def __init__(
         self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, index: int, prefix: str
     ) -> None:
-        super().__init__(config, spec, runtime, index, prefix)
+        super().__init__(config, spec, runtime, index, SharedKeys(), prefix)
         self.enorm, self.hnorm = NormWeight(spec.hidden_size), NormWeight(spec.hidden_size)
         self.eps = spec.rms_norm_eps
         self.e_proj, self.h_proj = (
@@ -46,16 +47,13 @@ class MtpLayer(DecoderLayer):
         residual = Residual(states.unflatten(1, (HC_MULT, -1)).contiguous())
         return self.ops.mhc_step(None, residual, self.head.weights)[0]
 
-    def warm_up(self, x: torch.Tensor, positions: torch.Tensor, residual: Residual) -> None:
-        self.normed(self.merge(x, residual.states.flatten(1)).flatten(1))
-
 
 class DSparkStages(nn.Module):
     def __init__(self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, prefix: str) -> None:
         super().__init__()
         self.spec, self.ops = spec, runtime.ops
         self.layers: Any = nn.ModuleList(
-            DecoderLayer(config, spec, runtime, index, f"{prefix}.layers.{index}")
+            DecoderLayer(config, spec, runtime, index, SharedKeys(), f"{prefix}.layers.{index}")
             for index in range(spec.num_layers, spec.num_layers + spec.dspark_stages)
         )
         self.main_proj = linear.replicated(
@@ -96,8 +94,3 @@ class DSparkStages(nn.Module):
     def normed(self, x: torch.Tensor) -> torch.Tensor:
         rows, norms = x.reshape(-1, self.spec.hidden_size), (self.head.norm.weight,)
         return self.ops.rms_norm(rows, norms, self.spec.rms_norm_eps)[0].view(x.shape)
-
-    def warm_up(self, x: torch.Tensor, positions: torch.Tensor, residual: Residual) -> None:
-        context = self.context(x.repeat(1, len(self.spec.dspark_layers)))
-        self.store_context(context, positions, [torch.full_like(positions, -1)] * len(self.layers))
-        self.normed(self.mixed(x, residual))

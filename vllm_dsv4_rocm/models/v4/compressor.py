@@ -38,7 +38,7 @@ class Compressor(nn.Module):
         spans: torch.Tensor | None,
         step: Step | None,
     ) -> None:
-        """`kv_score` is the product of `fused_wkv_wgate`, which attention joins with others."""
+        """`kv_score` is the output of `fused_wkv_wgate`, which attention fuses with others."""
         if step is not None and spans is not None:
             weights = CompressorWeights(self.ape, self.norm.weight, self.eps)
             state = self.state_cache.paged(step)

@@ -6,9 +6,10 @@ import torch
 from torch import nn
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import VllmConfig
-from vllm.distributed import get_tensor_model_parallel_world_size, tensor_model_parallel_all_reduce
+from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 
+from dsv4_kernels.batch import Batch
 from dsv4_kernels.dims import HEAD_DIM, ROPE_DIM
 from dsv4_kernels.ops.sparse_mla import CompressedKeys, Keys, Queries
 from dsv4_kernels.scratch import scratch_bytes
@@ -16,10 +17,16 @@ from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
 from vllm_dsv4_rocm.compat.vllm_names import build_deepseek_v4_rope
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.models.layers import linear
-from vllm_dsv4_rocm.models.layers.caches import CompressedCache, WindowCache, step_metadata
-from vllm_dsv4_rocm.models.layers.compressor import Compressor
-from vllm_dsv4_rocm.models.layers.indexer import Indexer
+from vllm_dsv4_rocm.models.layers.caches import (
+    CompressedCache,
+    SharedKeys,
+    Step,
+    WindowCache,
+    step_metadata,
+)
 from vllm_dsv4_rocm.models.layers.parameters import NormWeight
+from vllm_dsv4_rocm.models.v4.compressor import Compressor
+from vllm_dsv4_rocm.models.v4.indexer import Indexer
 from vllm_dsv4_rocm.runtime.state import Runtime
 
 
@@ -43,7 +50,7 @@ def _rotary_embedding(config: VllmConfig, layer: LayerSpec) -> Any:
 def _indexer(
     config: VllmConfig, spec: ModelSpec, layer: LayerSpec, runtime: Runtime, prefix: str
 ) -> Indexer:
-    if config.attention_config.indexer_kv_dtype == "mxfp4":
+    if runtime.index_format == "mxfp4":
         from vllm_dsv4_rocm.models.layers.aiter.mxfp4_indexer import Mxfp4Indexer
 
         return Mxfp4Indexer(config, spec, runtime, prefix)
@@ -52,12 +59,19 @@ def _indexer(
 
 class Attention(nn.Module):
     def __init__(
-        self, config: VllmConfig, spec: ModelSpec, layer: LayerSpec, runtime: Runtime, prefix: str
+        self,
+        config: VllmConfig,
+        spec: ModelSpec,
+        layer: LayerSpec,
+        runtime: Runtime,
+        shared: SharedKeys,
+        prefix: str,
     ) -> None:
         super().__init__()
         self.ops, self.streams, self.spec = runtime.ops, runtime.streams, spec
-        self.joiner = linear.Joiner(runtime)
-        self.max_model_len = config.model_config.max_model_len
+        self.collectives, self.fused = runtime.collectives, linear.FusedLinear(runtime)
+        self.layer_spec, self.model_config, self.shared = layer, config.model_config, shared
+        self._lends_top_k = spec.lends_top_k(layer)
         self.tp_size = get_tensor_model_parallel_world_size()
         q_size, o_size = spec.num_heads * HEAD_DIM, spec.o_groups * spec.o_lora_rank
 
@@ -72,7 +86,7 @@ class Attention(nn.Module):
             spec.q_lora_rank, [q_size], linear.method(spec, runtime), f"{prefix}.wq_b"
         )
         self.attn_sink = make_attention_sink(spec.num_heads // self.tp_size, torch.float32)
-        grouped = linear.Dsv4LinearMethod if runtime.flags.woa_bmm else linear.Dsv4EinsumMethod
+        grouped = linear.Dsv4LinearMethod if runtime.woa_bmm else linear.Dsv4EinsumMethod
         wo_a_method = grouped(runtime, spec.dense_format, groups=spec.o_groups // self.tp_size)
         self.wo_a = linear.column_parallel(
             q_size // spec.o_groups, [o_size], wo_a_method, f"{prefix}.wo_a"
@@ -87,9 +101,11 @@ class Attention(nn.Module):
         if layer.has_indexer:
             self.indexer = _indexer(config, spec, layer, runtime, f"{prefix}.indexer")
         self.window = WindowCache(config, runtime, spec.sliding_window, f"{prefix}.swa_cache")
-        if layer.compress_ratio is not None:
-            self.compressed = CompressedCache(config, layer.compress_ratio, prefix)
+        if layer.has_compressor:
+            shared.caches[layer.index] = CompressedCache(config, layer.compress_ratio or 1, prefix)
             self.compressor = Compressor(spec, layer, runtime, HEAD_DIM, f"{prefix}.compressor")
+        if layer.kv_source is not None:
+            self.compressed = shared.caches[layer.kv_source]
 
     @property
     def cos_sin_cache(self) -> torch.Tensor:
@@ -108,8 +124,8 @@ class Attention(nn.Module):
     ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
         """Write this step's tokens to every cache, and give attention's query and the indexer's.
 
-        A short batch has one launch for all products of x, and one for those of the low-rank query.
-        Otherwise each product runs on the stream that needs it.
+        A short batch has one launch for all projections of x, and one for the low-rank query's.
+        Otherwise each runs on the stream that needs it.
         """
         step, rotary, eps = step_metadata(), self.rotary_emb, self.spec.rms_norm_eps
         compressor, indexer = self.compressor, self.indexer
@@ -121,7 +137,7 @@ class Attention(nn.Module):
         if indexer is not None:
             of_x += [indexer.compressor.fused_wkv_wgate, indexer.weights_proj]
             of_qr.append(indexer.wq_b)
-        from_x = dict(zip(of_x, self.joiner.products(x, *of_x), strict=True))
+        from_x = dict(zip(of_x, self.fused.project(x, *of_x), strict=True))
         with self.streams.fork(len(x)) as fork:
             if compressor is not None:
                 with fork.side(0):
@@ -134,7 +150,7 @@ class Attention(nn.Module):
                 with fork.side(2):
                     head_weights = from_x[indexer.weights_proj]()
             qr_kv = from_x[self.fused_wqa_wkv]()
-            queries, kv = self.joiner.normed_products(qr_kv, self._norms, eps, *of_qr)
+            queries, kv = self.fused.norm_and_project(qr_kv, self._norms, eps, *of_qr)
             if indexer is not None:
                 with fork.side(2):
                     index_query = indexer.query(head_weights, queries[1](), positions, rotary)
@@ -146,11 +162,21 @@ class Attention(nn.Module):
 
     def _reserve_scratch(self, q: torch.Tensor, index_query: tuple[torch.Tensor, ...]) -> None:
         """vLLM is measuring peak memory, so allocate what a real step may need."""
-        spec = self.spec
-        size = scratch_bytes(len(q), self.max_model_len, spec.sliding_window, spec.index_topk)
+        spec, longest = self.spec, self.model_config.max_model_len
+        size = scratch_bytes(len(q), longest, spec.sliding_window, spec.index_topk)
         q.new_empty(size, dtype=torch.uint8)
         if self.indexer is not None:
             self.indexer.reserve(index_query)
+
+    def _top_k(
+        self, index_query: tuple[torch.Tensor, ...], batch: Batch, step: Step
+    ) -> torch.Tensor | None:
+        if self.indexer is None:
+            return None if self.layer_spec.index_source is None else self.shared.topk_indices
+        topk_indices = self.indexer.select_rows(index_query, batch, step)
+        if self._lends_top_k:
+            self.shared.topk_indices = topk_indices
+        return topk_indices
 
     @eager_break_during_capture
     def attend(
@@ -167,10 +193,11 @@ class Attention(nn.Module):
             out.zero_()
             return
         batch, compressed = step[self.window.prefix].batch, None
+        if not batch.runs:
+            out.zero_()
+            return
         if self.compressed is not None:
-            topk_indices = None
-            if self.indexer is not None:
-                topk_indices = self.indexer.select_rows(index_query, batch, step)
+            topk_indices = self._top_k(index_query, batch, step)
             compressed = CompressedKeys(
                 self.compressed.paged(step), self.compressed.compress_ratio, topk_indices
             )
@@ -179,13 +206,8 @@ class Attention(nn.Module):
         if len(batch.spans) < len(out):
             out[len(batch.spans) :].zero_()
 
-    def project_output(self, attended: torch.Tensor) -> torch.Tensor:
-        """This rank's part of the sum over heads."""
-        return self.wo_b(self.wo_a(attended.flatten(1)))
-
     def forward(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         q, index_query = self.write_caches(x, positions)
         out = torch.empty_like(q)
         self.attend(q, positions, out, *index_query)
-        y = self.project_output(out)
-        return y if self.tp_size == 1 else tensor_model_parallel_all_reduce(y)
+        return self.collectives.all_reduce(self.wo_b(self.wo_a(out.flatten(1))))
