@@ -1,12 +1,11 @@
 """Estimate how near each hot loop of a decode step can come to an AMD GPU's bandwidth.
 
 It needs no GPU. The counts come from the GPU's own assembly in the emulator, and the cycles from
-a model, which docs/hot-loops.md describes. No figure is a measurement of time.
+a model, which docs/emulator.md describes. No figure is a measurement of time.
 """
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,8 +15,9 @@ from rich.progress import track
 from rich.table import Column, Table
 
 from dsv4_kernels.gpus import AMD_GPUS
+from vllm_dsv4_rocm import cpu
 
-os.environ.pop("TRITON_INTERPRET", None)  # The model needs compiled kernels.
+cpu.compile_only()
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "emulator"))
 
 from amdcost import Loop, survey
@@ -59,14 +59,15 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, and no table")
     parser.add_argument("--only", metavar="TEXT", default="", help="loops whose names hold this")
     args = parser.parse_args()
-    chosen = [workload for workload in workloads() if args.only in workload.name]
+    gpu = AMD_GPUS[args.architecture]
+    chosen = [workload for workload in workloads(gpu) if args.only in workload.name]
     if not chosen:
         parser.error(f"no loop's name holds {args.only!r}")
     errors = Console(stderr=True)
     steps = track(
         chosen, "Compiling", console=errors, transient=True, disable=not errors.is_terminal
     )
-    loops = list(survey(AMD_GPUS[args.architecture], steps))
+    loops = list(survey(gpu, steps))
     if args.json:
         report = {"architecture": args.architecture, "loops": [loop._asdict() for loop in loops]}
         print(json.dumps(report, indent=1))

@@ -44,7 +44,7 @@ def hot_passes(events: Sequence[Event]) -> Passes:
     return Passes(events[runs[0] : last], sum(events[i].waves for i in runs), True)
 
 
-def products(events: Sequence[Event]) -> int:
+def dots(events: Sequence[Event]) -> int:
     return sum(event.waves for event in events if is_matrix(event))
 
 
@@ -89,19 +89,19 @@ def exposed_waits(events: Sequence[Event], gpu: Gpu) -> list[str]:
     counted = ("buffer_", "global_", "scratch_")
     vector: list[tuple[str, int]] = []
     scalar: list[tuple[str, int]] = []
-    products, exposed = 0, set()
+    dots, exposed = 0, set()
     for event in events:
         landed = []
         if is_matrix(event):
-            products += 1
+            dots += 1
         elif event.text.startswith("s_load"):
-            scalar.append((event.text, products))
+            scalar.append((event.text, dots))
         elif event.text.startswith(counted) and (gpu.cdna or "_load" in event.name):
-            vector.append((event.text, products))
+            vector.append((event.text, dots))
         if (left := _outstanding(event.text)) is not None:
             count = max(0, len(vector) - left)
             landed, vector = vector[:count], vector[count:]
         if _SCALAR_WAIT.match(event.text):
             landed, scalar = landed + scalar, []
-        exposed |= {text for text, then in landed if then == products and "_load" in text}
+        exposed |= {text for text, then in landed if then == dots and "_load" in text}
     return sorted(exposed)

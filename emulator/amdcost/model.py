@@ -1,4 +1,4 @@
-"""What an instruction costs a compute unit, in cycles. docs/hot-loops.md gives the assumptions.
+"""What an instruction costs a compute unit, in cycles. docs/emulator.md gives the assumptions.
 
 A compute unit has four SIMDs. On a Radeon that is a workgroup processor, which is also what its
 driver counts.

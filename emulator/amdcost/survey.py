@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from amdcost import loops, model
 from amdcost.trace import Event, trace
-from amdcost.workloads import Workload, workloads
+from amdcost.workloads import Workload, streamed
 from amdsim import EmulatedDriver, Launch
 from amdsim.gpus import GPUS
 from amdsim.memory import Span
@@ -86,9 +86,9 @@ def _loop(gpu: Gpu, workload: Workload, launch: Launch, streamed: Sequence[Span]
     passes = loops.hot_passes(events)
     num_passes = passes.waves / launch.waves
     all_bytes = loops.distinct_bytes(events, streamed)
-    # A pass loads for later ones, and the last loads nothing new. So bytes follow the products.
-    share = loops.products(passes.events) / loops.products(events)
-    # The first pass alone may read a short stream, and does so before its products.
+    # A pass loads for later ones, and the last loads nothing new. So bytes follow the dots.
+    share = loops.dots(passes.events) / loops.dots(events)
+    # The first pass alone may read a short stream, and does so before its dots.
     blocks = {event.block for event in passes.events}
     every_pass = [event for event in events if event.block in blocks]
     in_loop = [span for span in streamed if loops.distinct_bytes(every_pass, [span])]
@@ -114,13 +114,13 @@ def _loop(gpu: Gpu, workload: Workload, launch: Launch, streamed: Sequence[Span]
     )
 
 
-def survey(gpu: Gpu, chosen: Iterable[Workload] | None = None) -> Iterator[Loop]:
-    """The hot loops of an AMD GPU, with its tiles. By default, those of every workload."""
+def survey(gpu: Gpu, chosen: Iterable[Workload]) -> Iterator[Loop]:
+    """The hot loops of an AMD GPU, with its tiles."""
     with _Collector(gpu.name).activated() as driver:
-        for workload in workloads() if chosen is None else chosen:
-            op, args, tensors = workload.make(gpu)
-            OPS[op].triton(gpu, *args)
-            streamed = [Span(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
+        for workload in chosen:
+            args = workload.arguments()
+            OPS[workload.launch.op].triton(gpu, *args)
+            spans = [Span(tensor.data_ptr(), tensor.nbytes) for tensor in streamed(args)]
             launches, driver.hot = driver.hot, []
             for launch in launches:
-                yield _loop(gpu, workload, launch, streamed)
+                yield _loop(gpu, workload, launch, spans)

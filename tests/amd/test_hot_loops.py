@@ -6,19 +6,18 @@ After a change that raises some, rewrite it with `python -m tests.amd.test_hot_l
 import dataclasses
 import functools
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from amdcost import survey
-from amdcost.workloads import workloads
 from dsv4_kernels import dims
 from dsv4_kernels.gpus import AMD_GPUS
 from dsv4_kernels.tiles import ANY
 from dsv4_kernels.tiles.linear import LinearTile
-from tests.emulator.child import in_child
+from tests import emulated
 from tests.harness import ROOT, TIMEOUT
 from tests.marks import CI_GPU, full_unless
 
@@ -26,6 +25,22 @@ pytestmark = pytest.mark.cpu
 
 STORED = Path(__file__).with_name("ceilings.json")
 LONG_STREAM_MEGABYTES = 4
+FEW_HEADS, MANY_HEADS, MOST_HEADS = (
+    f"{rank}, batch 64: sparse_mla: C4 decode" for rank in ("Pro TP8", "Flash EP8", "Pro EP8")
+)
+SHORT_GEMMS = {
+    "gfx942": {
+        "Pro TP8, batch 1: normed_linears: (fp8 8192) x 1536",
+        "Pro TP8, batch 8: normed_linears: (fp8 8192) x 1536",
+        "Flash EP8, batch 1: experts: fp4, down",
+        "Flash EP8, batch 64: linear: fp8 8192 x 1024",
+    },
+    "gfx950": {
+        "Flash EP8, batch 1: experts: fp4, down",
+        "Flash EP8, batch 8: linears: (fp8 1536) x 4096",
+        "Flash EP8, batch 8: linear: fp8 4096 x 2048",
+    },
+}
 
 
 def on(*architectures):
@@ -58,7 +73,7 @@ def test_no_ceiling_drops_and_nothing_spills(architecture):
 
 
 @on("gfx942", "gfx950")
-def test_only_attention_with_many_heads_is_short_of_the_bandwidth(architecture):
+def test_only_the_known_loops_are_short_of_the_bandwidth(architecture):
     def is_short(loop):
         idles = loop["workgroups"] < loop["compute_units"]
         return (
@@ -67,40 +82,47 @@ def test_only_attention_with_many_heads_is_short_of_the_bandwidth(architecture):
             or (idles and loop["megabytes"] >= LONG_STREAM_MEGABYTES)
         )
 
-    many_heads, most_heads = names_where(architecture, is_short)
-    assert "64 heads" in many_heads and "128 heads" in most_heads
-    assert loops_of(architecture)[many_heads]["ceiling"] >= 0.9
-    assert loops_of(architecture)[most_heads]["ceiling"] >= 0.55
+    loops, short = loops_of(architecture), set(names_where(architecture, is_short))
+    attention = {name for name in short if re.search(": (sparse_mla|index_logits)", name)}
+    assert short - attention == SHORT_GEMMS[architecture]
+    assert not attention & {FEW_HEADS, "Flash EP8 at 128K, batch 8: index_logits: decode"}
+    assert loops[MANY_HEADS]["ceiling"] >= 0.9 and loops[MOST_HEADS]["ceiling"] >= 0.55
     assert not names_where(architecture, lambda loop: loop["exposed_waits"])
 
 
 @on("gfx942")
-def test_the_model_counts_a_window_that_is_fetched_before_the_first_product(architecture):
-    (name,) = names_where(architecture, lambda loop: "128 heads" in loop["name"])
+def test_the_model_counts_a_window_that_is_fetched_before_the_first_dot(architecture):
     # Two workgroups of 64 heads share each block of 64 keys.
-    assert loops_of(architecture)[name]["bytes"] == 64 * dims.KV_ROW_BYTES // 2
+    assert loops_of(architecture)[MOST_HEADS]["bytes"] == 64 * dims.KV_ROW_BYTES // 2
 
 
 def thin_linear_on_gfx942(tile):
+    """Flash's `wo_a`."""
+    from amdcost import survey
+    from amdcost.workloads import STEPS, workloads
+
     gpu = AMD_GPUS["gfx942"]
     tiles = dataclasses.replace(gpu.tiles, linear_wide={ANY: tile})
-    chosen = [load for load in workloads() if "thin: wo_a, Flash EP8, batch 8" in load.name]
+    listed = workloads(gpu, (STEPS[1]._replace(batches=(8,)),))
+    chosen = [each for each in listed if each.name.endswith("linear: fp8 8192 x 4096")]
     (loop,) = survey(dataclasses.replace(gpu, tiles=tiles), chosen)
     return loop
 
 
+@emulated.on("gfx942")
 def test_the_model_sees_bank_conflicts():
     """Triton leaves a 3-D dot's operands unswizzled, so that 16 rows fall on one bank."""
     tile = LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=2)
-    loop = in_child(thin_linear_on_gfx942, tile)
+    loop = thin_linear_on_gfx942(tile)
     # 16 x 512 bytes of weights, at 5.3 TB/s over 304 compute units of 2.1 GHz.
     assert (loop.bytes, loop.memory) == (8192, 987)
     assert loop.limit == "lds" and loop.ceiling < 0.4
 
 
+@emulated.on("gfx942")
 def test_the_model_sees_a_load_that_is_not_prefetched():
     tile = LinearTile(block_m=16, block_n=64, num_stages=1)
-    assert in_child(thin_linear_on_gfx942, tile).exposed_waits
+    assert thin_linear_on_gfx942(tile).exposed_waits
 
 
 if __name__ == "__main__":
