@@ -6,7 +6,6 @@ instructions, whatever happened to names, comments and line numbers.
 
 import argparse
 import hashlib
-import os
 import re
 from typing import Any
 

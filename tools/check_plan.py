@@ -19,7 +19,8 @@ from vllm_dsv4_rocm import cpu
 from vllm_dsv4_rocm.cli.support import positive
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display
-from vllm_dsv4_rocm.toolkit.recipes import book, machine, plan
+from vllm_dsv4_rocm.toolkit.recipes import deploy, machine
+from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
 TOLERANCE = 0.05
 _USUAL = ("--shapes flash --layers 6 --draft mtp", "--shapes pro --layers 3")
@@ -38,12 +39,12 @@ class Figure(NamedTuple):
         return "ok" if abs(self.planned - self.measured) <= TOLERANCE * self.measured else "failed"
 
 
-def _measure(launch: plan.Launch) -> dict[str, int]:
+def _measure(deployment: deploy.Deployment) -> dict[str, int]:
     from vllm import EngineArgs, LLMEngine
     from vllm.usage.usage_lib import UsageContext
 
-    args = copy.deepcopy(launch.flags.args)
-    args.model, args.skip_tokenizer_init, args.reasoning_parser = launch.model, True, ""
+    args = copy.deepcopy(deployment.flags.args)
+    args.model, args.skip_tokenizer_init, args.reasoning_parser = deployment.model, True, ""
     engine = LLMEngine.from_engine_args(
         EngineArgs.from_cli_args(args), UsageContext.OPENAI_API_SERVER
     )
@@ -61,16 +62,16 @@ def _measure(launch: plan.Launch) -> dict[str, int]:
 
 
 def _figures(words: list[str], gpu: machine.Machine) -> list[Figure]:
-    recipe = book.load()["tp"]
+    recipe = load_recipes()["tp"]
     # Before vLLM is imported, as `serve` has them.
     for name, value in recipe.variables(gpu.architecture).items():
         os.environ.setdefault(name, value)
-    launch = plan.plan(recipe, *plan.read(words), os.environ, gpu)
+    deployment = deploy.prepare(recipe, *deploy.read(words), os.environ, gpu)
     # The engine goes first, so that it meets nothing of the platform that a plan pretends.
-    real = _measure(launch)
+    real = _measure(deployment)
     from vllm_dsv4_rocm.toolkit.plan import layouts
 
-    budget = layouts.budget(launch, gpu)
+    budget = layouts.budget(deployment, gpu)
     rank = budget.fullest(budget.shape)
     not_cache = real["allowed"] - real["blocks"] * rank.block_bytes
     return [
@@ -114,7 +115,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--shapes", choices=("flash", "pro", "tiny"), help="check only this one")
     parser.add_argument("--layers", type=positive, default=3, help="of flash or pro (3)")
-    parser.add_argument("--draft", choices=plan.OWN_DRAFTS)
+    parser.add_argument("--draft", choices=deploy.OWN_DRAFTS)
     args, flags = parser.parse_known_args()
     os.environ.update(cpu.LOCAL_ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")

@@ -81,7 +81,7 @@ def compare(args: argparse.Namespace, scratch: Path) -> float:
     folder, config, tp_size = scratch / "model", tiny.config(), args.tensor_parallel_size
     tiny.write(folder, config)
     # Only the sizes are wanted here. Each engine checks the limits on its own GPU.
-    plan = deepep.Deployment(
+    setup = deepep.Setup(
         spec=parse(config),
         backend=args.backend,
         expert_parallel=True,
@@ -90,7 +90,7 @@ def compare(args: argparse.Namespace, scratch: Path) -> float:
         max_num_batched_tokens=TOKENS,
         architecture="",
     )
-    shared = {"HSA_NO_SCRATCH_RECLAIM": "1", **deepep.variables(plan, os.environ)}
+    shared = {"HSA_NO_SCRATCH_RECLAIM": "1", **deepep.variables(setup, os.environ)}
     shared = {name: os.environ.get(name, value) for name, value in shared.items()} | {
         "VLLM_DP_SIZE": str(RANKS),
         "VLLM_DP_MASTER_IP": "127.0.0.1",

@@ -35,7 +35,7 @@ _MAX_MODEL_LEN = 6400
 # 6 experts of 32, so a last bit often flips one; the tiny model picks 6 of 8.
 TINY_DIFFERENCE, FLASH_DIFFERENCE = 0.025, 0.2
 LONG_STEP = 1024
-"""From this many tokens, a step's large products may take FP8 activations."""
+"""From this many tokens, a step's large GEMMs may take FP8 activations."""
 
 
 class Load(NamedTuple):

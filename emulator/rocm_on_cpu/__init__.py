@@ -39,7 +39,7 @@ def environment(gpu: str, inherited: Mapping[str, str] = os.environ) -> dict[str
         "CUDA_VISIBLE_DEVICES": "",
         "HIP_VISIBLE_DEVICES": "",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        # These select compiled libraries: RCCL, AITER's all-reduce, and vLLM's thin product.
+        # These select compiled libraries: RCCL, AITER's all-reduce, and vLLM's thin GEMM.
         "VLLM_DISABLE_PYNCCL": "1",
         "VLLM_ROCM_USE_AITER_CUSTOM_AR": "0",
         "VLLM_ROCM_USE_SKINNY_GEMM": "0",

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from dsv4_kernels import dims
-
 MIN_PREFILL_TOKENS = 64
 """From this many tokens on, a request is a prefill, and its queries share keys."""
 MAX_LOGITS_BYTES = 128 << 20
@@ -94,7 +92,8 @@ def _groups(prefills: Sequence[Request]) -> list[list[Request]]:
     for request in prefills:
         context, longest = context + request.seq_len, max(longest, request.seq_len)
         group = groups[-1] if groups else [request]
-        logits_bytes = 4 * (request.stop - group[0].start) * (longest // dims.INDEX_RATIO)
+        # A float32 for every four tokens of context. Finer keys are scored in several chunks.
+        logits_bytes = (request.stop - group[0].start) * longest
         fits = context <= MAX_JOINT_CONTEXT and logits_bytes <= MAX_LOGITS_BYTES
         if groups and fits and len(group) < MAX_PREFILLS:
             group.append(request)

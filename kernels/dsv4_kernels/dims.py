@@ -1,17 +1,15 @@
-"""The sizes that every V4 model shares. This module needs no torch; kernels read `tl_dims`."""
+"""The sizes that every model shares. This module needs no torch; kernels read `tl_dims`."""
 
 HEAD_DIM = 512
 """A KV row, which is both key and value: `NOPE_DIM` channels, and then `ROPE_DIM` rotated ones."""
 ROPE_DIM = 64
 NOPE_DIM = HEAD_DIM - ROPE_DIM
 INDEX_HEAD_DIM = 128
-INDEX_RATIO = 4
-"""Tokens for each index key."""
 HC_MULT = 4
 """The copies of the residual that hyper-connections keep."""
 
-FP8_BLOCK = 128
-"""The rows and columns of an FP8 weight that share one scale."""
+GEMM_BLOCK = 128
+"""Widths of matrices are multiples of this. GEMMs in FP8 also have a scale for each such block."""
 FP4_BLOCK = 32
 """The columns of an MXFP4 weight that share one scale."""
 

@@ -70,6 +70,8 @@ class PagedCache(NamedTuple):
     slot_mapping: torch.Tensor
     """int64 [tokens]: where each token is written. Compressed caches count in tokens too."""
     format: CacheFormat
+    compress_ratio: int = 1
+    """The tokens that a row stands for."""
 
     @property
     def page_size(self) -> int:

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+INDEX_RATIO = 4
+"""The tokens for each of V4's index keys."""
+
 
 class Shapes(NamedTuple):
     hidden_size: int

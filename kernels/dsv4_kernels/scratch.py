@@ -11,18 +11,19 @@ from dsv4_kernels.ops.sparse_mla.gathered import MAX_JOINED_TOKENS
 _SPLIT_KV_BYTES = MAX_SPLIT_KV_ROWS * 4 * (dims.HEAD_DIM + 2)
 
 
-def scratch_bytes(num_tokens: int, max_seq_len: int, window: int, top_k: int) -> int:
-    """For one step. The logits, prefill's rows and decode's partial outputs never overlap."""
-    logits_row = 4 * (max_seq_len // dims.INDEX_RATIO + ROW_ALIGNMENT.value)
+def scratch_bytes(num_tokens: int, max_seq_len: int, window: int, top_k: int, ratio: int) -> int:
+    """For one step, in a layer whose compressed rows stand for `ratio` tokens.
+
+    The logits, prefill's rows and decode's partial outputs never overlap.
+    """
+    logits_row = 4 * (max_seq_len // ratio + ROW_ALIGNMENT.value)
     logits = min(MAX_LOGITS_BYTES, num_tokens * logits_row)
     num_prefills = min(num_tokens // MIN_PREFILL_TOKENS, MAX_PREFILLS)
     row_bytes = 2 * dims.HEAD_DIM
-    joint_rows = min(num_prefills * max_seq_len, MAX_JOINT_CONTEXT) // dims.INDEX_RATIO
+    joint_rows = min(num_prefills * max_seq_len, MAX_JOINT_CONTEXT) // ratio
     # Only a short context has a mask.
     topk_mask = num_tokens * dims.next_power_of_2(top_k) * MAX_JOINED_TOKENS
-    compressed = max(
-        row_bytes * (max_seq_len // dims.INDEX_RATIO), row_bytes * joint_rows + topk_mask
-    )
+    compressed = max(row_bytes * (max_seq_len // ratio), row_bytes * joint_rows + topk_mask)
     gathered = row_bytes * window_rows(num_tokens, num_prefills, window) + compressed
     topk_indices = 4 * num_tokens * top_k
     # Top-k's own scratch is never larger than the logits.

@@ -23,9 +23,21 @@ class Weight(NamedTuple):
     values: torch.Tensor
     """BF16, or uint8 that holds OCP FP8 or pairs of FP4."""
     scales: torch.Tensor | None = None
-    """With FP8, a float32 for each 128 x 128 block. With FP4, a UE8M0 byte for each 32 columns."""
+    """With FP8, a float32 for each square block. With FP4, a UE8M0 byte for each 32 columns."""
     max_scales: torch.Tensor | None = None
     """With FP4, each row's largest scale, from `fp4_scale_range`."""
+
+    @property
+    def scale_block(self) -> int:
+        """The side of an FP8 weight's blocks. Kernels step through a BF16 one in the largest."""
+        if self.format != "fp8" or self.scales is None:
+            return dims.GEMM_BLOCK
+        return self.values.shape[-1] // self.scales.shape[-1]
+
+    def require_whole_scale_blocks(self, user: str) -> None:
+        """For the kernels that keep one scale for a whole step of a GEMM."""
+        if self.scale_block != dims.GEMM_BLOCK:
+            raise ValueError(f"{user} need scale blocks of 128, not {self.scale_block}")
 
     def check_layout(self) -> None:
         checks.contiguous(weight=self.values, scales=self.scales, max_scales=self.max_scales)
@@ -43,8 +55,8 @@ class Weight(NamedTuple):
         if self.format == "fp4":
             scales = quant.decode_ue8m0(self.scales).repeat_interleave(dims.FP4_BLOCK, -1)
             return quant.decode_fp4(self.values) * scales
-        scales = self.scales.repeat_interleave(dims.FP8_BLOCK, -2)
-        return quant.decode_fp8(self.values) * scales.repeat_interleave(dims.FP8_BLOCK, -1)
+        scales = self.scales.repeat_interleave(self.scale_block, -2)
+        return quant.decode_fp8(self.values) * scales.repeat_interleave(self.scale_block, -1)
 
 
 def fp4_scale_range(

@@ -21,9 +21,10 @@ from tests.harness import ROOT
 from tests.toolkit.commands import FLASH, PRO, PRO_0813, folder_with, parse
 from vllm_dsv4_rocm import cli
 from vllm_dsv4_rocm.checkpoint import released, tiny
-from vllm_dsv4_rocm.toolkit.recipes import book, configs, machine
+from vllm_dsv4_rocm.toolkit.recipes import configs, machine
+from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
-RECIPES = [name for name, recipe in book.load().items() if not recipe.on_cpu]
+RECIPES = [name for name, recipe in load_recipes().items() if not recipe.on_cpu]
 INSTINCT = ("gfx942", "gfx950")
 
 

@@ -40,13 +40,11 @@ def test_make_emulate():
 
 def use_fp8_activations_in_short_batches():
     """An emulated step is far below the sizes from which they are the default."""
-    from dsv4_kernels.ops.experts import plan
-    from vllm_dsv4_rocm.models.layers import linear
-    from vllm_dsv4_rocm.runtime import state
+    from dsv4_kernels.gpus import AMD_GPUS
 
-    state.MAX_TOKENS_IN_BF16 = linear.MAX_TOKENS_IN_BF16 = 32
-    linear._MIN_FP8_SHAPE = (128, 128)
-    plan._MIN_ROWS_TO_CONVERT = plan._MIN_FP8_ROWS = 1
+    lowest = ("min_fp8_outputs", "min_fp8_inputs", "min_fp8_rows", "min_rows_to_convert")
+    for gpu in AMD_GPUS.values():
+        vars(gpu.tiles.thresholds).update(dict.fromkeys(lowest, 1), max_tokens_in_bf16=32)
 
 
 @pytest.mark.parametrize("architecture", ["gfx942", pytest.param("gfx950", marks=pytest.mark.full)])

@@ -11,7 +11,7 @@ from tests.emulated import WITH_AITER
 from tests.harness import ROOT, results
 from tools.data_parallel import free_port
 from vllm_dsv4_rocm.deployment.deepep import HIGH_THROUGHPUT, LOW_LATENCY
-from vllm_dsv4_rocm.toolkit.recipes import book
+from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
 pytestmark = pytest.mark.cpu
 
@@ -50,7 +50,7 @@ def test_deepep_low_latency_with_fp8_rows_under_graphs(checkpoint):
 
 @pytest.mark.full
 def test_mori_starts_on_mi300x_from_its_recipe(checkpoint):
-    folder, recipe = checkpoint(**SHORT), book.load()["mori"]
+    folder, recipe = checkpoint(**SHORT), load_recipes()["mori"]
     env = recipe.variables("gfx942") | {"PYTHONPATH": WITH_MORI["PYTHONPATH"]}
     outcome = two_ranks(folder, recipe.flags["all2all-backend"], env)
     assert_sound(folder, outcome, AITER_ON_GFX942)

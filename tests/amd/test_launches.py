@@ -93,7 +93,7 @@ def test_an_unwritable_triton_cache_stops_start_up(monkeypatch):
 @on("gfx942")
 def test_a_tile_that_triton_compiles_with_a_race_is_refused_everywhere():
     from vllm_dsv4_rocm.toolkit.doctor import compile_gate
-    from vllm_dsv4_rocm.toolkit.tune import lab
+    from vllm_dsv4_rocm.toolkit.tune import pool
 
     shipped = detect(GPU)
     racy = LinearTile(block_m=256, block_n=128, block_k=64, num_warps=8, num_stages=2)
@@ -101,8 +101,8 @@ def test_a_tile_that_triton_compiles_with_a_race_is_refused_everywhere():
     gpu = dataclasses.replace(shipped, tiles=tiles)
     args = dense.linear(Rng(CPU), "bf16", 256, 256, 256).args
     launch = served.Launch("linear", args, frozenset(), 256)
-    with pytest.raises(lab.Failure, match="race on LDS"):
-        lab.build(gpu, [launch])
+    with pytest.raises(pool.Failure, match="race on LDS"):
+        pool.build(gpu, [launch])
     built = map(compile_gate._resources, self_check.compile_launches([launch], gpu).values())
     assert "race on LDS" in compile_gate.problems("gfx942", list(built))[0]
     with tempfile.TemporaryDirectory() as folder:

@@ -72,7 +72,7 @@ def test_every_op_that_aiter_replaces_is_checked():
     assert offered == set(replaced)
     for family, names in replaced.items():
         assert {case.op for case, _ in AITER.own_checks(family, gpu, ())} == names, family
-        # A layer calls the product itself, on a weight that it has prepared.
+        # A layer calls the GEMM itself, on a weight that it has prepared.
         assert set(AITER.ops(family, gpu)) == names - {"linear"}, family
 
 
@@ -120,8 +120,8 @@ def test_top_k_reads_the_logits_where_aiter_left_them():
     logits, spans = aiter_op("indexer", "index_logits")(*scored.args), scored.args[2]
     assert (logits.shape, logits.stride()) == ((67, 144), (256, 1)), logits.stride()
     got, wanted = torch.empty(2, 67, 64, dtype=torch.int32)
-    aiter_op("indexer", "top_k")(logits, spans, got)
-    OPS["top_k"].reference(logits, spans, wanted)
+    aiter_op("indexer", "top_k")(logits, spans, got, 4)
+    OPS["top_k"].reference(logits, spans, wanted, 4)
     assert got.sort().values.equal(wanted)
 
 
@@ -149,7 +149,7 @@ def test_opus_compiles_nothing_for_new_sizes(monkeypatch):
 
 
 @on("gfx950")
-def test_long_products_compile_nothing_for_new_lengths():
+def test_long_gemms_compile_nothing_for_new_lengths():
     from aiter._gpu import BUILDS
 
     from vllm_dsv4_rocm.backends.aiter import linear
@@ -167,6 +167,23 @@ def test_targets_that_aiter_does_not_serve_give_a_reason():
     assert "not on gfx942" in AITER.unavailable("moe", detect(GPU))
     for name in ("gfx90a", "gfx1201"):
         assert f"not on {name}" in AITER.unavailable("linear", AMD_GPUS[name])
+
+
+@on("gfx942")
+def test_the_linears_are_fused_again_when_aiter_fails_its_check(monkeypatch):
+    from vllm_dsv4_rocm.backends.aiter import linear
+    from vllm_dsv4_rocm.runtime import selection
+
+    given = dict.fromkeys(settings.BACKEND_CHOICES, "reference")
+    given |= {"linear": "auto", "self_check": "0"}
+    variables = {settings.variable(flag): value for flag, value in given.items()}
+    flags, listed = settings.load(variables | {"VLLM_ROCM_USE_AITER": "1"}), []
+    monkeypatch.setattr(linear, "gemm", lambda *args, gemm=linear.gemm: 2 * gemm(*args))
+    runtime = selection.build_runtime(
+        flags, CPU, detect(GPU), lambda runtime: listed.append(runtime.fuses("linear")) or ()
+    )
+    # The launches that are checked and warmed up are those of the fused layers.
+    assert listed == [False, True] and runtime.fuses("linear")
 
 
 def test_a_missing_aiter_gives_a_reason():

@@ -11,14 +11,14 @@ from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.deployment.deepep import HIGH_THROUGHPUT, LOW_LATENCY
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.recipes.plan import IMAGE
+from vllm_dsv4_rocm.toolkit.recipes.deploy import IMAGE
 
 FLASH, PRO = (parse(released.config(name)) for name in released.NAMES)
 HT = {"backend": HIGH_THROUGHPUT}
 
 
 def deployment(**changes):
-    sound = deepep.Deployment(
+    sound = deepep.Setup(
         spec=PRO,
         backend=LOW_LATENCY,
         expert_parallel=True,

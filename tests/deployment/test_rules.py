@@ -6,8 +6,9 @@ import shlex
 import pytest
 
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.recipes import book, plan
+from vllm_dsv4_rocm.toolkit.recipes import deploy
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
+from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
 pytestmark = pytest.mark.cpu
 
@@ -57,7 +58,9 @@ def as_the_model_sees(words, folder):
 
 @pytest.mark.parametrize("flags", VERDICTS)
 def test_both_refuse_the_same(flags, checkpoint):
-    words, folder, machine = shlex.split(flags), checkpoint(), plan.Machine("gfx950")
-    by_serve = refusal(lambda: plan.plan(book.load()["tp"], str(folder), Flags(words), {}, machine))
+    words, folder, machine = shlex.split(flags), checkpoint(), deploy.Machine("gfx950")
+    by_serve = refusal(
+        lambda: deploy.prepare(load_recipes()["tp"], str(folder), Flags(words), {}, machine)
+    )
     assert by_serve == refusal(lambda: as_the_model_sees(words, folder))
     assert by_serve is None if VERDICTS[flags] is None else VERDICTS[flags] in by_serve

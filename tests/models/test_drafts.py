@@ -126,7 +126,7 @@ def run(request, checkpoint):
 
 def test_our_draft_class_serves(run):
     method, _, results, log = run
-    assert {result.module for result in results} == {f"vllm_dsv4_rocm.models.{method}"}
+    assert {result.module for result in results} == {f"vllm_dsv4_rocm.models.v4.{method}"}
     assert ("CUDA graphs (FULL)" in log) == HAS_GPU
 
 

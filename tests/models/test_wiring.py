@@ -52,9 +52,9 @@ CALLS = {}
 
 
 def copied(value):
-    """A value as it is now, but for the caches, which are large."""
+    """A value as it is now, but for the caches' tensors, which are large."""
     if isinstance(value, PagedCache):
-        return None
+        return value._replace(data=None, block_table=None, slot_mapping=None)
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, tuple):

@@ -84,17 +84,13 @@ def _lookups(paths):
                 yield ast.unparse(owner), name
 
 
-def config_fields(paths):
+def config_fields(paths, other_owners=()):
     """Of the checkpoint's config, or of any part of the engine's."""
-    return {name for owner, name in _lookups(paths) if owner.endswith(("config", "cfg"))}
-
-
-def attributes(paths):
-    return {name for _, name in _lookups(paths)}
-
-
-def strings(paths):
-    return {node.value for node in _nodes(paths) if isinstance(node, ast.Constant)}
+    return {
+        name
+        for owner, name in _lookups(paths)
+        if owner.endswith(("config", "cfg")) or owner in other_owners
+    }
 
 
 def variables():

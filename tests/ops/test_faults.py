@@ -63,7 +63,7 @@ def test_the_reader_finds_what_the_writer_wrote(ops, device):
 
 def test_the_scratch_bound_is_under_512_mib():
     spans = 8192 * dims.SPAN_SIZE * 4
-    assert scratch_bytes(8192, LIMIT, 128, 1024) + spans < 512 << 20
+    assert scratch_bytes(8192, LIMIT, 128, 1024, 4) + spans < 512 << 20
 
 
 def peak_bytes(action):
@@ -97,7 +97,7 @@ def attention_step(ops, random, k=1024):
 def test_real_scratch_stays_under_the_bound(requests, ops, device):
     random = RandomBatch(Rng(device), requests)
     assert peak_bytes(attention_step(ops, random)) <= scratch_bytes(
-        random.num_tokens, max(random.seq_lens), 128, 1024
+        random.num_tokens, max(random.seq_lens), 128, 1024, 4
     )
 
 
@@ -178,7 +178,9 @@ def test_top_k_reads_a_row_of_equal_scores_only_a_few_times(score, ops, device, 
     blocks_read, load = [], top_k._load
     monkeypatch.setattr(top_k, "_load", lambda *args: blocks_read.append(1) or load(*args))
     num_blocks = 5
-    logits, spans, out = indexer.top_k(Rng(device), [num_blocks * top_k.block_size(512)], 512).args
-    ops.top_k(logits.fill_(score), spans, out)
+    logits, spans, out, ratio = indexer.top_k(
+        Rng(device), [num_blocks * top_k.block_size(512)], 512
+    ).args
+    ops.top_k(logits.fill_(score), spans, out, ratio)
     assert sorted(out[0].tolist()) == list(range(512))
     assert len(blocks_read) == 4 * num_blocks

@@ -51,7 +51,7 @@ def host_work(requests):
         return torch.empty(shape, dtype=dtype, device=META)
 
     def cache(row_bytes, format):
-        return PagedCache(empty(9, 64, row_bytes, dtype=torch.uint8), empty(9, 9), None, format)
+        return PagedCache(empty(9, 64, row_bytes, dtype=torch.uint8), empty(9, 9), None, format, 4)
 
     runs, ops = runs_of(requests), triton_ops(AMD_GPUS["gfx942"])
     tokens, kv = runs[-1].stop, cache(dims.KV_ROW_BYTES, CacheFormat.KV)
@@ -66,7 +66,7 @@ def host_work(requests):
 
     with mock.patch.object(KernelInterface, "__getitem__", launcher), work:
         indices = select_rows(ops, query, index_keys, batch, TOP_K)
-        ops.sparse_mla(queries, Keys(kv, CompressedKeys(kv, 4, indices)), batch, q)
+        ops.sparse_mla(queries, Keys(kv, CompressedKeys(kv, indices)), batch, q)
     return work
 
 
@@ -102,7 +102,9 @@ def test_a_run_holds_no_more_prefills_than_its_kernel_searches():
 def test_no_buffer_of_many_prefills_outgrows_the_scratch(cached):
     work = host_work([(cached, 64)] * 64)
     indices, *others = work.allocations
-    assert indices + max(others) <= scratch_bytes(64 * 64, cached + 64, WINDOW, TOP_K) < 512 << 20
+    assert (
+        indices + max(others) <= scratch_bytes(64 * 64, cached + 64, WINDOW, TOP_K, 4) < 512 << 20
+    )
 
 
 def test_one_prefills_nan_does_not_reach_its_neighbour(device):

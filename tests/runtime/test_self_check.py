@@ -32,7 +32,7 @@ def build(device, launches=(), **flags):
         settings.load({settings.variable(flag): value for flag, value in given.items()}),
         device,
         gpu,
-        launches,
+        lambda _: launches,
     )
 
 

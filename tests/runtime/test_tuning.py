@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from dsv4_kernels import gpus
 from dsv4_kernels.device import adapt
 from dsv4_kernels.registry import OPS
-from dsv4_kernels.tiles import ANY, Tile
+from dsv4_kernels.tiles import ANY, Thresholds, Tile
 from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.runtime import deployed, tuning
@@ -41,6 +41,11 @@ def test_any_gpus_tiles_survive_the_file(other, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["interpreter-4cu.json"]
 
 
+def test_thresholds_survive_the_file(tmp_path):
+    tiles = dataclasses.replace(MI300X.tiles, thresholds=Thresholds(min_fp8_rows=130))
+    assert tuning.read(write(tmp_path, MI300X, tiles), MI300X).tiles == tiles != MI300X.tiles
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(encoding, tmp_path):
     path = write(tmp_path, MI300X)
@@ -65,6 +70,9 @@ TABLE_EDITS = {
     "mhc.any.block_m: Input should be a valid integer": last_tile(block_m="16"),
     "mhc.any.blocks": last_tile(blocks=1),
     "block_k must be a power of two": last_tile(block_k=48),
+    "must be a power of two)": lambda content: content["tiles"].update(
+        thresholds={"max_tokens_by_token": 3}
+    ),
     "outgrow the reserved scratch": lambda content: content["tiles"].update(
         paged_few_heads={"any": dataclasses.asdict(GREEDY)}
     ),
@@ -200,7 +208,9 @@ class TestStartUp:
         if "self-check" in cause:
             self.plant(monkeypatch, lambda gpu: gpu.tiles.mhc != self.gpu.tiles.mhc, "mhc_step")
         else:
-            self.launches = lambda flags: [] if flags.tiles.mhc == self.gpu.tiles.mhc else 1 // 0
+            self.launches = lambda asked: (
+                [] if asked.gpu.tiles.mhc == self.gpu.tiles.mhc else 1 // 0
+            )
         runtime = self.start()
         assert list(tuning.tuned_tables(self.gpu, runtime.gpu.tiles)) == ["top_k"]
         assert runtime.rows()[-1] == ("tiles", "tuned", *self.warnings)

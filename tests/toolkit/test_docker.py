@@ -10,7 +10,7 @@ import pytest
 
 from tests.toolkit.commands import FLASH, dry_run, folder_with
 from vllm_dsv4_rocm.checkpoint import released
-from vllm_dsv4_rocm.toolkit.recipes.plan import IMAGE
+from vllm_dsv4_rocm.toolkit.recipes.deploy import IMAGE
 
 pytestmark = pytest.mark.usefixtures("hub")
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dsv4_kernels.dims import FP4_BLOCK, FP8_BLOCK, HC_MULT
+from dsv4_kernels.dims import FP4_BLOCK, HC_MULT
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 
 # The safetensors types that hold each kind of tensor, the released one first.
@@ -67,19 +67,20 @@ Schema = dict[str, Entry]
 Entries = Iterator[tuple[str, Entry]]
 
 
-def matrix(name: str, kind: str, outputs: int, inputs: int) -> Entries:
+def matrix(spec: ModelSpec, name: str, kind: str, outputs: int, inputs: int) -> Entries:
     if kind == "bf16":
         yield f"{name}.weight", Entry(BF16, (outputs, inputs))
     elif kind == "fp8":
         yield f"{name}.weight", Entry(FP8, (outputs, inputs))
-        yield f"{name}.scale", Entry(FP8_SCALE, (outputs // FP8_BLOCK, inputs // FP8_BLOCK))
+        blocks = (outputs // spec.scale_block, inputs // spec.scale_block)
+        yield f"{name}.scale", Entry(FP8_SCALE, blocks)
     else:
         yield f"{name}.weight", Entry(FP4, (outputs, inputs // 2))
         yield f"{name}.scale", Entry(FP4_SCALE, (outputs, inputs // FP4_BLOCK))
 
 
 def linear(spec: ModelSpec, name: str, outputs: int, inputs: int) -> Entries:
-    return matrix(name, spec.dense_format, outputs, inputs)
+    return matrix(spec, name, spec.dense_format, outputs, inputs)
 
 
 def norm(name: str, width: int) -> Entries:
@@ -102,13 +103,13 @@ def mhc(spec: ModelSpec, name: str, head: bool) -> Entries:
 
 
 def _expert(spec: ModelSpec, name: str, format: str, intermediate_size: int) -> Entries:
-    yield from matrix(f"{name}.w1", format, intermediate_size, spec.hidden_size)
-    yield from matrix(f"{name}.w2", format, spec.hidden_size, intermediate_size)
-    yield from matrix(f"{name}.w3", format, intermediate_size, spec.hidden_size)
+    yield from matrix(spec, f"{name}.w1", format, intermediate_size, spec.hidden_size)
+    yield from matrix(spec, f"{name}.w2", format, spec.hidden_size, intermediate_size)
+    yield from matrix(spec, f"{name}.w3", format, intermediate_size, spec.hidden_size)
 
 
 def moe(spec: ModelSpec, name: str, hash_routed: bool) -> Entries:
-    yield from matrix(f"{name}.gate", "bf16", spec.n_routed_experts, spec.hidden_size)
+    yield from matrix(spec, f"{name}.gate", "bf16", spec.n_routed_experts, spec.hidden_size)
     if hash_routed:
         yield f"{name}.gate.tid2eid", Entry(IDS, (spec.vocab_size, spec.num_experts_per_tok))
     else:

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from dsv4_kernels.dims import BLOCK_SIZE
 from vllm_dsv4_rocm.errors import SetupError
 
 Format = Literal["fp4", "fp8", "bf16"]
@@ -59,6 +60,8 @@ class ModelSpec:
 
     model_type: str
     expert_format: Format
+    scale_block: int
+    """The rows and columns of an FP8 matrix that share one scale."""
     layers: tuple[LayerSpec, ...]
     vocab_size: int
     hidden_size: int
@@ -110,6 +113,11 @@ class ModelSpec:
     def index_ratios(self) -> set[int]:
         """The tokens for each index key, in the layers that have an indexer."""
         return {layer.compress_ratio or 1 for layer in self.layers if layer.has_indexer}
+
+    @property
+    def finest_ratio(self) -> int:
+        """That of the layers with the most compressed rows. With none, a page stands for it."""
+        return min(filter(None, (each.compress_ratio for each in self.layers)), default=BLOCK_SIZE)
 
     def with_sources(self, indices: Iterable[int]) -> list[int]:
         """These layers in order, with all those that must run before them."""

@@ -2,7 +2,6 @@
 
 import torch
 
-from dsv4_kernels.dims import FP8_BLOCK
 from vllm_dsv4_rocm.checkpoint import schema
 from vllm_dsv4_rocm.checkpoint.inventory import Described
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
@@ -39,9 +38,9 @@ def typed(tensor: torch.Tensor, entry: schema.Entry) -> torch.Tensor:
     return tensor.to(torch.float8_e8m0fnu) if entry.dtypes == schema.FP4_SCALE else tensor
 
 
-def to_fp8(name: str, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def to_fp8(name: str, matrix: torch.Tensor, block: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The codes and block scales of a matrix that was widened from them. No value changes."""
-    blocks = matrix.float().unflatten(0, (-1, FP8_BLOCK)).unflatten(2, (-1, FP8_BLOCK))
+    blocks = matrix.float().unflatten(0, (-1, block)).unflatten(2, (-1, block))
     largest = blocks.abs().amax((1, 3), keepdim=True)
     fraction, exponent = torch.frexp(largest / torch.finfo(torch.float8_e4m3fn).max)
     # The least power of two that fits. It is no larger than the one that the block once had.

@@ -1,7 +1,7 @@
 """Check this GPU's results, a checkpoint's files, or the kernels' builds for an AMD GPU.
 
 With no options it runs every backend of every op against its reference, on fixed cases and on each
-launch that `serve` would make here for MODEL, or else for Flash. It reads no weights.
+deployment that `serve` would make here for MODEL, or else for Flash. It reads no weights.
 """
 
 import argparse
@@ -22,8 +22,8 @@ from vllm_dsv4_rocm.cli.support import ARCHITECTURES, rocm_version, use_best_dev
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display
 from vllm_dsv4_rocm.toolkit.doctor import checkpoint, supervisor
-from vllm_dsv4_rocm.toolkit.recipes import book
-from vllm_dsv4_rocm.toolkit.recipes.plan import largest_tp_size
+from vllm_dsv4_rocm.toolkit.recipes.deploy import largest_tp_size
+from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
 _SHOWN = 20
 _REPORT = "Please send this output in a hardware report."
@@ -91,7 +91,7 @@ def _describe(name: str) -> tuple[str, int]:
     if device.type == "cpu":
         return "no GPU, so kernels run in Triton's interpreter", 0
     card, count = torch.cuda.get_device_properties(device), torch.cuda.device_count()
-    for variable, value in book.load()["tp"].variables(detect(device).name).items():
+    for variable, value in load_recipes()["tp"].variables(detect(device).name).items():
         os.environ.setdefault(variable, value)
     return (
         f"{count} x {card.name}, {detect(device).name}, "

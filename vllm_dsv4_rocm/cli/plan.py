@@ -9,7 +9,8 @@ import json
 
 from vllm_dsv4_rocm.cli.support import positive
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.recipes import book, machine, plan, session
+from vllm_dsv4_rocm.toolkit.recipes import deploy, machine, session
+from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="in all; each of the two dies of an MI250 or MI250X counts as one",
     )
-    recipes = [name for name, recipe in book.load().items() if not recipe.on_cpu]
+    recipes = [name for name, recipe in load_recipes().items() if not recipe.on_cpu]
     parser.add_argument("--recipe", choices=recipes, help="plan only this one")
     parser.add_argument("--concurrency", type=positive, metavar="N", help="clients at once")
     parser.add_argument(
@@ -47,12 +48,12 @@ def _machine(card: str | None, count: int | None) -> machine.Machine:
 
 
 def run(args: argparse.Namespace) -> int:
-    plan.check_inputs(args.vllm_flags)
+    deploy.check_inputs(args.vllm_flags)
     gpus = _machine(args.gpu, args.gpus)
     with session.waiting("Asking vLLM"), session.with_vllm():
         from vllm_dsv4_rocm.toolkit.plan import layouts, report
 
-        model, user = plan.read(args.vllm_flags)
+        model, user = deploy.read(args.vllm_flags)
         found = layouts.compare(model, user, gpus, args.recipe, args.concurrency)
     if args.json:
         print(json.dumps(report.as_dict(found, args.request_length), indent=1))

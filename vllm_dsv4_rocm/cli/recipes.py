@@ -2,7 +2,7 @@
 
 import argparse
 
-from vllm_dsv4_rocm.toolkit.recipes import book
+from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,6 +10,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    for name, recipe in book.load().items():
+    for name, recipe in load_recipes().items():
         print(f"{name:<15}{recipe.about}")
     return 0

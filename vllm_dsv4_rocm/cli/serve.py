@@ -19,14 +19,15 @@ from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive
 from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display
-from vllm_dsv4_rocm.toolkit.recipes import access, book, checks, docker, machine, plan, session
+from vllm_dsv4_rocm.toolkit.recipes import access, checks, deploy, docker, machine, session
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
+from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # vLLM's parser finds MODEL, since only it knows which words are the values of its flags.
     parser.usage = "%(prog)s MODEL [options] [vllm serve flags]"
-    parser.add_argument("--recipe", choices=book.load(), help="tp, or cpu if there is no GPU")
+    parser.add_argument("--recipe", choices=load_recipes(), help="tp, or cpu if there is no GPU")
     parser.add_argument("--concurrency", type=positive, metavar="N", help="clients at once")
     named = parser.add_mutually_exclusive_group()
     named.add_argument("--arch", choices=ARCHITECTURES, help="plan for a node of eight of these")
@@ -54,14 +55,14 @@ def _machine(args: argparse.Namespace, dry: bool) -> Machine:
     return dataclasses.replace(found, gpus=args.gpus or found.gpus)
 
 
-def _problem(launch: plan.Launch, gpus: Machine) -> tuple[str, bool] | None:
-    """Why the launch should fail, and whether that is sure enough to stop it."""
+def _problem(deployment: deploy.Deployment, gpus: Machine) -> tuple[str, bool] | None:
+    """Why the deployment should fail, and whether that is sure enough to stop it."""
     from vllm_dsv4_rocm.toolkit.plan import engine, layouts, report
 
     try:
         # With no GPU named or present, any card will do for vLLM's validation.
         card = machine.assumed(gpus) if gpus.architecture else machine.of_cards("mi355x")
-        budget = layouts.budget(launch, card)
+        budget = layouts.budget(deployment, card)
     except (engine.Rejected, engine.Unchecked) as error:
         return str(error), isinstance(error, engine.Rejected)
     if gpus.architecture is None or budget.fits(budget.shape):
@@ -71,11 +72,11 @@ def _problem(launch: plan.Launch, gpus: Machine) -> tuple[str, bool] | None:
     return report.shortfall(budget), True
 
 
-def _check_host_memory(launch: plan.Launch, force: bool) -> None:
+def _check_host_memory(deployment: deploy.Deployment, force: bool) -> None:
     """In a container that was given no GPU, the default recipe would fetch a whole model."""
-    if launch.content is None:
+    if deployment.content is None:
         return
-    stored = generations.schema(generations.parse(launch.content), "target").values()
+    stored = generations.schema(generations.parse(deployment.content), "target").values()
     weights = sum(math.prod(entry.shape) * entry.item_bytes for entry in stored)
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if weights > host:
@@ -88,14 +89,14 @@ def _check_host_memory(launch: plan.Launch, force: bool) -> None:
         display.warn(problem)
 
 
-def _check(launch: plan.Launch, gpus: Machine, force: bool) -> None:
-    checks.hardware(launch.flags, gpus)
-    if launch.unchecked:
-        display.warn(f"{launch.unchecked} It is taken for DeepSeek-V4, and nothing is checked.")
-    if launch.content is None:
+def _check(deployment: deploy.Deployment, gpus: Machine, force: bool) -> None:
+    checks.hardware(deployment.flags, gpus)
+    if deployment.unchecked:
+        display.warn(f"{deployment.unchecked} It is taken for DeepSeek-V4, and nothing is checked.")
+    if deployment.content is None:
         return
     with session.waiting("Checking that it fits"), session.with_vllm():
-        found = _problem(launch, gpus)
+        found = _problem(deployment, gpus)
     if found is None:
         return
     problem, is_certain = found
@@ -104,7 +105,7 @@ def _check(launch: plan.Launch, gpus: Machine, force: bool) -> None:
     display.warn(problem)
 
 
-def _become(command: plan.Command) -> int:
+def _become(command: deploy.Command) -> int:
     name = command.argv[0]
     # The vLLM beside this plugin, even when its environment is not activated.
     program = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
@@ -115,29 +116,29 @@ def _become(command: plan.Command) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    plan.check_inputs(args.vllm_flags)
-    dry, recipes = args.dry_run or args.json, book.load()
+    deploy.check_inputs(args.vllm_flags)
+    dry, recipes = args.dry_run or args.json, load_recipes()
     on_cpu = args.recipe and recipes[args.recipe].on_cpu
     gpus = Machine("a CPU") if on_cpu else _machine(args, dry)
     recipe = recipes[args.recipe or ("tp" if gpus.architecture else "cpu")]
     with session.waiting("Reading the flags"):
-        model, user = plan.read(args.vllm_flags)
-        launch = plan.plan(recipe, model, user, os.environ, gpus, args.concurrency)
+        model, user = deploy.read(args.vllm_flags)
+        deployment = deploy.prepare(recipe, model, user, os.environ, gpus, args.concurrency)
     if not recipe.on_cpu:
-        _check(launch, gpus, args.force)
+        _check(deployment, gpus, args.force)
     elif args.recipe is None:
-        _check_host_memory(launch, args.force or dry)
-    command = launch.command
+        _check_host_memory(deployment, args.force or dry)
+    command = deployment.command
     if args.docker:
         has_rdma = dry or Path(docker.RDMA_DEVICES).exists()
-        command = docker.in_container(launch, recipe, os.environ, has_rdma)
+        command = docker.in_container(deployment, recipe, os.environ, has_rdma)
     if dry:
         print(command.as_json() if args.json else command.as_shell())
         return 0
     if not args.docker:
         if not recipe.on_cpu and machine.present() is None:
             raise SetupError("PyTorch sees no GPU. Use --recipe cpu, or --dry-run.")
-        deepep.check_library(launch.flags.args.all2all_backend)
-    if access.stays_local(launch.flags):
+        deepep.check_library(deployment.flags.args.all2all_backend)
+    if access.stays_local(deployment.flags):
         display.note(access.NOTICE)
     return _become(command)

@@ -12,6 +12,7 @@ import os
 import signal
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,7 @@ _BATCHES = (*(1 << shift for shift in range(10)), 8192)
 _MAX_BATCH, _MAX_CONTEXT = 1 << 16, 1 << 17
 _CHECK_SECONDS, _CHECK_SHARE = 30, 0.2
 """The search leaves the lesser of these to the self-check."""
+_THRESHOLD_SHARE = 0.25
 
 
 def _minutes(text: str) -> float:
@@ -49,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = " or ".join(MODELS)
     add("model", nargs="?", metavar="MODEL", help=f"a folder, a hub id, {names} (flash)")
     add("--tensor-parallel-size", "-tp", type=positive, metavar="N", help="(as `serve` chooses)")
-    add("--minutes", type=_minutes, default=10, metavar="M", help="the race comes on top (10)")
+    add("--minutes", type=_minutes, default=10, metavar="M", help="timing AITER comes on top (10)")
     add("--max-model-len", type=positive, metavar="N", help="the server's (the model's own)")
     add("--context", type=positive, default=8192, metavar="N", help="a request's tokens (8192)")
     add(
@@ -136,7 +138,7 @@ def _conclude(session: "Session", path: Path, was_stopped: bool) -> int:
     from vllm_dsv4_rocm.toolkit.tune import report
 
     search = session.search
-    report.show(search, session.races)
+    report.show(search, session.comparisons)
     counts = f"{search.num_trials} candidates were tried, and {len(search.rejections)} rejected."
     display.say(f"\n{counts}\nWrote {path}")
     if broken := session.broken():
@@ -154,7 +156,7 @@ def _conclude(session: "Session", path: Path, was_stopped: bool) -> int:
 def _tp_size(args: argparse.Namespace, described: spec.ModelSpec) -> int:
     import torch
 
-    from vllm_dsv4_rocm.toolkit.recipes.blanks import largest_tp_size
+    from vllm_dsv4_rocm.toolkit.recipes.placeholders import largest_tp_size
 
     size = args.tensor_parallel_size or largest_tp_size(
         described.o_groups, torch.cuda.device_count()
@@ -177,27 +179,38 @@ def run(args: argparse.Namespace) -> int:
 
     from vllm_dsv4_rocm.runtime import tuning
     from vllm_dsv4_rocm.toolkit.bench.processes import served_environment
-    from vllm_dsv4_rocm.toolkit.tune import lab
+    from vllm_dsv4_rocm.toolkit.tune import pool
 
-    # vLLM and AITER read these as they are imported, here and in the lab's processes.
+    # vLLM and AITER read these as they are imported, here and in the pool's processes.
     os.environ.update({"VLLM_LOGGING_LEVEL": "ERROR"} | served_environment(gpu))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     path, start = tuning.path_for(folder, gpu), _start(folder, gpu, args.start_from)
     card = torch.cuda.get_device_properties(0).name
     display.note(f"Tuning {card} for {args.model or 'flash'} at TP{tp_size}.")
-    with contextlib.closing(lab.Processes(device, args.jobs or lab.default_jobs())) as processes:
-        from vllm_dsv4_rocm.toolkit.tune import deployment
+    with contextlib.closing(pool.Processes(device, args.jobs or pool.default_jobs())) as processes:
+        from vllm_dsv4_rocm.toolkit.tune import deployment, thresholds
         from vllm_dsv4_rocm.toolkit.tune.session import Session
 
         engine = _engine(args, content, tp_size)
-        works = deployment.works(engine, gpu, sorted(set(args.batch)), args.context)
+        list_works = functools.partial(
+            deployment.works, engine, batches=sorted(set(args.batch)), context=args.context
+        )
+        until = time.monotonic() + _THRESHOLD_SHARE * seconds
+        with display.progress("Timing the thresholds between methods."):
+            moved = thresholds.choose(
+                replace(gpu, tiles=start.tiles),
+                list_works,
+                processes,
+                lambda: time.monotonic() > until,
+            )
+        start, works = replace(start, tiles=moved.tiles), list_works(moved)
         about = {"card": card, "versions": versions(), "hidden_size": content["hidden_size"]}
         about |= engine.options | {"context": args.context, "started_from": args.start_from}
         session, was_stopped = Session(gpu, start, works, processes, path, about), False
         try:
             session.improve(deadline)
             session.verify(functools.partial(deployment.launches, engine))
-            session.race(processes, engine)
+            session.compare_backends(processes, engine)
         except KeyboardInterrupt:
             was_stopped = True
             session.save()

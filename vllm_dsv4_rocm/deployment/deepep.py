@@ -31,7 +31,7 @@ _OTHERWISE = "Use --all2all-backend allgather_reducescatter."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Deployment:
+class Setup:
     spec: ModelSpec
     backend: str
     expert_parallel: bool
@@ -78,45 +78,45 @@ def _number(environment: Mapping[str, str], name: str) -> int:
     return int(text)
 
 
-def variables(plan: Deployment, environment: Mapping[str, str]) -> dict[str, str]:
+def variables(setup: Setup, environment: Mapping[str, str]) -> dict[str, str]:
     """What rocSHMEM needs for `plan`. The heap's margin of two follows published deployments."""
     needed = {}
-    if request := plan.heap_request(environment):
+    if request := setup.heap_request(environment):
         needed[_HEAP] = str(2 * request)
-    if plan.backend == LOW_LATENCY:
-        needed[_CONTEXTS] = str(plan.contexts)
+    if setup.backend == LOW_LATENCY:
+        needed[_CONTEXTS] = str(setup.contexts)
     return needed
 
 
-def _either_mode(plan: Deployment) -> Iterator[str]:
+def _either_mode(setup: Setup) -> Iterator[str]:
     """The GPU comes first, since no other remedy would help there."""
-    if plan.architecture not in ARCHITECTURES:
+    if setup.architecture not in ARCHITECTURES:
         supported = " and ".join(ARCHITECTURES)
-        yield f"ROCm DeepEP runs on {supported}, not on {plan.architecture}. {_OTHERWISE}"
-    if not plan.expert_parallel or plan.dp_size < 2:
+        yield f"ROCm DeepEP runs on {supported}, not on {setup.architecture}. {_OTHERWISE}"
+    if not setup.expert_parallel or setup.dp_size < 2:
         yield (
-            f"vLLM would ignore --all2all-backend {plan.backend}. Add --enable-expert-parallel "
+            f"vLLM would ignore --all2all-backend {setup.backend}. Add --enable-expert-parallel "
             "and a --data-parallel-size of 2 or more, or drop the flag."
         )
-    if plan.spec.n_routed_experts % plan.ranks:
+    if setup.spec.n_routed_experts % setup.ranks:
         yield (
-            f"{plan.ranks} ranks cannot share {plan.spec.n_routed_experts} experts evenly. "
+            f"{setup.ranks} ranks cannot share {setup.spec.n_routed_experts} experts evenly. "
             "Choose a --data-parallel-size that divides them."
         )
 
 
-def _buffer_bytes(plan: Deployment) -> int:
+def _buffer_bytes(setup: Setup) -> int:
     """DeepEP's hint for high throughput: a queue for each channel and each peer on the node."""
     channels, rows_in_a_chunk = _HIGH_THROUGHPUT_WORKGROUPS // 2, 256
-    counters = 4 * (2 * cdiv(plan.ranks, GPUS_PER_NODE) + 3)
+    counters = 4 * (2 * cdiv(setup.ranks, GPUS_PER_NODE) + 3)
     # BF16 values, 8 bytes on the source, and room for 128 int64 ids, weights and scales.
-    row = 2 * plan.spec.hidden_size + 8 + 128 * (8 + 4 + 4)
-    return channels * min(plan.ranks, GPUS_PER_NODE) * (counters + rows_in_a_chunk * row)
+    row = 2 * setup.spec.hidden_size + 8 + 128 * (8 + 4 + 4)
+    return channels * min(setup.ranks, GPUS_PER_NODE) * (counters + rows_in_a_chunk * row)
 
 
-def _high_throughput(plan: Deployment, environment: Mapping[str, str]) -> Iterator[str]:
-    ranks, top_k = plan.ranks, plan.spec.num_experts_per_tok
-    local_experts = plan.spec.n_routed_experts // ranks
+def _high_throughput(setup: Setup, environment: Mapping[str, str]) -> Iterator[str]:
+    ranks, top_k = setup.ranks, setup.spec.num_experts_per_tok
+    local_experts = setup.spec.n_routed_experts // ranks
     if ranks not in (2, 4, 8, 16, 32, 64, 128):
         yield (
             f"High throughput needs a power of two from 2 to 128 ranks, not {ranks}. "
@@ -135,15 +135,15 @@ def _high_throughput(plan: Deployment, environment: Mapping[str, str]) -> Iterat
             "High throughput across nodes needs a rocSHMEM context for each workgroup. "
             f"Set {_CONTEXTS} to {_HIGH_THROUGHPUT_WORKGROUPS} or more."
         )
-    needed = _buffer_bytes(plan)
+    needed = _buffer_bytes(setup)
     if _number(environment, _BUFFER) << 20 < needed:
         yield f"DeepEP's buffer is too small. Set {_BUFFER} to {(needed >> 20) + 1} or more."
 
 
-def _low_latency(plan: Deployment, environment: Mapping[str, str]) -> Iterator[str]:
-    spec, ranks, tokens = plan.spec, plan.ranks, plan.max_num_batched_tokens
+def _low_latency(setup: Setup, environment: Mapping[str, str]) -> Iterator[str]:
+    spec, ranks, tokens = setup.spec, setup.ranks, setup.max_num_batched_tokens
     instead = f"Use --all2all-backend {HIGH_THROUGHPUT}."
-    if not _WIDTHS.get(plan.padded_width):
+    if not _WIDTHS.get(setup.padded_width):
         built = ", ".join(str(width) for width, compiled in _WIDTHS.items() if compiled)
         size = spec.hidden_size
         yield f"Low latency is built for the hidden sizes {built}, not {size}. {instead}"
@@ -161,21 +161,21 @@ def _low_latency(plan: Deployment, environment: Mapping[str, str]) -> Iterator[s
             f"Low latency allows {depth // 2 - 1} batched tokens, not {tokens}. Lower "
             f"--max-num-batched-tokens, or set {_DEPTH} to {2 * (tokens + 1)} or more."
         )
-    if ranks > GPUS_PER_NODE and _number(environment, _CONTEXTS) < plan.contexts:
-        yield f"rocSHMEM has too few contexts for {ranks} ranks. Set {_CONTEXTS}={plan.contexts}."
+    if ranks > GPUS_PER_NODE and _number(environment, _CONTEXTS) < setup.contexts:
+        yield f"rocSHMEM has too few contexts for {ranks} ranks. Set {_CONTEXTS}={setup.contexts}."
     workgroups = cdiv(spec.n_routed_experts, 2)
-    if plan.compute_units is not None and plan.compute_units < workgroups:
+    if setup.compute_units is not None and setup.compute_units < workgroups:
         yield (
             f"Low latency waits on {workgroups} workgroups at once, and this GPU has "
-            f"{plan.compute_units} compute units. {instead}"
+            f"{setup.compute_units} compute units. {instead}"
         )
-    if plan.moe_backend == "aiter":
+    if setup.moe_backend == "aiter":
         yield "AITER has no experts for low latency. Drop --moe-backend aiter."
 
 
-def _heap(plan: Deployment, environment: Mapping[str, str]) -> Iterator[str]:
-    request, heap = plan.heap_request(environment), _number(environment, _HEAP)
-    if plan.memory_bytes is not None and max(request, heap) >= plan.memory_bytes:
+def _heap(setup: Setup, environment: Mapping[str, str]) -> Iterator[str]:
+    request, heap = setup.heap_request(environment), _number(environment, _HEAP)
+    if setup.memory_bytes is not None and max(request, heap) >= setup.memory_bytes:
         yield (
             f"A rocSHMEM heap of {max(request, heap):,} bytes does not fit this GPU. "
             f"Lower --max-num-batched-tokens and {_HEAP}."
@@ -187,14 +187,14 @@ def _heap(plan: Deployment, environment: Mapping[str, str]) -> Iterator[str]:
         )
 
 
-def check(plan: Deployment, environment: Mapping[str, str]) -> None:
+def check(setup: Setup, environment: Mapping[str, str]) -> None:
     """Raise on the first limit that a DeepEP deployment breaks. Other backends pass."""
-    if plan.backend == "deepep_v2":
+    if setup.backend == "deepep_v2":
         raise SetupError(f"ROCm DeepEP has no deepep_v2. Use --all2all-backend {LOW_LATENCY}.")
-    if plan.backend not in (LOW_LATENCY, HIGH_THROUGHPUT):
+    if setup.backend not in (LOW_LATENCY, HIGH_THROUGHPUT):
         return
-    mode = _low_latency if plan.backend == LOW_LATENCY else _high_throughput
-    for problems in (_either_mode(plan), mode(plan, environment), _heap(plan, environment)):
+    mode = _low_latency if setup.backend == LOW_LATENCY else _high_throughput
+    for problems in (_either_mode(setup), mode(setup, environment), _heap(setup, environment)):
         for problem in problems:
             raise SetupError(problem)
 

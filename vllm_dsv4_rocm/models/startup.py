@@ -43,7 +43,7 @@ def _memory_bytes() -> int:
 
 def _check_expert_parallel(config: VllmConfig, spec: ModelSpec, gpu: Gpu) -> None:
     parallel = config.parallel_config
-    plan = deepep.Deployment(
+    setup = deepep.Setup(
         spec=spec,
         backend=parallel.all2all_backend,
         expert_parallel=parallel.enable_expert_parallel,
@@ -55,8 +55,8 @@ def _check_expert_parallel(config: VllmConfig, spec: ModelSpec, gpu: Gpu) -> Non
         memory_bytes=None if gpu.interpreted else _memory_bytes(),
         moe_backend=config.kernel_config.moe_backend,
     )
-    deepep.check(plan, os.environ)
-    deepep.check_library(plan.backend)
+    deepep.check(setup, os.environ)
+    deepep.check_library(setup.backend)
     mori.check(config, spec)
 
 

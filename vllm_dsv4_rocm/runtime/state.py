@@ -15,9 +15,6 @@ from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.runtime.collectives import Collectives
 from vllm_dsv4_rocm.runtime.streams import Streams
 
-MAX_TOKENS_IN_BF16 = 1024
-"""Shorter steps are graphs, or wait for the host, which FP8's extra launches would only slow."""
-
 
 class Choice(NamedTuple):
     backend: str
@@ -73,7 +70,7 @@ class Runtime:
 
     def uses_fp8(self, num_tokens: int) -> bool:
         """Whether a step of this length may use FP8 activations."""
-        return num_tokens > MAX_TOKENS_IN_BF16 and self.fp8_activations
+        return num_tokens > self.gpu.tiles.thresholds.max_tokens_in_bf16 and self.fp8_activations
 
     def rows(self) -> list[tuple[str, str, str]]:
         """The op, backend and reason of each choice, as shown to users."""

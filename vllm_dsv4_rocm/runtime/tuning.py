@@ -18,14 +18,14 @@ from typing import Any
 import pydantic
 
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.tiles import ANY, Table, Tiles
+from dsv4_kernels.tiles import ANY, Table, Thresholds, Tiles
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.backends.interface import FAMILIES
 
 FORMAT = 1
 _MAX_BYTES = 4 << 20
 _LAST_BOUND = "any"
-_RACERS = ("triton", "aiter")
+_COMPARED = ("triton", "aiter")
 _STRICT = pydantic.ConfigDict(strict=True, extra="forbid")
 _DAMAGE = (ValueError, TypeError, ArithmeticError, RecursionError)
 
@@ -38,7 +38,7 @@ class Unusable(Exception):
 class Tuning:
     tiles: Tiles
     faster: Mapping[str, str] = field(default_factory=dict)
-    """For each family that was raced, "triton" or "aiter"."""
+    """For each family in which both were timed, "triton" or "aiter"."""
     dropped: Mapping[str, str] = field(default_factory=dict)
     """The tables of its file that cannot be used, each with the cause."""
 
@@ -62,15 +62,17 @@ def path_for(folder: Path, gpu: Gpu) -> Path:
     return folder / f"{_device(gpu)}.json"
 
 
-def _encoded(table: Table[Any]) -> dict[str, Any]:
+def _encoded(table: Table[Any] | Thresholds) -> dict[str, Any]:
+    if isinstance(table, Thresholds):
+        return dataclasses.asdict(table)
     return {
         _LAST_BOUND if bound == ANY else str(bound): tile and dataclasses.asdict(tile)
         for bound, tile in table.items()
     }
 
 
-def tuned_tables(gpu: Gpu, tiles: Tiles) -> dict[str, Table[Any]]:
-    """Those that differ from the shipped ones."""
+def tuned_tables(gpu: Gpu, tiles: Tiles) -> dict[str, Table[Any] | Thresholds]:
+    """Those that differ from the shipped ones. The thresholds count as one."""
     return {name: table for name, table in vars(tiles).items() if table != vars(gpu.tiles)[name]}
 
 
@@ -90,15 +92,17 @@ def save(path: Path, gpu: Gpu, tuning: Tuning, about: Mapping[str, Any]) -> None
     partial.replace(path)
 
 
-def _decoded(name: str, entries: Any) -> Table[Any]:
+def _decoded(name: str, entries: Any) -> Any:
     if (kind := typing.get_type_hints(Tiles).get(name)) is None or not isinstance(entries, dict):
         raise ValueError("this release has no such table of tiles")
     by_bound = {ANY if bound == _LAST_BOUND else bound: tile for bound, tile in entries.items()}
+    # Under its name, since pydantic takes no config for a bare dataclass.
+    adapter = pydantic.TypeAdapter(dict[str, kind], config=_STRICT)  # type: ignore[valid-type]
     try:
-        return pydantic.TypeAdapter(kind, config=_STRICT).validate_json(json.dumps(by_bound))
+        return adapter.validate_json(json.dumps({name: by_bound}))[name]
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, (name, *first["loc"]))).replace(str(ANY), _LAST_BOUND)
+        place = ".".join(map(str, first["loc"])).replace(str(ANY), _LAST_BOUND)
         raise ValueError(f"{place}: {first['msg']}") from None
 
 
@@ -115,7 +119,7 @@ def _parse(content: Any, gpu: Gpu) -> Tuning:
     if content["device"] != _device(gpu):
         raise Unusable(f"is for another GPU, {content['device']!s:.40}, and this is {_device(gpu)}")
     faster, tables = dict(content["faster"]), dict(content["tiles"])
-    if not all(family in FAMILIES and name in _RACERS for family, name in faster.items()):
+    if not all(family in FAMILIES and name in _COMPARED for family, name in faster.items()):
         raise ValueError("`faster` must give triton or aiter for families of ops")
     dropped = {}
     for name, entries in tables.items():

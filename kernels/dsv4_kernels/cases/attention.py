@@ -28,6 +28,7 @@ from dsv4_kernels.ops.sparse_mla.reference import (
     Queries,
     probabilities_and_values,
 )
+from dsv4_kernels.released import INDEX_RATIO
 
 _MAX_SERVED_ROWS = 1024
 """As many compressed rows as any indexer selects, and enough to call for the most splits."""
@@ -49,7 +50,7 @@ class CompressorKind(NamedTuple):
 
 C4 = CompressorKind(4, overlap=True)
 C128 = CompressorKind(128, overlap=False)
-INDEX_KEYS = CompressorKind(dims.INDEX_RATIO, overlap=True, index_keys=True)
+INDEX_KEYS = CompressorKind(INDEX_RATIO, overlap=True, index_keys=True)
 
 
 def fill_spans(step: RandomBatch, replay_start: int = 0) -> Inputs:
@@ -92,9 +93,9 @@ def compress(step: RandomBatch, kind: CompressorKind) -> Inputs:
     return Inputs((kv_score, weights, step.batch.spans, step.cos_sin_cache, state, cache), observe)
 
 
-def _topk_indices(step: RandomBatch, k: int) -> torch.Tensor:
-    num_visible = step.batch.spans[:, dims.SPAN_END, None] // dims.INDEX_RATIO
-    num_keys = max(k, max(step.seq_lens) // dims.INDEX_RATIO)
+def _topk_indices(step: RandomBatch, ratio: int, k: int) -> torch.Tensor:
+    num_visible = step.batch.spans[:, dims.SPAN_END, None] // ratio
+    num_keys = max(k, max(step.seq_lens) // ratio)
     scores = step.rng.floats(step.num_tokens, num_keys)
     scores.masked_fill_(torch.arange(num_keys, device=scores.device) >= num_visible, -torch.inf)
     indices = scores.topk(k).indices.sort().values
@@ -136,14 +137,14 @@ def sparse_mla(
     q = rng.strided(rng.normal(step.num_tokens, num_heads, dims.HEAD_DIM) * gain, step.past_4_gib)
     sinks = rng.floats(num_heads) * 3 + 3
     sinks[0], sinks[-1] = -torch.inf, torch.inf
-    topk_indices = _topk_indices(step, k) if k else None
+    topk_indices = _topk_indices(step, ratio, k) if ratio and k else None
     if topk_indices is not None and none_valid:
         topk_indices.fill_(-1)
     keys = Keys(step.window())
     if own_score:
         _aim_at_own_row(q, keys.window, own_score)
     if ratio is not None:
-        keys = keys._replace(compressed=CompressedKeys(step.compressed(ratio), ratio, topk_indices))
+        keys = keys._replace(compressed=CompressedKeys(step.compressed(ratio), topk_indices))
     out = rng.strided(torch.full_like(q, torch.nan), step.past_4_gib)
     args = (Queries(q, sinks, step.positions, step.cos_sin_cache), keys, step.batch, out)
     # Two roundings: the probabilities on their way into the matrix unit, and the output.

@@ -22,6 +22,7 @@ from dsv4_kernels.cases.moe import (
     sizes,
 )
 from dsv4_kernels.cases.rng import Rng
+from dsv4_kernels.dims import GEMM_BLOCK
 from dsv4_kernels.ops.experts import ExpertWeights
 from dsv4_kernels.ops.experts.by_token import Routed
 from dsv4_kernels.ops.route import Gate
@@ -66,6 +67,7 @@ def down_combine(
     gain: float = 1,
     shared: bool = True,
     shared_w2: tuple[WeightFormat, int] | None = None,
+    scale_block: int = GEMM_BLOCK,
 ) -> Inputs:
     """`shared_w2` is the format and the width of the shared expert's down projection."""
     ids = choices(rng, num_tokens, num_experts, first_expert, top_k).int()
@@ -75,7 +77,7 @@ def down_combine(
     routed = Routed(hidden, rng.floats(*ids.shape), ids)
     if shared_w2 is not None:
         shared_format, size = shared_w2
-        w2 = weight(rng, shared_format, hidden_size, size)
+        w2 = weight(rng, shared_format, hidden_size, size, scale_block=scale_block)
         return one_result(BF16, routed, weights, rng.normal(num_tokens, size), w2)
     return one_result(
         BF16, routed, weights, rng.normal(num_tokens, hidden_size) if shared else None, None
@@ -88,6 +90,9 @@ CASES = [
     tensor_case(route_up, "bf16, ties, NaN and padding", "bf16", 4, 8, 384, 128, "ties"),
     tensor_case(route_up, "empty", "fp4", 0, 8, 128, 128),
     tensor_case(down_combine, "fp4", "fp4", 2, 9, 256, 384, shared_w2=("fp8", 1152), quick=True),
+    tensor_case(
+        down_combine, "blocks of 32", "fp4", 1, 7, 128, 128, shared_w2=("fp8", 384), scale_block=32
+    ),
     tensor_case(down_combine, "small activations", "fp4", 1, 7, 128, 128, gain=3e-5, shared=False),
     tensor_case(down_combine, "a finished shared output", "fp4", 1, 7, 128, 128),
     tensor_case(
@@ -145,6 +150,7 @@ def _served_down_combine(
         top_k=top_k,
         shared=shared is not None,
         shared_w2=shared_w2 and (shared_w2.format, shared_w2.values.shape[1]),
+        scale_block=shared_w2.scale_block if shared_w2 else GEMM_BLOCK,
     )
 
 

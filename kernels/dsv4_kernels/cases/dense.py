@@ -27,7 +27,9 @@ from dsv4_kernels.weights import Weight, WeightFormat, fp4_scale_range
 SWIGLU_LIMIT = FLASH.swiglu_limit
 
 
-def weight(rng: Rng, format: WeightFormat, *shape: int) -> Weight:
+def weight(
+    rng: Rng, format: WeightFormat, *shape: int, scale_block: int = dims.GEMM_BLOCK
+) -> Weight:
     """A weight that keeps activations near 1. Every finite code occurs."""
     *experts, n, k = shape
     if format == "bf16":
@@ -40,7 +42,7 @@ def weight(rng: Rng, format: WeightFormat, *shape: int) -> Weight:
         return Weight(format, packed, exponents, fp4_scale_range(packed, exponents)[1])
     codes = rng.integers(0, 256, *shape, dtype=torch.uint8)
     codes.masked_fill_(codes & 0x7F == 0x7F, 0x80)  # NaN becomes -0.
-    blocks = (*experts, n // dims.FP8_BLOCK, k // dims.FP8_BLOCK)
+    blocks = (*experts, n // scale_block, k // scale_block)
     exponents = rng.integers(119 - shift, 122 - shift, *blocks, dtype=torch.uint8)
     return Weight(format, codes, quant.decode_ue8m0(exponents))
 
@@ -72,6 +74,7 @@ def linear(
     out_dtype: torch.dtype = torch.bfloat16,
     fp8_activations: bool = False,
     float_scales: bool = False,
+    scale_block: int = dims.GEMM_BLOCK,
     past_4_gib: bool = False,
 ) -> Inputs:
     # Gated rows reach several times the clamp.
@@ -80,7 +83,10 @@ def linear(
         # So that tokens have scales of their own, of which one is the smallest allowed.
         x *= 2.0 ** rng.integers(-6, 1, m, 1)
         x[1:2] = 0
-    matrix, limit = weight(rng, format, n, k), SWIGLU_LIMIT if gated else None
+    matrix, limit = (
+        weight(rng, format, n, k, scale_block=scale_block),
+        SWIGLU_LIMIT if gated else None,
+    )
     if float_scales and matrix.scales is not None:
         # As in Flash-Base, they are not powers of two.
         matrix.scales.mul_(1 + rng.floats(*matrix.scales.shape).sigmoid())
@@ -95,18 +101,20 @@ class Matrix(NamedTuple):
     n: int
     gated: bool = False
     out_dtype: torch.dtype = torch.bfloat16
+    scale_block: int = dims.GEMM_BLOCK
 
     def projection(self, rng: Rng, k: int) -> Projection:
         limit = SWIGLU_LIMIT if self.gated else None
-        return Projection(weight(rng, self.format, self.n, k), limit, self.out_dtype)
+        matrix = weight(rng, self.format, self.n, k, scale_block=self.scale_block)
+        return Projection(matrix, limit, self.out_dtype)
 
 
-def _observe_products(
-    matrices: tuple[Matrix, ...], products: tuple[torch.Tensor, ...]
+def _observe_results(
+    matrices: tuple[Matrix, ...], results: tuple[torch.Tensor, ...]
 ) -> dict[str, Observed]:
     return {
-        f"product {i}": Observed(y, _tolerance(matrix.gated, matrix.out_dtype))
-        for i, (matrix, y) in enumerate(zip(matrices, products, strict=True))
+        f"result {i}": Observed(y, _tolerance(matrix.gated, matrix.out_dtype))
+        for i, (matrix, y) in enumerate(zip(matrices, results, strict=True))
     }
 
 
@@ -114,7 +122,7 @@ def linears(rng: Rng, m: int, k: int, *matrices: Matrix, past_4_gib: bool = Fals
     gain = 16 if any(matrix.gated for matrix in matrices) else 1
     x = rng.strided(rng.normal(m, k) * gain, past_4_gib)
     projections = tuple(matrix.projection(rng, k) for matrix in matrices)
-    return Inputs((x, projections), lambda products: _observe_products(matrices, products))
+    return Inputs((x, projections), lambda results: _observe_results(matrices, results))
 
 
 def normed_linears(
@@ -126,8 +134,8 @@ def normed_linears(
     norms = (rng.normal(k), rng.normal(second_size))
 
     def observe(result: tuple[tuple[torch.Tensor, ...], torch.Tensor]) -> dict[str, Observed]:
-        products, second = result
-        return _observe_products(matrices, products) | {"second part": Observed(second, BF16)}
+        results, second = result
+        return _observe_results(matrices, results) | {"second part": Observed(second, BF16)}
 
     return Inputs((x, norms, EPS, tuple(matrix.projection(rng, k) for matrix in matrices)), observe)
 
@@ -215,6 +223,8 @@ CASES = [
     tensor_case(linear, "FP8, medium", "fp8", 2, 2176, 256),
     tensor_case(linear, "FP8, wide", "fp8", 20, 4224, 128),
     tensor_case(linear, "FP8, long", "fp8", 1100, 256, 256, quick=True),
+    tensor_case(linear, "FP8, blocks of 32", "fp8", 3, 128, 256, scale_block=32),
+    tensor_case(linear, "FP8, blocks of 32, long", "fp8", 1100, 128, 128, scale_block=32),
     tensor_case(linear, "wo_a", "fp8", 5, 256, 512, groups=2, quick=True),
     tensor_case(linear, "wo_a, long", "fp8", 1100, 256, 256, groups=2),
     tensor_case(linear, "wo_a in BF16", "bf16", 5, 256, 512, groups=2),
@@ -289,13 +299,20 @@ def _served_linear(
         gated=gated,
         out_dtype=out_dtype,
         fp8_activations=fp8_activations,
+        scale_block=matrix.scale_block,
     )
 
 
 def _matrices(projections: tuple[Projection, ...]) -> tuple[str, list[Matrix]]:
     """A name for them all, and the traits of each."""
     matrices = [
-        Matrix(matrix.format, len(matrix.values), swiglu_limit is not None, out_dtype)
+        Matrix(
+            matrix.format,
+            len(matrix.values),
+            swiglu_limit is not None,
+            out_dtype,
+            matrix.scale_block,
+        )
         for matrix, swiglu_limit, out_dtype in projections
     ]
     rows = " + ".join(f"{matrix.format} {matrix.n}" for matrix in matrices)

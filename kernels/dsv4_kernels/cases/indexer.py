@@ -28,8 +28,10 @@ from dsv4_kernels.cases.random_batch import (
     spread,
 )
 from dsv4_kernels.cases.rng import Rng
+from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.index_query import IndexQuery, index_query_reference
 from dsv4_kernels.ops.top_k import block_size
+from dsv4_kernels.released import INDEX_RATIO
 
 
 def index_query(step: RandomBatch, num_heads: int) -> Inputs:
@@ -53,14 +55,15 @@ def index_logits(
     graph_keys: int = 0,
     num_prefills: int | None = None,
     k: int = 0,
+    ratio: int = INDEX_RATIO,
 ) -> Inputs:
     """`graph_keys` is the width that a graph would ask for, if the batch needs less."""
     query = index_query_reference(*index_query(step, num_heads).args)
-    keys, spans = step.compressed(dims.INDEX_RATIO, index_keys=True), step.batch.spans
-    num_keys = max(step.seq_lens) // dims.INDEX_RATIO
+    keys, spans = step.compressed(ratio, index_keys=True), step.batch.spans
+    num_keys = max(step.seq_lens) // ratio
 
     def observe(logits: torch.Tensor) -> dict[str, Observed]:
-        num_visible = spans[:, dims.SPAN_END, None] // dims.INDEX_RATIO
+        num_visible = spans[:, dims.SPAN_END, None] // ratio
         defined = (torch.arange(num_keys, device=spans.device) < num_visible) & (num_visible > k)
         return {"logits": Observed(torch.where(defined, logits[:, :num_keys], 0), FP8_SUMS)}
 
@@ -72,7 +75,9 @@ def index_logits(
     return Inputs((*args, k) if k else args, observe)
 
 
-def top_k(rng: Rng, num_keys: list[int], k: int, kind: str = "normal") -> Inputs:
+def top_k(
+    rng: Rng, num_keys: list[int], k: int, kind: str = "normal", ratio: int = INDEX_RATIO
+) -> Inputs:
     """One row for each of `num_keys`. What lies past a row's end is plus infinity."""
     logits = rng.floats(len(num_keys), max(num_keys, default=0) // 16 * 16 + 32)
     if kind == "equal":
@@ -90,7 +95,9 @@ def top_k(rng: Rng, num_keys: list[int], k: int, kind: str = "normal") -> Inputs
     elif kind == "periodic":
         # The best share a few lanes, which defeats the filter by strided maxima.
         logits[:, torch.arange(logits.shape[1]) % 4096 < k // 2] += 10
-    spans = rng.tensor([(0, 0, 4 * count + 3, 0) for count in num_keys]).view(-1, dims.SPAN_SIZE)
+    spans = rng.tensor([(0, 0, ratio * (count + 1) - 1, 0) for count in num_keys]).view(
+        -1, dims.SPAN_SIZE
+    )
     for row, count in zip(logits, num_keys, strict=True):
         row[count:] = torch.inf
     out = rng.integers(-9, 0, len(num_keys), k)
@@ -98,7 +105,7 @@ def top_k(rng: Rng, num_keys: list[int], k: int, kind: str = "normal") -> Inputs
     def observe(_: None) -> dict[str, Observed]:
         return {"indices": Observed(out.sort().values, EXACT), "padding": Observed(out < 0, EXACT)}
 
-    return Inputs((logits, spans, out), observe)
+    return Inputs((logits, spans, out, ratio), observe)
 
 
 CASES = [
@@ -110,11 +117,13 @@ CASES = [
     batch_case(index_logits, "prefill", [(1000, 67)], 64, quick=True),
     batch_case(index_logits, "several prefills", PREFILLS, 16, padding=1, k=20),
     batch_case(index_logits, "odd heads", FRESH, 5),
+    batch_case(index_logits, "a key for each token", FEW, 16, ratio=1),
     batch_case(index_logits, "past 4 GiB", FEW, 64, past_4_gib=True),
     batch_case(index_logits, "empty", NOTHING, 64),
     tensor_case(top_k, "around k", [0, 1, 511, 512, 513, 4096], 512, quick=True),
     tensor_case(top_k, "long rows", [4097, 20000, 130000], 1024),
     tensor_case(top_k, "odd k", [7, 300], 24),
+    tensor_case(top_k, "a key for each token", [23, 25, 300], 24, ratio=1),
     tensor_case(top_k, "short rows", [512, 513, 2048, 2049, 4060], 512, "near ties"),
     *(
         tensor_case(top_k, kind, [1500, 9000], 512, kind, quick=kind in ("near ties", "negative"))
@@ -129,21 +138,28 @@ def _served_index_query(q: torch.Tensor, *_: Any) -> Case:
     return batch_case(index_query, f"{q.shape[1]} heads", spread(len(q)), q.shape[1])
 
 
-def _served_index_logits(query: IndexQuery, *rest: Any) -> Case:
+def _served_index_logits(query: IndexQuery, keys: PagedCache, *rest: Any) -> Case:
     num_prefills: int = rest[-2]
     num_tokens, num_heads = query.weights.shape
     name = "prefill" if num_prefills else "decode"
     requests = [(512, num_tokens)] if num_prefills else spread(num_tokens)
-    return batch_case(index_logits, name, requests, num_heads, num_prefills=num_prefills)
+    return batch_case(
+        index_logits,
+        name,
+        requests,
+        num_heads,
+        num_prefills=num_prefills,
+        ratio=keys.compress_ratio,
+    )
 
 
-def _served_top_k(logits: torch.Tensor, _: torch.Tensor, out: torch.Tensor) -> Case:
+def _served_top_k(logits: torch.Tensor, _: torch.Tensor, out: torch.Tensor, ratio: int) -> Case:
     num_tokens, k = out.shape
     # Rows on either side of k, and as long as this kernel takes: over a block, or just under.
     block = block_size(k)
     longest = block + 6 * k if logits.shape[1] > block else block - 33
     num_keys = [(longest, k + 1, k - 1, 3 * k)[token % 4] for token in range(num_tokens)]
-    return tensor_case(top_k, f"k of {k}", num_keys, k)
+    return tensor_case(top_k, f"k of {k}", num_keys, k, ratio=ratio)
 
 
 SERVED: Served = {

@@ -167,7 +167,7 @@ def batched_experts(
     arrived = torch.arange(capacity, device=rng.device) < rng.tensor(counts)[:, None]
     if dispatch is not None:
         dtype, fp8_max = dispatch
-        groups = rows.float().unflatten(1, (-1, dims.FP8_BLOCK))
+        groups = rows.float().unflatten(1, (-1, dims.GEMM_BLOCK))
         row_scales = groups.abs().amax(2) / fp8_max
         rows = (groups / row_scales[..., None]).flatten(1).to(dtype)
         # DeepEP transposes the scales in memory.

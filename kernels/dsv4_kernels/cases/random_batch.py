@@ -113,7 +113,7 @@ class RandomBatch:
             page_size=dims.BLOCK_SIZE // ratio,
             width=dims.INDEX_ROW_BYTES if index_keys else dims.KV_ROW_BYTES,
             keep=max(self.seq_lens),
-        )
+        )._replace(compress_ratio=ratio)
         if filled:
             head_dim = dims.INDEX_HEAD_DIM if index_keys else dims.HEAD_DIM
             self._fill(cache, [range(length // ratio) for length in self.seq_lens], head_dim)

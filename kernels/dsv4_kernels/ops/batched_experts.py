@@ -16,7 +16,7 @@ from dsv4_kernels.ops.experts import ExpertWeights, row_tiles, staging
 from dsv4_kernels.ops.experts.grouped_gemm import run_sorted
 from dsv4_kernels.ops.experts.plan import make_plan
 from dsv4_kernels.ops.groups import constant
-from dsv4_kernels.tl_dims import FP8_BLOCK
+from dsv4_kernels.tl_dims import GEMM_BLOCK
 
 _PROGRAMS_PER_EXPERT = 16  # Untuned.
 
@@ -43,7 +43,7 @@ def batched_experts_reference(
         arrived = slice(int(received.counts[i]) if out.is_cpu else None)
         x = received.rows[i, arrived].float()
         if received.scales is not None:
-            x = x * received.scales[i, arrived].repeat_interleave(dims.FP8_BLOCK, 1)
+            x = x * received.scales[i, arrived].repeat_interleave(dims.GEMM_BLOCK, 1)
         out[i, arrived] = weights.apply(x, expert)
 
 
@@ -77,7 +77,7 @@ def _compact_kernel(received, out, capacity, tile_rows, BLOCK_E: tl.constexpr):
         x = tl.load(received.rows_ptr + (expert * capacity + i) * K + channel, channel < K)
         if received.scales_ptr is not None:
             offs = expert * received.scale_expert_stride + i * received.scale_row_stride
-            offs += channel // FP8_BLOCK * received.scale_group_stride
+            offs += channel // GEMM_BLOCK * received.scale_group_stride
             scale = tl.load(received.scales_ptr + offs, channel < K) * (
                 0.5 if received.FNUZ else 1.0
             )

@@ -23,10 +23,8 @@ from dsv4_kernels.tl_dims import SPAN_END, SPAN_OFFSET, SPAN_REQUEST, SPAN_SIZE
 _REFERENCE_VALUES = 1 << 24
 """The reference works on this many at a time."""
 
-# Timed on an H100 with 64 and 8,192 tokens. There one program pools a C128 row in 22 us, and a
-# launch that shares the row out costs 2 us in every step. With few tokens, few steps have a row.
-_FEW_TOKENS, _BLOCK_T = 8, 16
-_BLOCK_D, _PROGRAMS_PER_CU = 32, 2
+# Timed on an H100 with 64 and 8,192 tokens.
+_BLOCK_T, _BLOCK_D, _PROGRAMS_PER_CU = 16, 32, 2
 
 
 class CompressorWeights(NamedTuple):
@@ -303,7 +301,7 @@ def compress_triton(
         "slot_mapping_ptr": cache.slot_mapping,
     }
     pooled, pooled_tokens = None, ratio * channels // head_dim
-    if pooled_tokens > _BLOCK_T and num_tokens > _FEW_TOKENS:
+    if pooled_tokens > _BLOCK_T and num_tokens > gpu.tiles.thresholds.max_tokens_unpooled:
         pooled = kv_score.new_empty(num_tokens, head_dim)
         groups = dims.cdiv(_PROGRAMS_PER_CU * gpu.compute_units, head_dim // _BLOCK_D)
         tokens_per_program = min(ratio, dims.cdiv(num_tokens, groups))

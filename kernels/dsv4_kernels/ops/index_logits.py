@@ -12,7 +12,7 @@ from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.groups import constants
 from dsv4_kernels.ops.index_query import IndexQuery
-from dsv4_kernels.tl_dims import INDEX_HEAD_DIM, INDEX_RATIO, SPAN_END, SPAN_REQUEST, SPAN_SIZE
+from dsv4_kernels.tl_dims import INDEX_HEAD_DIM, SPAN_END, SPAN_REQUEST, SPAN_SIZE
 
 ROW_ALIGNMENT = tl.constexpr(16)
 """Rows of logits are padded to this. Triton would compile another binary for any other stride."""
@@ -107,6 +107,7 @@ def _logits_kernel(
     num_heads,
     top_k,
     tile,
+    RATIO: tl.constexpr,
 ):
     """q [tokens, heads, 128] to out [tokens, keys]. Grid: (blocks of tokens, splits of the keys).
 
@@ -121,7 +122,7 @@ def _logits_kernel(
     token = first_token + tl.arange(0, BLOCK_M)
     ends = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_END, token < num_tokens, 0)
     requests = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_REQUEST, token < num_tokens, 0)
-    visible = tl.minimum(ends // INDEX_RATIO, out_stride)
+    visible = tl.minimum(ends // RATIO, out_stride)
     visible = tl.where(visible > top_k, visible, 0)
     if tl.program_id(1) * BLOCK_N >= tl.max(visible):
         return
@@ -203,6 +204,7 @@ def index_logits_triton(
             FP8_DOT=gpu.fp8_dot,
             FP8_CASTS=gpu.fp8_casts,
         ),
+        RATIO=keys.compress_ratio,
         num_stages=tile.num_stages,
         **gpu.launch_options(tile),
     )

@@ -14,7 +14,7 @@ import triton.language as tl
 from dsv4_kernels import checks, dims, tiles
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.index_logits import ROW_ALIGNMENT
-from dsv4_kernels.tl_dims import INDEX_RATIO, SPAN_END, SPAN_SIZE
+from dsv4_kernels.tl_dims import SPAN_END, SPAN_SIZE
 
 _MIN_RANK = tl.constexpr(-(2**63))
 _MARK_BITS = tl.constexpr(30)
@@ -27,13 +27,15 @@ _MIN_BLOCK = 4096
 """With at least 4k strided maxima, few values but those that set them reach the k-th largest."""
 
 
-def top_k_reference(logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor) -> None:
+def top_k_reference(
+    logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor, compress_ratio: int
+) -> None:
     """Fill int32 `out` [tokens, k] with each token's best columns, and then -1.
 
-    The lower column wins a tie, and NaN counts as minus infinity. The order of the columns
-    is left to the implementation, but is the same for the same logits.
+    A column stands for `compress_ratio` tokens. The lower one wins a tie, and NaN counts as minus
+    infinity. Their order is left to the implementation, but is the same for the same logits.
     """
-    num_keys = spans[:, dims.SPAN_END, None] // dims.INDEX_RATIO
+    num_keys = spans[:, dims.SPAN_END, None] // compress_ratio
     ignored = (torch.arange(logits.shape[1], device=out.device) >= num_keys) | logits.isnan()
     order = logits.masked_fill(ignored, -torch.inf).sort(dim=1, descending=True, stable=True)
     best = order.indices[:, : out.shape[1]].sort(1).values
@@ -184,6 +186,7 @@ def _top_k_kernel(
     spans_ptr,
     out_ptr,
     candidates_ptr,
+    RATIO: tl.constexpr,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -195,7 +198,7 @@ def _top_k_kernel(
     token = tl.program_id(0).to(tl.int64)
     row_ptr = logits_ptr + token * logits_stride
     out_ptr += token * K
-    num_keys = tl.minimum(tl.load(spans_ptr + token * SPAN_SIZE + SPAN_END) // INDEX_RATIO, width)
+    num_keys = tl.minimum(tl.load(spans_ptr + token * SPAN_SIZE + SPAN_END) // RATIO, width)
     lane = tl.arange(0, BLOCK)
     if num_keys <= K:
         tl.store(out_ptr + lane, tl.where(lane < num_keys, lane, -1), lane < K)
@@ -231,7 +234,9 @@ def block_size(k: int) -> int:
     return max(_MIN_BLOCK, 4 * dims.next_power_of_2(k))
 
 
-def top_k_triton(gpu: Gpu, logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor) -> None:
+def top_k_triton(
+    gpu: Gpu, logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor, compress_ratio: int
+) -> None:
     """float32 logits [tokens, width], whose rows may be strided, to int32 out [tokens, k]."""
     checks.shaped("logits", logits, torch.float32, len(out), None)
     checks.contiguous_rows(logits=logits)
@@ -249,6 +254,7 @@ def top_k_triton(gpu: Gpu, logits: torch.Tensor, spans: torch.Tensor, out: torch
         spans_ptr=spans,
         out_ptr=out,
         candidates_ptr=candidates,
+        RATIO=compress_ratio,
         K=k,
         BLOCK=block,
         **gpu.launch_options(tiles.pick(table, num_tokens)),

@@ -7,28 +7,31 @@ In every GEMM, M counts tokens, N a weight's output rows, and K its inputs.
     INTERPRETER   large, since it pays for each program and loop step, whatever their size
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dsv4_kernels.tiles import attention, experts, linear, mhc
 from dsv4_kernels.tiles.base import ANY, Table, Tile, pick
+from dsv4_kernels.tiles.thresholds import Thresholds
 
-__all__ = ["ANY", "Table", "Tile", "Tiles", "pick"]
+__all__ = ["ANY", "Table", "Thresholds", "Tile", "Tiles", "pick"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tiles(linear.LinearTables, experts.ExpertTables, attention.AttentionTables, mhc.MhcTables):
-    """Every table of one GPU."""
+    """Every table of one GPU, and its thresholds."""
+
+    thresholds: Thresholds = field(default_factory=Thresholds)
 
 
-def _joined(family: str) -> Tiles:
+def _of_family(family: str) -> Tiles:
     parts = (getattr(module, family) for module in (linear, experts, attention, mhc))
     return Tiles(**{name: table for part in parts for name, table in vars(part).items()})
 
 
-HOPPER = _joined("HOPPER")
-GFX90A = _joined("GFX90A")
-GFX942 = _joined("GFX942")
-GFX950 = _joined("GFX950")
-GFX11 = _joined("GFX11")
-GFX12 = _joined("GFX12")
-INTERPRETER = _joined("INTERPRETER")
+HOPPER = _of_family("HOPPER")
+GFX90A = _of_family("GFX90A")
+GFX942 = _of_family("GFX942")
+GFX950 = _of_family("GFX950")
+GFX11 = _of_family("GFX11")
+GFX12 = _of_family("GFX12")
+INTERPRETER = _of_family("INTERPRETER")

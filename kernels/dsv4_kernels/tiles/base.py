@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from dsv4_kernels import dims
 
@@ -65,14 +65,18 @@ def pick(table: Table[T], batch: int) -> T:
 
 @dataclass(frozen=True, kw_only=True)
 class Tables:
-    """Each field is a `Table`. A batch counts tokens, unless the table says otherwise."""
+    """A batch counts tokens, unless its table says otherwise."""
+
+    @property
+    def tables(self) -> dict[str, Table[Any]]:
+        return {name: table for name, table in vars(self).items() if isinstance(table, Mapping)}
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            *bounds, last = getattr(self, field.name)
+        for name, table in self.tables.items():
+            *bounds, last = table
             # The warm-up and the self-check meet each tile at a power of two, or just above one.
             if last != ANY or bounds != sorted(bounds) or not all(map(_is_power_of_2, bounds)):
-                raise ValueError(f"{field.name}: bounds must be rising powers of two, and then ANY")
+                raise ValueError(f"{name}: bounds must be rising powers of two, and then ANY")
 
 
 SomeTables = TypeVar("SomeTables", bound=Tables)
@@ -82,6 +86,6 @@ def with_options(tables: SomeTables, **options: int) -> SomeTables:
     """The same tables, with these fields changed in every tile."""
     changed = {
         name: {bound: tile and replace(tile, **options) for bound, tile in table.items()}
-        for name, table in vars(tables).items()
+        for name, table in tables.tables.items()
     }
     return replace(tables, **changed)

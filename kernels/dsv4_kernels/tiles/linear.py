@@ -10,7 +10,7 @@ from dsv4_kernels.tiles.base import ANY, StreamingTile, Table, Tables, Tile, wit
 class LinearTile(StreamingTile):
     block_m: int
     block_n: int
-    block_k: int = dims.FP8_BLOCK
+    block_k: int = dims.GEMM_BLOCK
     num_stages: int
     warp_split_k: int = 1
     """The slices of K that one program multiplies side by side."""
@@ -37,8 +37,8 @@ class LinearTile(StreamingTile):
     def __post_init__(self) -> None:
         super().__post_init__()
         # The kernel picks one group of inputs for the whole tile, and groups are whole FP8 blocks.
-        self._require(self.block_n <= dims.FP8_BLOCK, "a tile may not span two of wo_a's groups")
-        self._require(self.block_k <= dims.FP8_BLOCK, "a slice of K may not span two scales")
+        self._require(self.block_n <= dims.GEMM_BLOCK, "a tile may not span two of wo_a's groups")
+        self._require(self.block_k <= dims.GEMM_BLOCK, "a slice of K may not span two scales")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class Fp8LinearTile(Tile):
 BLAS = None
 """In place of a `LinearTile`: dequantize the weight, and leave the GEMM to the vendor's library."""
 APART = None
-"""In place of a `LinearTile`: give each product, or the norm, a launch of its own."""
+"""In place of a `LinearTile`: give each GEMM, or the norm, a launch of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,7 @@ def settled(kind="fp4", wanted=None, **backends):
         flags=dataclasses.replace(runtime.flags, backends=runtime.flags.backends | (wanted or {})),
         choices=runtime.choices | {name: Choice(backend, "") for name, backend in backends.items()},
     )
-    return layer_swaps.choose_layer_swaps(config, spec, runtime, lambda problem: problem)
+    return layer_swaps.choose_layer_swaps(config, spec, lambda problem: problem, runtime)
 
 
 @on("gfx950")

@@ -19,7 +19,7 @@ def small_indexer():
 
     config, spec, runtime = deployment()
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
-        layer = Mxfp4Indexer(config, spec, runtime, "layers.0.attn.indexer")
+        layer = Mxfp4Indexer(config, spec, runtime, 4, "layers.0.attn.indexer")
     for parameter in layer.parameters():
         parameter.data.fill_(1)
     layer.k_cache.kv_cache = torch.full((3, 64, 68), 120, dtype=torch.uint8)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dsv4_kernels.device import adapt
-from dsv4_kernels.gpus import AMD_GPUS
+from dsv4_kernels.gpus import AMD_GPUS, INTERPRETER
 from dsv4_kernels.ops.experts import experts_reference
 from dsv4_kernels.registry import OPS, Ops
 from tests.models.weights.common import config_of, tensors_of
@@ -72,9 +72,8 @@ def test_each_update_is_checked_and_only_that_layer_changes(kind, matrix, loaded
 
 @pytest.mark.parametrize("span", [10, 11])
 def test_a_linear_is_checked_too(span, loaded, monkeypatch):
-    from vllm_dsv4_rocm.models.layers import linear
-
-    monkeypatch.setattr(linear, "_MIN_FP8_SHAPE", (128, 128))
+    for name in ("min_fp8_outputs", "min_fp8_inputs"):
+        monkeypatch.setitem(vars(INTERPRETER.tiles.thresholds), name, 128)
     tensors, name = tensors_of(config_of()), "layers.0.attn.wo_b.scale"
     model, _ = loaded("target", config_of(), tensors | {name: spread(tensors[name], span)})
     wo_b, x = model.model.layers[0].attn.wo_b, torch.randn(LONG, 256).bfloat16()

@@ -1,4 +1,4 @@
-"""A lab with no GPU, whose times are made up from how far each tile is from a chosen one."""
+"""A pool with no GPU, whose times are made up from how far each tile is from a chosen one."""
 
 import math
 import random
@@ -27,7 +27,7 @@ def distance(tile, best):
     return total
 
 
-class MadeUpLab:
+class MadeUpPool:
     jobs = 14
 
     def __init__(self, best, noise=0.0):

@@ -1,18 +1,17 @@
 """Candidates suit the GPU, reach every field of a tile, and survive the file."""
 
-import typing
 from dataclasses import replace
 
 import pytest
 
 from dsv4_kernels import gpus
-from dsv4_kernels.tiles import ANY, Tiles
+from dsv4_kernels.tiles import ANY
 from vllm_dsv4_rocm.runtime import tuning
 from vllm_dsv4_rocm.toolkit.tune import candidates
 from vllm_dsv4_rocm.toolkit.tune.work import Slot, tile_in, with_tile
 
 GPUS = [*gpus.AMD_GPUS.values(), gpus.HOPPER]
-SLOTS = [Slot(table, bound) for table in typing.get_type_hints(Tiles) for bound in (1, 16, 256)]
+SLOTS = [Slot(table, bound) for table in gpus.HOPPER.tiles.tables for bound in (1, 16, 256)]
 BY_GPU = {"matrix_instr_nonkdim", "waves_per_eu", "kpack", "fnuz_casts"}
 
 every_gpu = pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.name)
@@ -61,7 +60,7 @@ def test_linears_begin_with_their_compilers_habits(gpu):
 
 @every_gpu
 def test_each_kind_of_tile_with_a_shape_has_one_that_its_table_takes(gpu):
-    for table in typing.get_type_hints(Tiles).keys() - {"top_k", "short_top_k"}:
+    for table in gpus.HOPPER.tiles.tables.keys() - {"top_k", "short_top_k"}:
         slot = Slot(table, 8)
         assert tile_in(with_tile(gpu, slot, candidates.starts(gpu, slot)[0]), slot), table
 

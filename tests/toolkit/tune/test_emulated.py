@@ -1,4 +1,4 @@
-"""The stopwatch, the race and the whole command, on emulated GPUs."""
+"""The timer, the comparison with AITER and the whole command, on emulated GPUs."""
 
 import dataclasses
 import json
@@ -19,12 +19,12 @@ from dsv4_kernels.registry import OPS
 from tests.emulated import on
 from tests.harness import ROOT, TIMEOUT, stop
 from tests.toolkit.tune.emulated_tune import count_waves
-from tests.toolkit.tune.made_up import MadeUpLab
+from tests.toolkit.tune.made_up import MadeUpPool
 from vllm_dsv4_rocm import cli, settings
 from vllm_dsv4_rocm.checkpoint import tiny
 from vllm_dsv4_rocm.compat import triton_jit
 from vllm_dsv4_rocm.runtime import deployed, tuning
-from vllm_dsv4_rocm.toolkit.tune import inputs, lab, stopwatch
+from vllm_dsv4_rocm.toolkit.tune import inputs, pool, timer
 from vllm_dsv4_rocm.toolkit.tune.work import Slot, call, tile_in, with_tile
 from vllm_dsv4_rocm.toolkit.worker import Failure
 
@@ -50,7 +50,7 @@ def first_of(op):
 
 @on("gfx942")
 def test_the_compilers_build_the_binaries_that_are_timed():
-    """Otherwise the stopwatch would compile each candidate again, one after another."""
+    """Otherwise the timer would compile each candidate again, one after another."""
     from dsv4_kernels.cases import Rng
     from vllm_dsv4_rocm.toolkit.tune.work import trace
 
@@ -73,7 +73,7 @@ def test_a_kernel_that_writes_nothing_does_not_pass_on_earlier_values(monkeypatc
     gpu = detect(GPU)
     for op in ("top_k", "linear"):
         work, sound = first_of(op), OPS[op]
-        assert stopwatch.microseconds(CPU, gpu, work) > 0
+        assert timer.microseconds(CPU, gpu, work) > 0
 
         def idle(*args, sound=sound):
             with triton_jit.dropping():
@@ -81,22 +81,21 @@ def test_a_kernel_that_writes_nothing_does_not_pass_on_earlier_values(monkeypatc
 
         monkeypatch.setitem(OPS, op, dataclasses.replace(sound, triton=idle))
         with pytest.raises(Failure, match=f"wrong result for {op}"):
-            stopwatch.microseconds(CPU, gpu, work)
+            timer.microseconds(CPU, gpu, work)
 
 
 @pytest.mark.full
 @on("gfx942")
-def test_every_kind_of_call_passes_the_stopwatch_twice(monkeypatch):
+def test_every_kind_of_call_passes_the_timer_twice(monkeypatch):
     """The second time has the first one's inputs, which its copies must have left alone."""
     from vllm_dsv4_rocm.models.launches import steps
-    from vllm_dsv4_rocm.toolkit.tune.work import trace
 
     count_waves(monkeypatch.setattr)
     monkeypatch.setattr(steps, "MAX_DECODE_TOKENS", 32)  # So that 64 tokens are a prefill.
     gpu = detect(GPU)
-    works = [x for x in works_of(tiny_engine(), gpu, [1, 64], 300) if trace(gpu, x.launch).slots]
+    works = works_of(tiny_engine(), gpu, [1, 64], 300)
     for work in {(work.launch.op, work.batch): work for work in works}.values():
-        first, second = (stopwatch.microseconds(CPU, gpu, work) for _ in range(2))
+        first, second = (timer.microseconds(CPU, gpu, work) for _ in range(2))
         assert first == second, work.name
     assert {"sparse_mla", "experts", "route_up", "down_combine"} <= {x.launch.op for x in works}
 
@@ -104,17 +103,17 @@ def test_every_kind_of_call_passes_the_stopwatch_twice(monkeypatch):
 @on("gfx942")
 def test_a_tile_that_outgrows_the_lds_never_runs():
     gpu, work = detect(GPU), first_of("linear")
-    lab.build(gpu, [work.launch])
+    pool.build(gpu, [work.launch])
     with pytest.raises(Failure, match="bytes of LDS, and gfx942 has 16"):
-        lab.build(dataclasses.replace(gpu, lds_bytes=16), [work.launch])
+        pool.build(dataclasses.replace(gpu, lds_bytes=16), [work.launch])
 
 
-class Here(MadeUpLab):
+class Here(MadeUpPool):
     def on_gpu(self, seconds, function, *args):
         return function(CPU, *args)
 
 
-def raced(family, tuned, aiter_is_faster, monkeypatch):
+def compared(family, tuned, aiter_is_faster, monkeypatch):
     """The tuning, and what AITER was timed on. A call that reaches AITER takes a made-up time."""
     from aiter._gpu import CALLS
 
@@ -136,7 +135,7 @@ def raced(family, tuned, aiter_is_faster, monkeypatch):
         path, here = tuning.path_for(Path(folder), gpu), Here(gpu)
         session = Session(gpu, tuning.Tuning(gpu.tiles), works, here, path, {})
         session.improve(-1, clock=lambda: 0)
-        session.race(here, tuned)
+        session.compare_backends(here, tuned)
         given = dict.fromkeys(settings.BACKEND_CHOICES, "reference")
         given |= {family: "auto", "self_check": "0", "tuning": folder}
         variables = {settings.variable(flag): value for flag, value in given.items()}
@@ -146,15 +145,15 @@ def raced(family, tuned, aiter_is_faster, monkeypatch):
 
 @pytest.mark.parametrize("faster", ["triton", "aiter"])
 @on("gfx942")
-def test_auto_follows_the_race_of_the_linears(faster, monkeypatch):
-    from vllm_dsv4_rocm.models.layers.linear import Joiner
+def test_auto_follows_the_comparison_of_the_linears(faster, monkeypatch):
+    from vllm_dsv4_rocm.models.layers.linear import FusedLinear
 
-    runtime, timed = raced("linear", tiny_engine(), faster == "aiter", monkeypatch)
+    runtime, timed = compared("linear", tiny_engine(), faster == "aiter", monkeypatch)
     assert timed == {"per_group_quant", "gemm_a8w8_blockscale"}
     assert runtime.choices["linear"].backend == faster
     assert ("faster than AITER" in runtime.choices["linear"].reason) == (faster == "triton")
-    # Triton won with its products joined, so the layers must join them.
-    assert Joiner(runtime)._joins(torch.empty(1)) == (faster == "triton")
+    # Triton won with its GEMMs fused, so the layers must fuse them.
+    assert FusedLinear(runtime)._fuses(torch.empty(1)) == (faster == "triton")
 
 
 @pytest.mark.parametrize(
@@ -163,18 +162,18 @@ def test_auto_follows_the_race_of_the_linears(faster, monkeypatch):
     ids=["moe", "mhc"],
 )
 @on("gfx950")
-def test_other_ops_are_raced_too(family, changes, entry_point, monkeypatch):
-    runtime, timed = raced(family, tiny_engine(**changes), False, monkeypatch)
+def test_other_ops_are_compared_too(family, changes, entry_point, monkeypatch):
+    runtime, timed = compared(family, tiny_engine(**changes), False, monkeypatch)
     assert entry_point in timed and runtime.choices[family].backend == "triton"
 
 
 @pytest.mark.full
 @on("gfx950")
-def test_aiters_side_of_each_race_can_be_captured(monkeypatch):
+def test_aiters_side_of_each_comparison_can_be_captured(monkeypatch):
     from aiter._gpu import CALLS
 
     from vllm_dsv4_rocm.models.launches import steps
-    from vllm_dsv4_rocm.toolkit.tune import race
+    from vllm_dsv4_rocm.toolkit.tune import comparison
 
     count_waves(monkeypatch.setattr)
     # So that 64 tokens are a prefill, and one long enough for OPUS.
@@ -185,7 +184,10 @@ def test_aiters_side_of_each_race_can_be_captured(monkeypatch):
     works = works_of(tuned, gpu, [1, 64], 300)
     for family in ("linear", "indexer", "sparse_mla", "moe"):
         CALLS.clear()
-        assert {lap.work.batch for lap in race.run(CPU, gpu, tuned, family, works)} == {1, 64}
+        assert {each.work.batch for each in comparison.run(CPU, gpu, tuned, family, works)} == {
+            1,
+            64,
+        }
         assert CALLS, family
 
 

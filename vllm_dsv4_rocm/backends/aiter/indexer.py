@@ -11,7 +11,7 @@ import torch
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse
 
 from dsv4_kernels.cases import Case, batch_case, indexer, tensor_case
-from dsv4_kernels.dims import INDEX_RATIO, SPAN_END, SPAN_REQUEST
+from dsv4_kernels.dims import SPAN_END, SPAN_REQUEST
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.index_logits import index_logits_triton, padded_width
@@ -43,25 +43,27 @@ def index_logits(
         # Both operands are OCP bytes, read at half their value. Queries hold no 0x80.
         dtype, scales = torch.float8_e4m3fnuz, 4 * scales
         codes.masked_fill_(codes == 0x80, 0)
-    ends = spans[:, SPAN_END] // INDEX_RATIO
+    ends = spans[:, SPAN_END] // keys.compress_ratio
     return rocm_aiter_mla_sparse.rocm_fp8_mqa_logits(
         query.codes.view(dtype), (codes.view(dtype), scales), query.weights, ends * 0, ends
     )
 
 
-def top_k(gpu: Gpu, logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor) -> None:
+def top_k(
+    gpu: Gpu, logits: torch.Tensor, spans: torch.Tensor, out: torch.Tensor, compress_ratio: int
+) -> None:
     """Where vLLM's own measurements favour AITER. It has no rule for ties or NaN."""
     (rows, k), width = out.shape, logits.shape[1]
     is_prefill = rows > _MAX_DECODE_ROWS
     supported = rocm_aiter_ops.is_indexer_top_k_supported(
-        is_prefill=is_prefill, compress_ratio=INDEX_RATIO, num_rows=rows, max_valid_seq_len=width
+        is_prefill=is_prefill, compress_ratio=compress_ratio, num_rows=rows, max_valid_seq_len=width
     )
     if not supported or rocm_aiter_ops.dsv4_indexer_prefers_native_top_k(
         num_rows=rows, num_columns=width, topk_tokens=k
     ):
-        top_k_triton(gpu, logits, spans, out)
+        top_k_triton(gpu, logits, spans, out, compress_ratio)
         return
-    ends = spans[:, SPAN_END] // INDEX_RATIO
+    ends = spans[:, SPAN_END] // compress_ratio
     if is_prefill:
         rocm_aiter_ops.indexer_top_k_prefill(logits, ends * 0, ends, out, k)
     else:

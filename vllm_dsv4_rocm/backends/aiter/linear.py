@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from dsv4_kernels.cases import Case, Inputs, Rng, dense, tensor_case
-from dsv4_kernels.dims import FP8_BLOCK
+from dsv4_kernels.dims import GEMM_BLOCK
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.swiglu import swiglu
 from dsv4_kernels.weights import Weight
@@ -28,6 +28,7 @@ class PreparedWeight(NamedTuple):
 def prepare_in_place(gpu: Gpu, weight: Weight) -> PreparedWeight:
     """The same memory in the GPU's FP8 format. `weight` keeps its value, so this can repeat."""
     assert weight.scales is not None
+    weight.require_whole_scale_blocks("AITER's linears")
     if gpu.fp8_dot != "fnuz":
         return PreparedWeight(weight.values.view(torch.float8_e4m3fn), weight.scales)
     weight.values.masked_fill_(weight.values == 0x80, 0)
@@ -40,8 +41,8 @@ def gemm(x: torch.Tensor, weight: PreparedWeight, swiglu_limit: float | None) ->
     may_use_triton = weight.values.dtype == torch.float8_e4m3fn and len(x) <= _MAX_TRITON_ROWS
     if may_use_triton and rocm_aiter_ops.is_triton_gemm_w8a8_tuned(*weight.values.shape):
         function = rocm_aiter_ops.triton_gemm_a8w8_blockscale
-    codes, scales = rocm_aiter_ops.group_fp8_quant(x, FP8_BLOCK)
-    y = function(codes, weight.values, scales, weight.scales, [FP8_BLOCK, FP8_BLOCK], x.dtype)
+    codes, scales = rocm_aiter_ops.group_fp8_quant(x, GEMM_BLOCK)
+    y = function(codes, weight.values, scales, weight.scales, [GEMM_BLOCK, GEMM_BLOCK], x.dtype)
     return y if swiglu_limit is None else swiglu(y, swiglu_limit)
 
 

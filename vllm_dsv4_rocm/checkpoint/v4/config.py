@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from dsv4_kernels import dims
-from dsv4_kernels.dims import FP8_BLOCK
+from dsv4_kernels.dims import GEMM_BLOCK
 from vllm_dsv4_rocm.checkpoint.config_values import (
     MAX_COUNT,
     Decimal,
@@ -46,6 +46,7 @@ _MAX_POSITIONS = 1 << 26
 _MAX_SWIGLU_LIMIT = 255
 """A SwiGLU gives up to its limit's square, which our experts hold in FP16."""
 _IN_BLOCKS = ("hidden_size", "q_lora_rank", "o_lora_rank", "moe_intermediate_size")
+_SCALE_BLOCK = 128
 _RATES = {
     "sliding_attention": 0,
     "compressed_sparse_attention": 4,
@@ -127,8 +128,8 @@ def _foreign_model(config: Mapping[str, Any]) -> str | None:
             return f"{key} {shown(value)}, where V4 has {ours!r}"
     for key in _IN_BLOCKS:
         size = config.get(key)
-        if type(size) is int and 0 < size <= MAX_COUNT and size % FP8_BLOCK:
-            return f"{key} {size}, not a positive multiple of {FP8_BLOCK}"
+        if type(size) is int and 0 < size <= MAX_COUNT and size % GEMM_BLOCK:
+            return f"{key} {size}, not a positive multiple of {GEMM_BLOCK}"
     rates = config.get("compress_rates")
     if isinstance(rates, Mapping) and _RATES | dict(rates) != _RATES:
         return f"compress_rates {shown(rates)}, where V4 has 4 and 128"
@@ -151,7 +152,7 @@ def _foreign_quantization(config: Mapping[str, Any]) -> str | None:
         return f"{word(method)} quantisation"
     if algorithm := scheme.get("moe_quant_algo"):
         return f"{word(algorithm)} experts"
-    if scheme.get("weight_block_size") not in ([FP8_BLOCK] * 2, (FP8_BLOCK,) * 2):
+    if scheme.get("weight_block_size") not in ([_SCALE_BLOCK] * 2, (_SCALE_BLOCK,) * 2):
         return f"FP8 blocks of {shown(scheme.get('weight_block_size'))}"
     if scheme.get("ignored_layers") or scheme.get("modules_to_not_convert"):
         return "layers left out of its quantisation"
@@ -247,6 +248,7 @@ def parse(config: Mapping[str, Any]) -> ModelSpec:
     target = ModelSpec(
         model_type=MODEL_TYPE,
         expert_format=expert_format(config),
+        scale_block=_SCALE_BLOCK,
         layers=_layers(read),
         num_heads=read.num_attention_heads,
         needs_gate_bias=config.get("topk_method") == "noaux_tc",

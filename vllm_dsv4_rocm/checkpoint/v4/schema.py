@@ -22,8 +22,8 @@ def _head(spec: ModelSpec, prefix: str) -> Entries:
 
 def _compressor(spec: ModelSpec, name: str, ratio: int, overlap: bool, head_dim: int) -> Entries:
     channels = state_dim(head_dim, overlap)
-    yield from matrix(f"{name}.wkv", "bf16", channels, spec.hidden_size)
-    yield from matrix(f"{name}.wgate", "bf16", channels, spec.hidden_size)
+    yield from matrix(spec, f"{name}.wkv", "bf16", channels, spec.hidden_size)
+    yield from matrix(spec, f"{name}.wgate", "bf16", channels, spec.hidden_size)
     yield f"{name}.ape", Entry(F32, (ratio, channels))
     yield from norm(f"{name}.norm", head_dim)
 
@@ -50,7 +50,7 @@ def _attention(spec: ModelSpec, name: str, layer: LayerSpec) -> Entries:
             spec, f"{name}.indexer.wq_b", spec.index_n_heads * INDEX_HEAD_DIM, spec.q_lora_rank
         )
         yield from matrix(
-            f"{name}.indexer.weights_proj", "bf16", spec.index_n_heads, spec.hidden_size
+            spec, f"{name}.indexer.weights_proj", "bf16", spec.index_n_heads, spec.hidden_size
         )
 
 
@@ -65,7 +65,7 @@ def _layer(spec: ModelSpec, name: str, layer: int) -> Entries:
 def target(spec: ModelSpec) -> Schema:
     schema = dict(_head(spec, ""))
     for name in ("embed", "head"):
-        schema.update(matrix(name, "bf16", spec.vocab_size, spec.hidden_size))
+        schema.update(matrix(spec, name, "bf16", spec.vocab_size, spec.hidden_size))
     for layer in range(spec.num_layers):
         schema.update(_layer(spec, f"layers.{layer}", layer))
     return schema
@@ -97,8 +97,8 @@ def dspark(spec: ModelSpec) -> Schema:
     schema.update(norm("mtp.0.main_norm", spec.hidden_size))
     for name in ("markov_w1", "markov_w2"):
         name = f"{last}markov_head.{name}"
-        schema.update(matrix(name, "bf16", spec.vocab_size, spec.markov_rank))
+        schema.update(matrix(spec, name, "bf16", spec.vocab_size, spec.markov_rank))
     if spec.has_confidence_head:
         inputs = spec.hidden_size + spec.markov_rank
-        schema.update(matrix(f"{last}confidence_head.proj", "bf16", 1, inputs))
+        schema.update(matrix(spec, f"{last}confidence_head.proj", "bf16", 1, inputs))
     return schema

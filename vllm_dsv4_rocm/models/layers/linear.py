@@ -16,14 +16,11 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.parameter import BlockQuantScaleParameter, ModelWeightParameter
 from vllm.model_executor.utils import refill_derived
 
-from dsv4_kernels.dims import FP8_BLOCK
-from dsv4_kernels.ops.linear import Projection, joins
+from dsv4_kernels.dims import GEMM_BLOCK
+from dsv4_kernels.ops.linear import Projection, fuses
 from dsv4_kernels.weights import Weight, WeightFormat, are_even_fp8_scales
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
-from vllm_dsv4_rocm.runtime.state import MAX_TOKENS_IN_BF16, Runtime
-
-_MIN_FP8_SHAPE = (1536, 1024)
-"""On an H100, with fewer outputs or inputs, rounding to FP8 costs as much as the GEMM saves."""
+from vllm_dsv4_rocm.runtime.state import Runtime
 
 
 class FixedMethod(Fp8Config):
@@ -33,16 +30,11 @@ class FixedMethod(Fp8Config):
     """
 
     def __init__(self, make: Callable[[Any], Any]) -> None:
-        super().__init__(is_checkpoint_fp8_serialized=True, weight_block_size=[FP8_BLOCK] * 2)
+        super().__init__(is_checkpoint_fp8_serialized=True, weight_block_size=[GEMM_BLOCK] * 2)
         self._make = make
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         return self._make(layer)
-
-
-def _is_large(m: int, n: int, k: int) -> bool:
-    min_n, min_k = _MIN_FP8_SHAPE
-    return m > MAX_TOKENS_IN_BF16 and n >= min_n and k >= min_k
 
 
 @register_weight_loader_v2_supported_method
@@ -60,15 +52,16 @@ class Dsv4LinearMethod(LinearMethodBase):
         runtime: Runtime,
         format: WeightFormat,
         *,
+        scale_block: int = GEMM_BLOCK,
         groups: int = 1,
         swiglu_limit: float | None = None,
         out_dtype: torch.dtype = torch.bfloat16,
         fp8_activations: bool = False,
     ) -> None:
         self.ops, self.gpu, self.format = runtime.ops, runtime.gpu, format
-        self.device = runtime.device
+        self.device, self.scale_block = runtime.device, scale_block
         self.groups, self.swiglu_limit, self.out_dtype = groups, swiglu_limit, out_dtype
-        self.fp8_activations = fp8_activations and format == "fp8"
+        self.fp8_activations = fp8_activations and (format, scale_block) == ("fp8", GEMM_BLOCK)
 
     def create_weights(
         self,
@@ -85,25 +78,29 @@ class Dsv4LinearMethod(LinearMethodBase):
         values = torch.empty(shape, dtype=dtype)
         layer.register_parameter("weight", ModelWeightParameter(data=values, **axes))
         if self.format == "fp8":
-            scales = torch.empty([size // FP8_BLOCK for size in shape], dtype=torch.float32)
+            scales = torch.empty([size // self.scale_block for size in shape], dtype=torch.float32)
             layer.register_parameter(
                 "weight_scale_inv", BlockQuantScaleParameter(data=scales, **axes)
             )
-            layer.weight_block_size = [FP8_BLOCK, FP8_BLOCK]
+            layer.weight_block_size = [self.scale_block] * 2
 
     def weight(self, layer: Any) -> Weight:
         if self.format == "fp8":
             return Weight("fp8", layer.weight.data.view(torch.uint8), layer.weight_scale_inv.data)
         return Weight("bf16", layer.weight.data)
 
+    def _gains_from_fp8(self, layer: Any) -> bool:
+        (n, k), thresholds = layer.weight.shape, self.gpu.tiles.thresholds
+        is_large = n >= thresholds.min_fp8_outputs and k >= thresholds.min_fp8_inputs
+        return self.fp8_activations and is_large
+
     def process_weights_after_loading(self, layer: Any) -> None:
-        is_ever_large = _is_large(MAX_TOKENS_IN_BF16 + 1, *layer.weight.shape)
-        if self.fp8_activations and is_ever_large and not layer.weight.is_meta:
+        if self._gains_from_fp8(layer) and not layer.weight.is_meta:
             self.has_even_scales = are_even_fp8_scales(layer.weight_scale_inv.data)
 
     def apply(self, layer: nn.Module, x: torch.Tensor, bias: None = None) -> torch.Tensor:
-        weight, may_round = self.weight(layer), self.fp8_activations and self.has_even_scales
-        in_fp8 = may_round and _is_large(x.shape[0], *weight.values.shape)
+        weight, is_long = self.weight(layer), len(x) > self.gpu.tiles.thresholds.max_tokens_in_bf16
+        in_fp8 = is_long and self.has_even_scales and self._gains_from_fp8(layer)
         return self.ops.linear(x, weight, self.groups, self.swiglu_limit, self.out_dtype, in_fp8)
 
 
@@ -153,6 +150,7 @@ def method(
     return method_class(
         runtime,
         spec.dense_format,
+        scale_block=spec.scale_block,
         swiglu_limit=swiglu_limit,
         fp8_activations=runtime.fp8_activations,
     )
@@ -185,7 +183,7 @@ class FusedLinear:
         self.ops, self.gpu, self._may_fuse = runtime.ops, runtime.gpu, runtime.fuses("linear")
 
     def _fuses(self, x: torch.Tensor) -> bool:
-        return self._may_fuse and joins(self.gpu, len(x))
+        return self._may_fuse and fuses(self.gpu, len(x))
 
     def _alone(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
         if isinstance(linear, Projection):

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 )
 from vllm.utils.math_utils import round_up
 
-from dsv4_kernels.dims import FP8_BLOCK, cdiv
+from dsv4_kernels.dims import GEMM_BLOCK, cdiv
 from dsv4_kernels.ops.batched_experts import ReceiveBuffer
 from dsv4_kernels.ops.experts import ExpertWeights, gains_from_fp8, max_expert_tokens
 from vllm_dsv4_rocm.runtime.state import Runtime
@@ -168,6 +168,6 @@ class BatchedExperts(_Experts):
         if self.quant_dtype is not None:
             rows = torch.empty_like(out, dtype=self.quant_dtype)
             # DeepEP transposes the scales in memory.
-            scales = topk_weights.new_empty(num_experts, hidden_size // FP8_BLOCK, capacity).mT
+            scales = topk_weights.new_empty(num_experts, hidden_size // GEMM_BLOCK, capacity).mT
         counts = topk_ids.new_zeros(num_experts, dtype=torch.int32)
         self._compute(rows, scales, counts, topk_ids, out)

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.utils.math_utils import round_up
 
-from dsv4_kernels.dims import FP8_BLOCK
+from dsv4_kernels.dims import GEMM_BLOCK
 from dsv4_kernels.ops.experts import ExpertWeights
 from dsv4_kernels.ops.experts.by_token import goes_by_token
 from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
@@ -25,8 +25,8 @@ from vllm_dsv4_rocm.runtime.state import Runtime
 
 
 def _whole_blocks(intermediate_size: int, num_shards: int) -> int:
-    """Round a size up so that no rank gets part of an FP8 block. The loader adds zeros."""
-    return round_up(intermediate_size, FP8_BLOCK * num_shards)
+    """Round a size up so that each rank gets whole blocks. The loader adds zeros."""
+    return round_up(intermediate_size, GEMM_BLOCK * num_shards)
 
 
 @contextlib.contextmanager
@@ -140,7 +140,7 @@ class MoE(nn.Module):
         """This rank's part of the sum, with no communication."""
         routed = self.experts.routed_experts
         weights = routed.quant_method.expert_weights(routed)
-        is_few = goes_by_token(x.shape[0], self.experts.router.top_k)
+        is_few = goes_by_token(self.runtime.gpu, x.shape[0], self.experts.router.top_k)
         return (self._by_token if is_few else self._by_expert)(x, token_ids, weights)
 
     def _forward_modular(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.utils import refill_derived, set_weight_attrs
 from vllm.platforms import current_platform
 
-from dsv4_kernels.dims import FP4_BLOCK, FP8_BLOCK
+from dsv4_kernels.dims import FP4_BLOCK, GEMM_BLOCK
 from dsv4_kernels.ops.experts import ExpertWeights
 from dsv4_kernels.weights import Weight, are_even_fp4_scales, are_even_fp8_scales, fp4_scale_range
 from vllm_dsv4_rocm import settings
@@ -82,7 +82,8 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
                 setattr(layer, f"{name}_max_scales", torch.zeros(num_experts, n, dtype=torch.uint8))
             elif format == "fp8":
                 add(f"{name}_weight", n, k, torch.float8_e4m3fn)
-                add(f"{name}_{SCALE_NAMES[format]}", n // FP8_BLOCK, k // FP8_BLOCK, torch.float32)
+                block = self.spec.scale_block
+                add(f"{name}_{SCALE_NAMES[format]}", n // block, k // block, torch.float32)
             else:
                 add(f"{name}_weight", n, k, torch.bfloat16)
 
@@ -110,7 +111,7 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
     def get_fused_moe_quant_config(self, layer: nn.Module) -> FusedMoEQuantConfig:
         """The form in which rows travel: BF16, or as in vLLM, FP8 to low-latency FP8 experts."""
         if self.spec.expert_format == "fp8" and self.moe.use_deepep_ll_kernels:
-            block_shape = [FP8_BLOCK, FP8_BLOCK]
+            block_shape = [GEMM_BLOCK, GEMM_BLOCK]
             return FusedMoEQuantConfig.make(current_platform.fp8_dtype(), block_shape=block_shape)
         return FusedMoEQuantConfig.make()
 

@@ -53,7 +53,7 @@ def _indexer(
     if runtime.index_format == "mxfp4":
         from vllm_dsv4_rocm.models.layers.aiter.mxfp4_indexer import Mxfp4Indexer
 
-        return Mxfp4Indexer(config, spec, runtime, prefix)
+        return Mxfp4Indexer(config, spec, runtime, layer.compress_ratio or 1, prefix)
     return Indexer(config, spec, layer, runtime, prefix)
 
 
@@ -87,7 +87,10 @@ class Attention(nn.Module):
         )
         self.attn_sink = make_attention_sink(spec.num_heads // self.tp_size, torch.float32)
         grouped = linear.Dsv4LinearMethod if runtime.woa_bmm else linear.Dsv4EinsumMethod
-        wo_a_method = grouped(runtime, spec.dense_format, groups=spec.o_groups // self.tp_size)
+        groups = spec.o_groups // self.tp_size
+        wo_a_method = grouped(
+            runtime, spec.dense_format, scale_block=spec.scale_block, groups=groups
+        )
         self.wo_a = linear.column_parallel(
             q_size // spec.o_groups, [o_size], wo_a_method, f"{prefix}.wo_a"
         )
@@ -163,7 +166,9 @@ class Attention(nn.Module):
     def _reserve_scratch(self, q: torch.Tensor, index_query: tuple[torch.Tensor, ...]) -> None:
         """vLLM is measuring peak memory, so allocate what a real step may need."""
         spec, longest = self.spec, self.model_config.max_model_len
-        size = scratch_bytes(len(q), longest, spec.sliding_window, spec.index_topk)
+        size = scratch_bytes(
+            len(q), longest, spec.sliding_window, spec.index_topk, spec.finest_ratio
+        )
         q.new_empty(size, dtype=torch.uint8)
         if self.indexer is not None:
             self.indexer.reserve(index_query)
@@ -198,9 +203,7 @@ class Attention(nn.Module):
             return
         if self.compressed is not None:
             topk_indices = self._top_k(index_query, batch, step)
-            compressed = CompressedKeys(
-                self.compressed.paged(step), self.compressed.compress_ratio, topk_indices
-            )
+            compressed = CompressedKeys(self.compressed.paged(step), topk_indices)
         queries = Queries(q, self.attn_sink, positions, self.cos_sin_cache)
         self.ops.sparse_mla(queries, Keys(self.window.paged(step), compressed), batch, out)
         if len(batch.spans) < len(out):

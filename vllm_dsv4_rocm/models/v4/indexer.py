@@ -7,7 +7,7 @@ from torch import nn
 from vllm.config import VllmConfig
 
 from dsv4_kernels.batch import Batch
-from dsv4_kernels.dims import INDEX_HEAD_DIM, INDEX_RATIO, INDEX_ROW_BYTES
+from dsv4_kernels.dims import INDEX_HEAD_DIM
 from dsv4_kernels.indexer import select_rows
 from dsv4_kernels.ops.index_query import IndexQuery
 from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
@@ -32,9 +32,7 @@ class Indexer(nn.Module):
         self.weights_proj = linear.replicated(
             spec.hidden_size, [spec.index_n_heads], in_bf16, f"{prefix}.weights_proj"
         )
-        self.k_cache = IndexCache(
-            INDEX_ROW_BYTES, torch.uint8, f"{prefix}.k_cache", config.cache_config, INDEX_RATIO
-        )
+        self.k_cache = IndexCache(config, layer.compress_ratio or 1, f"{prefix}.k_cache")
         self.compressor = Compressor(spec, layer, runtime, INDEX_HEAD_DIM, f"{prefix}.compressor")
         self.ops, self.index_topk = runtime.ops, spec.index_topk
 

@@ -22,7 +22,7 @@ from vllm.v1.attention.ops import rocm_aiter_mla_sparse as rocm
 
 from dsv4_kernels.cases.moe import TOP_K as EXPERTS_PER_TOKEN
 from dsv4_kernels.device import detect
-from dsv4_kernels.dims import FP8_BLOCK, HEAD_DIM, NOPE_DIM, ROPE_DIM
+from dsv4_kernels.dims import GEMM_BLOCK, HEAD_DIM, NOPE_DIM, ROPE_DIM
 from vllm_dsv4_rocm.backends.aiter import linear as aiter_linear_method
 from vllm_dsv4_rocm.compat import vllm_bench
 from vllm_dsv4_rocm.compat.vllm_names import dequantize_and_gather_k_cache
@@ -31,7 +31,7 @@ from vllm_dsv4_rocm.toolkit.bench.workloads import TOP_K
 Call = Callable[[], object]
 
 _SCALE = HEAD_DIM**-0.5
-_BLOCK = [FP8_BLOCK] * 2
+_BLOCK = [GEMM_BLOCK] * 2
 _POST_MULT = 2.0
 
 
@@ -179,7 +179,7 @@ def linear(x: Any, weight: Any, *_: Any) -> Call:
     x = x.contiguous()
 
     def call() -> None:
-        codes, scales = fp8_utils.per_token_group_quant_fp8(x, FP8_BLOCK)
+        codes, scales = fp8_utils.per_token_group_quant_fp8(x, GEMM_BLOCK)
         fp8_utils.w8a8_triton_block_scaled_mm(
             codes, _fp8(weight.values), scales, weight.scales, _BLOCK, x.dtype
         )

@@ -18,7 +18,7 @@ _SPARE_TOKENS = 64
 """For the steps that are in flight or profiled."""
 
 
-class Deployment(NamedTuple):
+class Layout(NamedTuple):
     model: str
     tensor_parallel: int
     expert_parallel: int
@@ -37,11 +37,11 @@ class Deployment(NamedTuple):
 
 
 DEPLOYMENTS = {
-    "pro-tp8": Deployment("pro", 8, 1, layers=12),
-    "pro-ep8": Deployment("pro", 1, 8, layers=8),
-    "flash-tp4": Deployment("flash", 4, 1, layers=12),
-    "flash-tp8": Deployment("flash", 8, 1, layers=12),
-    "flash-ep8": Deployment("flash", 1, 8, layers=8),
+    "pro-tp8": Layout("pro", 8, 1, layers=12),
+    "pro-ep8": Layout("pro", 1, 8, layers=8),
+    "flash-tp4": Layout("flash", 4, 1, layers=12),
+    "flash-tp8": Layout("flash", 8, 1, layers=12),
+    "flash-ep8": Layout("flash", 1, 8, layers=8),
 }
 DEFAULT = "flash-ep8"
 """The one that `bench` times when none is named."""

@@ -14,7 +14,7 @@ from dsv4_kernels.gpus import Gpu
 from vllm_dsv4_rocm import cpu, settings
 from vllm_dsv4_rocm.toolkit.bench.jobs import Figures, Job
 from vllm_dsv4_rocm.toolkit.bench.plans import Plan
-from vllm_dsv4_rocm.toolkit.recipes import book
+from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
 _POLL_SECONDS = 0.5
 
@@ -24,7 +24,7 @@ def served_environment(gpu: Gpu, given: Mapping[str, str] = os.environ) -> dict[
     if not gpu.is_amd:
         return dict(given)
     has_aiter = importlib.util.find_spec("aiter") is not None
-    return book.load()["tp"].variables(gpu.name if has_aiter else None) | dict(given)
+    return load_recipes()["tp"].variables(gpu.name if has_aiter else None) | dict(given)
 
 
 def _environment(gpu: Gpu, is_ours: bool) -> dict[str, str]:

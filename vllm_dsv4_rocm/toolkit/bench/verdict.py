@@ -58,8 +58,8 @@ def finding(run: Run, earlier: Run | None) -> str:
     if failed := problems(run, earlier):
         return f"FAILED. {'; '.join(failed)}."
     gains = _gains(run)
-    race = f"faster than the real peer in {sum(g >= 1 for g in gains)} of {len(gains)} rows"
-    return f"every check passed, and {race if gains else 'no peer was timed'}."
+    outcome = f"faster than the real peer in {sum(g >= 1 for g in gains)} of {len(gains)} rows"
+    return f"every check passed, and {outcome if gains else 'no peer was timed'}."
 
 
 def next_step(run: Run, earlier: Run | None, folder: Path) -> str:

@@ -77,8 +77,8 @@ def sparse_prefill(tokens: int, heads: int, k: int = TOP_K) -> Workload:
 
 
 def _then_top_k(ops: Ops, inputs: Inputs, logits: torch.Tensor) -> None:
-    spans = inputs.args[2]
-    ops.top_k(logits, spans, spans.new_empty(len(spans), TOP_K))
+    keys, spans = inputs.args[1:3]
+    ops.top_k(logits, spans, spans.new_empty(len(spans), TOP_K), keys.compress_ratio)
 
 
 def decode_indexer(tokens: int, keys: int, with_top_k: bool = True) -> Workload:

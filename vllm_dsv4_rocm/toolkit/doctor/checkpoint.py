@@ -28,15 +28,6 @@ def _handed_over(content: Mapping[str, Any]) -> str | None:
     )
 
 
-def _rope_problems(content: Mapping[str, Any]) -> list[str]:
-    """Without YaRN the model starts, and rotates its compressed rows by the wrong angles."""
-    rope = content.get("rope_parameters") or content["rope_scaling"]
-    rope = rope.get("compress", rope)
-    if rope.get("rope_type", rope.get("type")) == "yarn":
-        return []
-    return [f"The config's rope_scaling is not of type yarn, as V4's is. {_RESTORE}"]
-
-
 def _tokenizer_problems(folder: Path) -> list[str]:
     from tokenizers import Tokenizer
 
@@ -92,7 +83,6 @@ def report(model: str, needs_tokenizer: bool = True) -> dict[str, Any]:
         problems, notes = headers.check(folder, None if foreign else described)
     except SetupError as error:
         return {"problems": [str(error)], "notes": []}
-    problems += _rope_problems(content)
     problems += _tokenizer_problems(folder) if needs_tokenizer else []
     found: dict[str, Any] = {"problems": problems, "notes": notes}
     if foreign:

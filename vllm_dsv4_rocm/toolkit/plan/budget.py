@@ -23,8 +23,8 @@ from vllm_dsv4_rocm.runtime.state import on_triton
 from vllm_dsv4_rocm.toolkit.plan import working
 from vllm_dsv4_rocm.toolkit.plan.cache import Cache, Stage
 from vllm_dsv4_rocm.toolkit.recipes import session
+from vllm_dsv4_rocm.toolkit.recipes.deploy import Deployment
 from vllm_dsv4_rocm.toolkit.recipes.machine import GIB, Machine
-from vllm_dsv4_rocm.toolkit.recipes.plan import Launch
 
 _PLAIN_TRANSPORT = "allgather_reducescatter"
 _HEAP, _BUFFER = "ROCSHMEM_HEAP_SIZE", "VLLM_DEEPEP_BUFFER_SIZE_MB"
@@ -100,9 +100,9 @@ def _has_mxfp4_keys(config: VllmConfig, machine: Machine) -> bool:
 
 
 class Budget:
-    def __init__(self, config: VllmConfig, launch: Launch, machine: Machine) -> None:
-        self._config, self._deepep, self.machine = config, launch.deepep, machine
-        self._environment = os.environ | launch.env
+    def __init__(self, config: VllmConfig, deployment: Deployment, machine: Machine) -> None:
+        self._config, self._deepep, self.machine = config, deployment.deepep, machine
+        self._environment = os.environ | deployment.env
         self.spec = spec = speculation.engine_spec(config)
         gpu = gpus.find(machine.architecture or "")
         self._runtime = on_triton(settings.load(self._environment), torch.device("meta"), gpu)
@@ -121,7 +121,7 @@ class Budget:
             config.cache_config.resolved_gpu_memory_utilization,
             config.offload_config.uva.cpu_offload_gb,
         )
-        with session.with_vllm(launch.env):
+        with session.with_vllm(deployment.env):
             mxfp4_keys = _has_mxfp4_keys(config, machine)
             self._cache = Cache(config, self._footprint(self.shape), spec.num_layers, mxfp4_keys)
         if config.model_config.original_max_model_len == -1:  # --max-model-len auto
@@ -257,6 +257,11 @@ class Budget:
         def is_too_long(length: int) -> bool:
             return not self.fits(dataclasses.replace(shape, max_model_len=length))
 
+        # Each power of two that is tried costs a trace of the model, and the ends are most usual.
+        if not is_too_long(limit):
+            return limit
+        if is_too_long(1):
+            return 0
         return bisect.bisect_left(range(1, limit + 1), True, key=is_too_long)
 
     def requests(self, shape: Shape, length: int) -> int:

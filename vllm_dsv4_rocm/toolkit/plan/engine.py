@@ -19,9 +19,9 @@ from vllm_dsv4_rocm.checkpoint import generations
 from vllm_dsv4_rocm.compat import vllm_planning
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.recipes import secrets, session
+from vllm_dsv4_rocm.toolkit.recipes.deploy import Deployment
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
-from vllm_dsv4_rocm.toolkit.recipes.plan import Launch
 
 _REFUSALS = (ValueError, TypeError, AssertionError, NotImplementedError, VLLMValidationError)
 
@@ -42,38 +42,38 @@ def _folder(content: dict[str, Any] | None) -> Iterator[str]:
         yield folder
 
 
-def _create(launch: Launch) -> VllmConfig:
+def _create(deployment: Deployment) -> VllmConfig:
     # Read again, since some defaults follow the platform, such as the KV connector's buffer.
-    args = Flags([str(launch.flags.model), *launch.flags.words]).args
+    args = Flags([str(deployment.flags.model), *deployment.flags.words]).args
     validate_parsed_serve_args(args)
-    with _folder(launch.content) as target, _folder(launch.draft_content) as draft:
+    with _folder(deployment.content) as target, _folder(deployment.draft_content) as draft:
         args.model, args.skip_tokenizer_init, args.trust_remote_code = target, True, False
         args.tokenizer = args.hf_config_path = args.revision = args.tokenizer_revision = None
         # These need the tokenizer, or other files of the real server.
         args.reasoning_parser, args.reasoning_config = "", None
         args.structured_outputs_config.reasoning_parser = ""
         args.generation_config, args.logging_config = "vllm", None
-        if launch.draft_content is not None and args.spec_model:
+        if deployment.draft_content is not None and args.spec_model:
             args.spec_model = draft
-        elif launch.draft_content is not None:
+        elif deployment.draft_content is not None:
             args.speculative_config["model"] = draft
         engine_args = AsyncEngineArgs.from_cli_args(args)
         return engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, args.headless)
 
 
-def configured(launch: Launch, machine: Machine) -> VllmConfig:
-    """Made while vLLM has the launch's variables and believes in the machine's GPU."""
-    assert machine.memory_bytes is not None and launch.content is not None
+def configured(deployment: Deployment, machine: Machine) -> VllmConfig:
+    """Made while vLLM has the deployment's variables and believes in the machine's GPU."""
+    assert machine.memory_bytes is not None and deployment.content is not None
     paths = generations.model_classes()
     models = {architecture: pkgutil.resolve_name(path) for architecture, path in paths.items()}
     with (
-        session.with_vllm(launch.env),
+        session.with_vllm(deployment.env),
         vllm_planning.as_gpu(machine.title, machine.memory_bytes, models),
     ):
         try:
-            config = _create(launch)
+            config = _create(deployment)
         except Exception as error:
-            reason = secrets.scrubbed(session.cause(error), launch.flags.words)
+            reason = secrets.scrubbed(session.cause(error), deployment.flags.words)
             if isinstance(error, _REFUSALS):
                 raise Rejected(f"vLLM would refuse this command: {reason}.") from error
             raise Unchecked(f"vLLM cannot check this command here: {reason}.") from error

@@ -13,9 +13,10 @@ from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.plan import engine
 from vllm_dsv4_rocm.toolkit.plan.budget import Budget
 from vllm_dsv4_rocm.toolkit.plan.remedies import splits
-from vllm_dsv4_rocm.toolkit.recipes import book, checks, configs, plan, secrets
+from vllm_dsv4_rocm.toolkit.recipes import checks, configs, deploy, secrets
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
+from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
 FIRST_NODE = "FIRST_NODE"
 """Stands for that node's address in a command."""
@@ -31,7 +32,7 @@ class Layout:
     recipe: str
     words: list[str]
     """What follows `dsv4-rocm serve`."""
-    launch: plan.Launch
+    deployment: deploy.Deployment
     budget: Budget
 
     @property
@@ -53,8 +54,8 @@ class Layout:
         return shlex.join(["dsv4-rocm", "serve", *secrets.redacted(self.words), *more])
 
 
-def budget(launch: plan.Launch, machine: Machine) -> Budget:
-    return Budget(engine.configured(launch, machine), launch, machine)
+def budget(deployment: deploy.Deployment, machine: Machine) -> Budget:
+    return Budget(engine.configured(deployment, machine), deployment, machine)
 
 
 def _across_nodes(user: Flags, machine: Machine) -> list[str]:
@@ -72,19 +73,21 @@ def one(
 ) -> Layout:
     placement = _across_nodes(Flags([model, *words]), machine)
     user = Flags([model, *words, *placement])
-    launch = plan.plan(book.load()[recipe], model, user, os.environ, machine, concurrency)
-    args = launch.flags.args
+    deployment = deploy.prepare(
+        load_recipes()[recipe], model, user, os.environ, machine, concurrency
+    )
+    args = deployment.flags.args
     ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
     if "--nnodes" in placement and (nodes := math.ceil(ranks / machine.gpus)) < machine.nodes:
         # The flags leave whole nodes idle, and vLLM would spread the ranks over them all.
         return one(model, words, replace(machine, nodes=nodes), recipe, concurrency)
     words = [*words, *placement]
-    checks.hardware(launch.flags, machine)
-    if launch.content is None:
-        raise SetupError(launch.unchecked or "Only vLLM's own class reads this checkpoint.")
+    checks.hardware(deployment.flags, machine)
+    if deployment.content is None:
+        raise SetupError(deployment.unchecked or "Only vLLM's own class reads this checkpoint.")
     options = ["--recipe", recipe] * (recipe != "tp")
     options += ["--concurrency", str(concurrency)] * (concurrency is not None)
-    return Layout(recipe, [model, *options, *words], launch, budget(launch, machine))
+    return Layout(recipe, [model, *options, *words], deployment, budget(deployment, machine))
 
 
 def _candidates(spec: ModelSpec, machine: Machine) -> Iterator[tuple[str, list[str]]]:

@@ -72,7 +72,7 @@ def as_dict(found: Sequence[Layout], length: int | None) -> dict[str, Any]:
     return {
         "gpu": machine.title,
         "gpus": chosen.budget.shape.gpus,
-        "nodes": chosen.launch.flags.args.nnodes,
+        "nodes": chosen.deployment.flags.args.nnodes,
         "memory_gib": _gib(machine.memory_bytes or 0),
         **figures[list(found).index(chosen)],
         "remedies": [remedy._asdict() for remedy in changes],

@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from vllm_dsv4_rocm.toolkit.recipes import book, machine, plan, session
+from vllm_dsv4_rocm.toolkit.recipes import deploy, machine, session
+from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
 _MILLION_TOKENS = 1 << 20
 
@@ -16,8 +17,10 @@ def figures(folder: Path) -> dict[str, Any]:
     with session.with_vllm():
         from vllm_dsv4_rocm.toolkit.plan import layouts
 
-        model, user = plan.read([str(folder.absolute())])
-        budget = layouts.budget(plan.plan(book.load()["tp"], model, user, os.environ, gpus), gpus)
+        model, user = deploy.read([str(folder.absolute())])
+        budget = layouts.budget(
+            deploy.prepare(load_recipes()["tp"], model, user, os.environ, gpus), gpus
+        )
 
     def rank(**changes: Any) -> Any:
         return budget.fullest(dataclasses.replace(budget.shape, **changes))

@@ -5,9 +5,9 @@ from typing import Any
 from dsv4_kernels import dims, gpus
 from vllm_dsv4_rocm.deployment import rules
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.recipes.blanks import uses_ray
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
+from vllm_dsv4_rocm.toolkit.recipes.placeholders import uses_ray
 
 
 def uses_monokernel(flags: Flags) -> bool:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from vllm_dsv4_rocm.checkpoint import locate
 from vllm_dsv4_rocm.toolkit.recipes import access
-from vllm_dsv4_rocm.toolkit.recipes.blanks import uses_ray
-from vllm_dsv4_rocm.toolkit.recipes.book import Recipe
+from vllm_dsv4_rocm.toolkit.recipes.deploy import IMAGE, Command, Deployment
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
-from vllm_dsv4_rocm.toolkit.recipes.plan import IMAGE, Command, Launch
+from vllm_dsv4_rocm.toolkit.recipes.placeholders import uses_ray
+from vllm_dsv4_rocm.toolkit.recipes.recipe import Recipe
 
 RDMA_DEVICES = "/dev/infiniband"
 
@@ -125,12 +125,12 @@ def _network(flags: Flags, recipe: Recipe, has_rdma: bool) -> tuple[list[str], l
 
 
 def in_container(
-    launch: Launch, recipe: Recipe, environment: Mapping[str, str], has_rdma: bool
+    deployment: Deployment, recipe: Recipe, environment: Mapping[str, str], has_rdma: bool
 ) -> Command:
     """The command for the image that our Dockerfile builds."""
-    model, words, args = launch.model, launch.words, launch.flags.args
+    model, words, args = deployment.model, deployment.words, deployment.flags.args
     variables = _variables(environment)
-    read, written = _named_paths(launch.flags, variables)
+    read, written = _named_paths(deployment.flags, variables)
     if "--config" in words:
         index = words.index("--config") + 1
         words[index] = str(_absolute(words[index]))
@@ -138,23 +138,23 @@ def in_container(
     if folder := locate.folder(model):
         model = str(folder.resolve())
         read.append(model)
-        if model != launch.model and not args.served_model_name:
-            words += [f"--served-model-name={launch.model}"]  # Clients ask for it by that name.
+        if model != deployment.model and not args.served_model_name:
+            words += [f"--served-model-name={deployment.model}"]  # Clients ask for it by that name.
     mounts = [mount for path in read for mount in _in_place(path)]
     mounts += [mount for path in written for mount in _in_place(path, writable=True)]
     mounts += _caches(environment)
 
     options = [] if recipe.on_cpu else ["--device=/dev/kfd", "--device=/dev/dri"]
     options += ["--security-opt", "seccomp=unconfined", "--group-add", "video", "--ipc=host"]
-    network, address = _network(launch.flags, recipe, has_rdma)
+    network, address = _network(deployment.flags, recipe, has_rdma)
     options += network
     for mount in {mount.target: mount for mount in mounts}.values():
         options += mount.options()
     caches = [variables[name] for name in _CACHES if variables.get(name)]
     if not all(Path(path).is_absolute() for path in (*read, *written, *caches)):
         options += ["--workdir", str(Path.cwd())]
-    for name, value in launch.env.items():
+    for name, value in deployment.env.items():
         options += ["-e", f"{name}={value}"]
     # Given only a name, Docker copies the value from its own environment, so no secret is shown.
-    options += [word for name in variables if name not in launch.env for word in ("-e", name)]
+    options += [word for name in variables if name not in deployment.env for word in ("-e", name)]
     return Command({}, ["docker", "run", *options, IMAGE, model, *words, *address])

@@ -13,6 +13,7 @@ from dsv4_kernels.cases import Case, Inputs, RandomBatch, Rng, attention, batch_
 from dsv4_kernels.cases.moe import TOP_K
 from dsv4_kernels.cases.random_batch import Requests
 from dsv4_kernels.cases.served import MAX_SMALL_STORAGE, case_for
+from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.experts import ExpertWeights
 from dsv4_kernels.ops.index_query import IndexQuery
 from dsv4_kernels.ops.sparse_mla import Keys, Queries
@@ -44,17 +45,26 @@ def _sparse_mla(context: int, queries: Queries, keys: Keys, batch: Batch, _: Any
     return Case("sparse_mla", "", make)
 
 
-def _index_logits(context: int, query: IndexQuery, *rest: Any) -> Case:
+def _index_logits(context: int, query: IndexQuery, keys: PagedCache, *rest: Any) -> Case:
     (num_tokens, num_heads), (num_keys, num_prefills, k) = query.weights.shape, rest[-3:]
     requests = _requests(num_tokens, context, num_prefills > 0)
-    return batch_case(indexer.index_logits, "", requests, num_heads, num_keys, num_prefills, k)
+    return batch_case(
+        indexer.index_logits,
+        "",
+        requests,
+        num_heads,
+        num_keys,
+        num_prefills,
+        k,
+        keys.compress_ratio,
+    )
 
 
-def _top_k(context: int, logits: torch.Tensor, _: Any, out: torch.Tensor) -> Case:
+def _top_k(context: int, logits: torch.Tensor, _: Any, out: torch.Tensor, ratio: int) -> Case:
     (num_tokens, k), width = out.shape, logits.shape[1]
 
     def make(rng: Rng) -> Inputs:
-        inputs = indexer.top_k(rng, [min(context // dims.INDEX_RATIO, width)] * num_tokens, k)
+        inputs = indexer.top_k(rng, [min(context // ratio, width)] * num_tokens, k, ratio=ratio)
         rows, *rest = inputs.args
         wide = torch.nn.functional.pad(rows, (0, width - rows.shape[1]), value=torch.inf)
         return inputs._replace(args=(wide.contiguous(), *rest))

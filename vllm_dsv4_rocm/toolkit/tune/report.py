@@ -12,7 +12,7 @@ _MAX_SAVED_REJECTIONS = 1000
 
 
 class Result(NamedTuple):
-    """Of one family's race."""
+    """Of one family's comparison."""
 
     faster: str
     detail: str
@@ -41,7 +41,7 @@ def gain(search: Search) -> float:
     return 1 - sum(left) / len(left) if left else 0
 
 
-def show(search: Search, races: Mapping[str, Result]) -> None:
+def show(search: Search, comparisons: Mapping[str, Result]) -> None:
     families = sorted({work.family for work in search.before})
     rows = []
     for batch in sorted({work.batch for work in search.before}):
@@ -53,12 +53,14 @@ def show(search: Search, races: Mapping[str, Result]) -> None:
     headers = ("tokens", "ms before", "ms after", "change", *families)
     display.say("One rank's time in the ops that have tiles, for a step of all layers:")
     display.table(headers, rows, right=range(len(headers)))
-    if races:
+    if comparisons:
         display.say("\nAITER against Triton, whose result `auto` follows:")
-        display.table(("op", "faster", "why"), [(name, *each) for name, each in races.items()])
+        display.table(
+            ("op", "faster", "why"), [(name, *each) for name, each in comparisons.items()]
+        )
 
 
-def about(search: Search, races: Mapping[str, Result]) -> dict[str, Any]:
+def about(search: Search, comparisons: Mapping[str, Result]) -> dict[str, Any]:
     def rounded(time: float) -> float | None:
         return round(time, 2) if math.isfinite(time) else None
 
@@ -72,6 +74,6 @@ def about(search: Search, races: Mapping[str, Result]) -> dict[str, Any]:
             }
             for work, time in search.before.items()
         },
-        "races": {family: result.detail for family, result in races.items()},
+        "comparisons": {family: result.detail for family, result in comparisons.items()},
         "rejected": [each._asdict() for each in search.rejections[:_MAX_SAVED_REJECTIONS]],
     }

@@ -26,7 +26,7 @@ _MAX_PENDING = 3
 """For one slot. More would be changes to a tile that has lost by the time they are compiled."""
 
 
-class Lab(Protocol):
+class Pool(Protocol):
     """Each method raises `Failure`, or its future does."""
 
     jobs: int
@@ -70,7 +70,7 @@ class _Effort:
 
 
 class Search:
-    def __init__(self, gpu: Gpu, works: Sequence[Work], lab: Lab) -> None:
+    def __init__(self, gpu: Gpu, works: Sequence[Work], pool: Pool) -> None:
         self.start = self.gpu = gpu
         self.before: dict[Work, float] = {}
         self.after: dict[Work, float] = {}
@@ -79,7 +79,7 @@ class Search:
         self.winners: dict[Slot, None] = {}
         """The slots that have changed, in order."""
         self.num_trials = 0
-        self._lab = lab
+        self._pool = pool
         self._traces = {work: trace(gpu, work.launch) for work in works}
         self.works = [work for work in works if self._traces[work].slots]
         """Those that have tiles."""
@@ -118,8 +118,8 @@ class Search:
     def _time(self, gpu: Gpu, work: Work, traced: Trace, anew: bool = False) -> float:
         key = work, traced.launches
         if anew or key not in self._times:
-            self._times[key] = math.inf  # It stays so if the lab fails.
-            self._times[key] = self._lab.microseconds(gpu, work)
+            self._times[key] = math.inf  # It stays so if the pool fails.
+            self._times[key] = self._pool.microseconds(gpu, work)
         return self._times[key]
 
     def _time_in_use(self, work: Work, anew: bool = False) -> None:
@@ -162,7 +162,7 @@ class Search:
         except ValueError:
             return False
         if changes := self._changes(slot, gpu):
-            compiled = self._lab.compile(gpu, [work.launch for work in changes])
+            compiled = self._pool.compile(gpu, [work.launch for work in changes])
             launches = {traced.launches for traced in changes.values()}
             self._pending.append(_Trial(slot, tile, step, self._base(slot), launches, compiled))
         return bool(changes)
@@ -263,12 +263,12 @@ class Search:
 
     def run(self, is_over: Callable[[], bool]) -> Iterator[bool]:
         """Yields often, and says whether the tables have changed. It ends if all has been tried."""
-        untimed = deque((work, self._lab.compile(self.gpu, [work.launch])) for work in self.works)
+        untimed = deque((work, self._pool.compile(self.gpu, [work.launch])) for work in self.works)
         while not is_over():
             jobs = [job for _, job in untimed] + [trial.compiled for trial in self._pending]
             compiling = [job for job in jobs if not job.done()]
             # A few more than there are compilers, so that none waits for a timing to end.
-            for _ in range(self._lab.jobs + 2 - len(compiling)):
+            for _ in range(self._pool.jobs + 2 - len(compiling)):
                 if not self._propose():
                     break
             ready = [trial for trial in self._pending if trial.compiled.done()]

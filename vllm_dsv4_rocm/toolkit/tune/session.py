@@ -1,4 +1,4 @@
-"""One run of the tuner: search, check as a server would, race AITER, and save all along."""
+"""One run of the tuner: search, check as a server would, compare with AITER, and save all along."""
 
 import math
 import time
@@ -15,26 +15,26 @@ from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 from vllm_dsv4_rocm.runtime import tuning
 from vllm_dsv4_rocm.toolkit import display
-from vllm_dsv4_rocm.toolkit.tune import race, report
-from vllm_dsv4_rocm.toolkit.tune.lab import Processes
-from vllm_dsv4_rocm.toolkit.tune.search import Lab, Rejection, Search
+from vllm_dsv4_rocm.toolkit.tune import comparison, report
+from vllm_dsv4_rocm.toolkit.tune.pool import Processes
+from vllm_dsv4_rocm.toolkit.tune.search import Pool, Rejection, Search
 from vllm_dsv4_rocm.toolkit.tune.work import Slot, Work, tile_in, trace, with_tile
 from vllm_dsv4_rocm.toolkit.worker import Failure
 
 _PROGRESS_SECONDS = 10
 
 
-def _problem(lab: Lab, gpu: Gpu, launch: Launch, compiled: Future[None]) -> str | None:
+def _problem(pool: Pool, gpu: Gpu, launch: Launch, compiled: Future[None]) -> str | None:
     try:
         compiled.result()
-        lab.check(gpu, launch)
+        pool.check(gpu, launch)
     except Failure as failure:
         return str(failure)
     return None
 
 
 def verify(
-    search: Search, lab: Lab, shipped: Gpu, list_launches: Callable[[Gpu], Sequence[Launch]]
+    search: Search, pool: Pool, shipped: Gpu, list_launches: Callable[[Gpu], Sequence[Launch]]
 ) -> None:
     """Run a server's self-check, and take back the tiles that any failed launch has read.
 
@@ -50,10 +50,10 @@ def verify(
             tuned = {slot for slot in slots if tile_in(gpu, slot) != tile_in(shipped, slot)}
             if tuned and key not in passed:
                 suspects = tuned & search.winners.keys() or tuned
-                checks.append((launch, key, suspects, lab.compile(gpu, [launch])))
+                checks.append((launch, key, suspects, pool.compile(gpu, [launch])))
         guilty: dict[Slot, str] = {}
         for launch, key, suspects, compiled in checks:
-            if problem := _problem(lab, gpu, launch, compiled):
+            if problem := _problem(pool, gpu, launch, compiled):
                 guilty |= dict.fromkeys(suspects, problem)
             else:
                 passed.add(key)
@@ -67,11 +67,11 @@ def verify(
         search.adopt(gpu, list(search.before))
 
 
-def judge(laps: Sequence[race.Lap], search: Search) -> report.Result:
+def judge(timings: Sequence[comparison.Timings], search: Search) -> report.Result:
     """Each size of step counts alike, as in the search."""
     weights = {work.batch: weight / work.count for work, weight in search.weights.items()}
     ours, theirs = (
-        sum(weights[lap.work.batch] * lap.work.count * getattr(lap, side) for lap in laps)
+        sum(weights[each.work.batch] * each.work.count * getattr(each, side) for each in timings)
         for side in ("triton_us", "aiter_us")
     )
     if not math.isfinite(ours):
@@ -86,19 +86,22 @@ class Session:
         shipped: Gpu,
         start: tuning.Tuning,
         works: Sequence[Work],
-        lab: Lab,
+        pool: Pool,
         path: Path,
         about: Mapping[str, Any],
     ) -> None:
-        self.search = Search(replace(shipped, tiles=start.tiles), works, lab)
-        self.races: dict[str, report.Result] = {}
+        self.search = Search(replace(shipped, tiles=start.tiles), works, pool)
+        self.comparisons: dict[str, report.Result] = {}
         self._shipped, self._earlier, self._works = shipped, start.faster, works
-        self._lab, self._path, self._about = lab, path, about
+        self._pool, self._path, self._about = pool, path, about
         self._num_reported = 0
 
     def save(self) -> None:
-        faster = {**self._earlier, **{family: each.faster for family, each in self.races.items()}}
-        about = {**self._about, **report.about(self.search, self.races)}
+        faster = {
+            **self._earlier,
+            **{family: each.faster for family, each in self.comparisons.items()},
+        }
+        about = {**self._about, **report.about(self.search, self.comparisons)}
         try:
             tuning.save(
                 self._path, self._shipped, tuning.Tuning(self.search.gpu.tiles, faster), about
@@ -137,25 +140,27 @@ class Session:
 
     def verify(self, list_launches: Callable[[Gpu], Sequence[Launch]]) -> None:
         with display.progress("Running the self-check on the new tiles."):
-            verify(self.search, self._lab, self._shipped, list_launches)
+            verify(self.search, self._pool, self._shipped, list_launches)
         self._report_rejections()
         self.save()
 
-    def race(self, lab: Processes, engine: UnstartedEngine) -> None:
+    def compare_backends(self, pool: Processes, engine: UnstartedEngine) -> None:
         gpu = self.search.gpu
         for family in gpu.aiter_families:
             if why := AITER.unavailable(family, gpu):
-                display.note(f"No race for {family}: {why}.")
+                display.note(f"No comparison with AITER for {family}: {why}.")
                 continue
             try:
-                with display.progress(f"Racing AITER for {family}. It may first build modules."):
-                    laps = lab.on_gpu(race.SECONDS, race.run, gpu, engine, family, self._works)
+                with display.progress(f"Timing AITER for {family}. It may first build modules."):
+                    timings = pool.on_gpu(
+                        comparison.SECONDS, comparison.run, gpu, engine, family, self._works
+                    )
             except Failure as failure:
                 # That says nothing of its speed, and start-up checks AITER for itself.
-                display.warn(f"No race for {family}: {failure}.")
+                display.warn(f"No comparison with AITER for {family}: {failure}.")
                 continue
-            if laps:
-                self.races[family] = judge(laps, self.search)
+            if timings:
+                self.comparisons[family] = judge(timings, self.search)
                 self.save()
 
     def broken(self) -> list[str]:

@@ -8,13 +8,13 @@ import torch
 
 from dsv4_kernels.cases.served import Launch
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.ops.linear import Projection, joins
+from dsv4_kernels.ops.linear import Projection, fuses
 from dsv4_kernels.registry import OPS
 from dsv4_kernels.tiles import ANY, Table, Tile
 from vllm_dsv4_rocm.compat import triton_jit
 
 Candidate = Tile | None
-"""None leaves a product to BLAS, or gives several a launch each."""
+"""None leaves a GEMM to BLAS, or gives several a launch each."""
 
 _BOUNDS = (*(1 << shift for shift in range(17)), ANY)
 
@@ -77,10 +77,10 @@ def _apart(gpu: Gpu, x: torch.Tensor, projections: tuple[Projection, ...]) -> tu
 
 
 def call(gpu: Gpu, op: str, args: tuple[Any, ...]) -> Any:
-    """As a layer would, which takes products apart if the tiles do not join them."""
-    if op == "linears" and not joins(gpu, len(args[0])):
+    """As a layer would, which takes GEMMs apart if the tiles do not fuse them."""
+    if op == "linears" and not fuses(gpu, len(args[0])):
         return _apart(gpu, *args)
-    if op == "normed_linears" and not joins(gpu, len(args[0])):
+    if op == "normed_linears" and not fuses(gpu, len(args[0])):
         first, second = OPS["rms_norm"].triton(gpu, *args[:3])
         return _apart(gpu, first, args[3]), second
     return OPS[op].triton(gpu, *args)
@@ -112,7 +112,7 @@ class Trace(NamedTuple):
 
 def trace(gpu: Gpu, launch: Launch) -> Trace:
     """What the call would read and launch. Nothing is compiled or run."""
-    tables: dict[str, Any] = {name: _Watched(table) for name, table in vars(gpu.tiles).items()}
+    tables: dict[str, Any] = {name: _Watched(table) for name, table in gpu.tiles.tables.items()}
     watched = replace(gpu, tiles=replace(gpu.tiles, **tables))
     for table in tables.values():
         table.stops.clear()

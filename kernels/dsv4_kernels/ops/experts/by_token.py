@@ -12,11 +12,10 @@ import torch
 import triton
 import triton.language as tl
 
+from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.experts import gemm_step, staging
 from dsv4_kernels.ops.experts.reference import ExpertWeights
 
-_MAX_TOKENS = 2
-"""On an H100, at Pro's TP8, sorting first takes as long for two tokens, and less for four."""
 MAX_TOP_K = 8
 """The columns of the narrowest tile."""
 _COLUMNS = tl.constexpr(MAX_TOP_K)
@@ -37,8 +36,8 @@ class RoutedPtrs(NamedTuple):
     topk_ids_ptr: torch.Tensor
 
 
-def goes_by_token(num_tokens: int, top_k: int) -> bool:
-    return num_tokens <= _MAX_TOKENS and top_k <= MAX_TOP_K
+def goes_by_token(gpu: Gpu, num_tokens: int, top_k: int) -> bool:
+    return num_tokens <= gpu.tiles.thresholds.max_tokens_by_token and top_k <= MAX_TOP_K
 
 
 def local_ids(topk_ids: torch.Tensor, weights: ExpertWeights) -> tuple[torch.Tensor, torch.Tensor]:

@@ -13,10 +13,9 @@ from dsv4_kernels.ops.experts import by_token, gemm_step, plan
 from dsv4_kernels.ops.experts.by_token import Routed, RoutedPtrs
 from dsv4_kernels.ops.experts.reference import ExpertWeights
 from dsv4_kernels.ops.groups import constant
-from dsv4_kernels.tl_dims import FP8_BLOCK
 from dsv4_kernels.weights import Weight
 
-_MAX_SHARED_BLOCKS = 8  # Untuned.
+_MAX_SHARED_STEP = 1024  # Untuned.
 
 
 def down_combine_reference(
@@ -50,8 +49,9 @@ class _Shared(NamedTuple):
     """[N, K]: its down projection."""
     scale_ptr: torch.Tensor | None
     K: tl.constexpr
+    SCALE_BLOCK: tl.constexpr
     BLOCKS: tl.constexpr
-    """How many blocks of 128 channels a step takes."""
+    """How many of those a step takes."""
     FP8_CASTS: tl.constexpr
 
 
@@ -62,22 +62,23 @@ def _project_shared(shared, x_ptr, row):
     A step makes all of its loads first, since none can pass the barrier of a reduction.
     """
     K: tl.constexpr = shared.K
+    SCALE_BLOCK: tl.constexpr = shared.SCALE_BLOCK
     BLOCKS: tl.constexpr = shared.BLOCKS
     ROWS: tl.constexpr = row.shape[0]
     acc = tl.zeros((ROWS, BLOCKS), tl.float32)
-    for first in range(0, K // FP8_BLOCK, BLOCKS):
+    for first in range(0, K // SCALE_BLOCK, BLOCKS):
         block = first + tl.arange(0, BLOCKS)[None, :]
-        channel = first * FP8_BLOCK + tl.arange(0, BLOCKS * FP8_BLOCK)[None, :]
+        channel = first * SCALE_BLOCK + tl.arange(0, BLOCKS * SCALE_BLOCK)[None, :]
         scale = 1.0
         if shared.scale_ptr is not None:
-            scale_ptrs = shared.scale_ptr + row // FP8_BLOCK * (K // FP8_BLOCK) + block
-            scale = tl.load(scale_ptrs, block < K // FP8_BLOCK, 0.0)
+            scale_ptrs = shared.scale_ptr + row // SCALE_BLOCK * (K // SCALE_BLOCK) + block
+            scale = tl.load(scale_ptrs, block < K // SCALE_BLOCK, 0.0)
         w = tl.load(shared.w_ptr + row * K + channel, channel < K, 0)
         x = tl.load(x_ptr + tl.broadcast_to(channel, w.shape), channel < K, 0.0)
         if shared.scale_ptr is not None:
             w = quant.fp8_to_fp32(w, shared.FP8_CASTS)
         products = w.to(tl.float32) * x.to(tl.float32)
-        acc += tl.sum(tl.reshape(products, (ROWS, BLOCKS, FP8_BLOCK)), 2) * scale
+        acc += tl.sum(tl.reshape(products, (ROWS, BLOCKS, SCALE_BLOCK)), 2) * scale
     return tl.sum(acc, 1)
 
 
@@ -145,7 +146,8 @@ def down_combine_triton(
     tile = tiles.pick(gpu.tiles.experts_token_down, k)
     gemm, block_top_k = plan.down_gemm(gpu, weights, tile), dims.next_power_of_2(top_k)
     block_n = math.gcd(tile.block_n, n * block_top_k)
-    shared_blocks = min(_MAX_SHARED_BLOCKS, dims.next_power_of_2(shared_k // dims.FP8_BLOCK))
+    scale_block = dims.GEMM_BLOCK if shared_w2 is None else shared_w2.scale_block
+    shared_blocks = min(_MAX_SHARED_STEP, dims.next_power_of_2(shared_k)) // scale_block
     out = routed.hidden.new_empty(num_tokens, n, dtype=torch.bfloat16)
     _down_combine_kernel[n * block_top_k // block_n, num_tokens](
         routed=RoutedPtrs(*routed),
@@ -154,6 +156,7 @@ def down_combine_triton(
             w_ptr=None if shared_w2 is None else shared_w2.values,
             scale_ptr=None if shared_w2 is None else shared_w2.scales,
             K=constant(shared_k),
+            SCALE_BLOCK=constant(scale_block),
             BLOCKS=constant(shared_blocks),
             FP8_CASTS=constant(gpu.fp8_casts),
         ),

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from dsv4_kernels import quant
 from dsv4_kernels.ops.groups import constant
-from dsv4_kernels.tl_dims import FP4_BLOCK, FP8_BLOCK
+from dsv4_kernels.tl_dims import FP4_BLOCK, GEMM_BLOCK
 from dsv4_kernels.weights import Weight
 
 MethodName = Literal[
@@ -57,6 +57,7 @@ class Matrices(NamedTuple):
 
 
 def matrices(weight: Weight, n: int, k: int) -> Matrices:
+    weight.require_whole_scale_blocks("FP8 experts")
     return Matrices(weight.values, weight.scales, weight.max_scales, constant(n), constant(k))
 
 
@@ -215,7 +216,7 @@ def accumulate(acc, weight, row, k, max_scale, prefetched_scales, x, method):
         acc = tl.dot(w, x[0], acc, max_num_imprecise_acc=BLOCK_K)
     elif method.NAME == "fp8_casts" or method.NAME == "fp8_bits":
         w_ptrs = w_ptr + row * K + k + tl.arange(0, BLOCK_K)[None, :]
-        scale_ptrs = scale_ptr + row // FP8_BLOCK * (K // FP8_BLOCK) + k // FP8_BLOCK
+        scale_ptrs = scale_ptr + row // GEMM_BLOCK * (K // GEMM_BLOCK) + k // GEMM_BLOCK
         acc = _fp8(acc, w_ptrs, scale_ptrs, x[0], method.NAME == "fp8_casts", method.CACHE)
     else:
         w_ptrs = w_ptr + row * (K // 2) + k // 2

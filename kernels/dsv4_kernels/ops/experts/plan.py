@@ -19,14 +19,8 @@ from dsv4_kernels.weights import WeightFormat
 MAX_CONVERTED_BYTES = 640 << 20
 """The most scratch for FP4 weights as FP8. One rank's gate and up at Flash's EP8 take 512 MiB."""
 
-_MIN_FP8_ROWS = 65
-"""With fewer rows for each expert, the weights' bytes set the time, whatever the arithmetic."""
-_MIN_ROWS_TO_CONVERT = 384
-"""On an H100, converting Flash's weights costs what FP8 saves on 350 rows for each expert."""
 _PAST_SUBNORMALS = 2.0**10
 """It lifts FP16's smallest subnormal to its smallest normal number."""
-_FEW_ROWS_PER_CU = 512
-"""On an H100, with fewer weight rows than this for each CU, some get a fifth more than others."""
 
 
 class Gemm(NamedTuple):
@@ -83,7 +77,7 @@ class Plan(NamedTuple):
 def gemm(gpu: Gpu, format: WeightFormat, k: int, tile: ExpertTile, slices: int = 1) -> Gemm:
     """For 16-bit rows of k channels."""
     # An FP8 step has one scale for each row.
-    block_k = math.gcd(tile.block_k, dims.FP8_BLOCK if format == "fp8" else k)
+    block_k = math.gcd(tile.block_k, dims.GEMM_BLOCK if format == "fp8" else k)
     slices = math.gcd(slices, k // block_k)
     method: MethodName = "fp4_joined" if tile.joins_planes else "fp4_words"
     staging = Staging(torch.float16, 1)
@@ -123,10 +117,11 @@ def expected_rows(weights: ExpertWeights, num_pairs: int) -> int:
 
 def gains_from_fp8(gpu: Gpu, weights: ExpertWeights, num_pairs: int) -> bool:
     """Whether FP8 activations make the experts faster, on a GPU that multiplies FP8."""
-    w13, rows = weights.w13, expected_rows(weights, num_pairs)
+    w13, rows, thresholds = weights.w13, expected_rows(weights, num_pairs), gpu.tiles.thresholds
     if w13.format == "fp4" and not gpu.fp4_dot:
-        return rows >= _MIN_ROWS_TO_CONVERT and 2 * w13.values.numel() <= MAX_CONVERTED_BYTES
-    return w13.format != "bf16" and rows >= _MIN_FP8_ROWS
+        fits = 2 * w13.values.numel() <= MAX_CONVERTED_BYTES
+        return fits and rows >= thresholds.min_rows_to_convert
+    return w13.format != "bf16" and rows >= thresholds.min_fp8_rows
 
 
 def make_plan(
@@ -134,7 +129,7 @@ def make_plan(
 ) -> Plan:
     """`expected_m` is a guess at each expert's rows, and `num_pairs` one at their sum."""
     format, hidden_size, size = weights.w2.format, weights.hidden_size, weights.intermediate_size
-    if hidden_size % 128 or size % 128:
+    if hidden_size % dims.GEMM_BLOCK or size % dims.GEMM_BLOCK:
         raise ValueError(f"widths must be multiples of 128: {hidden_size}, {size}")
     if fp8_activations and format == "bf16":
         raise ValueError("FP8 activations need quantized experts")
@@ -149,7 +144,7 @@ def make_plan(
         down_table = gpu.tiles.experts_fp4_narrow
     tile, down_tile = tiles.pick(up_table, expected_m), tiles.pick(down_table, expected_m)
     weight_rows = min(num_pairs, weights.num_local_experts) * 2 * size
-    is_thin = weight_rows < _FEW_ROWS_PER_CU * gpu.compute_units
+    is_thin = weight_rows < gpu.tiles.thresholds.min_rows_per_cu * gpu.compute_units
     up = gemm(gpu, format, hidden_size, tile, tile.slices if is_thin else 1)
     if fp8_activations:
         # This GPU cannot multiply FP8. As FP16, no rounded value is subnormal, or needs a gain.

@@ -27,7 +27,7 @@ from dsv4_kernels.weights import Weight
 
 __all__ = [
     "Projection",
-    "joins",
+    "fuses",
     "linear_reference",
     "linear_triton",
     "linears_reference",
@@ -45,7 +45,7 @@ def _check(x: torch.Tensor, weight: Weight, groups: int = 1) -> None:
     if weight.format == "fp4":
         raise ValueError("only the experts take FP4 weights")
     needs_whole_blocks = groups > 1 or weight.format == "fp8"
-    if k % dims.FP8_BLOCK or (needs_whole_blocks and n % (groups * dims.FP8_BLOCK)):
+    if k % dims.GEMM_BLOCK or (needs_whole_blocks and n % (groups * dims.GEMM_BLOCK)):
         raise ValueError(f"widths must be multiples of 128: {groups} of [{n}, {k}]")
 
 
@@ -64,7 +64,7 @@ def _table(gpu: Gpu, *weights: Weight) -> tiles.Table[LinearTile | None]:
     return gpu.tiles.linear_wide if n <= 8192 else gpu.tiles.linear_widest
 
 
-def joins(gpu: Gpu, num_tokens: int) -> bool:
+def fuses(gpu: Gpu, num_tokens: int) -> bool:
     """Whether `linears` fuses the GEMMs of such a batch. If not, streams can overlap them."""
     return tiles.pick(gpu.tiles.linear_joined, num_tokens) is not None
 
@@ -88,6 +88,7 @@ def linear_triton(
     if fp8_activations:
         if (weight.format, groups, out_dtype) != ("fp8", 1, torch.bfloat16):
             raise ValueError("FP8 activations need an FP8 weight, one group and a BF16 result")
+        weight.require_whole_scale_blocks("FP8 activations")
         if gpu.fp8_gemm is not None:
             return fp8.multiply(gpu, x, weight, swiglu_limit)
         x = fp8.rounded(gpu, x)
@@ -103,7 +104,7 @@ def linears_triton(
 ) -> tuple[torch.Tensor, ...]:
     """BF16 x [tokens, K], whose rows may be strided, by contiguous weights [N, K] of any format.
 
-    They are fused, and share their launches, if `joins` says so for this batch.
+    They are fused, and share their launches, if `fuses` says so for this batch.
     """
     tile = tiles.pick(_table(gpu, *(each.weight for each in projections)), x.shape[0])
     if tile is None:

@@ -4,9 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import dims, quant
+from dsv4_kernels import quant
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.tl_dims import FP8_BLOCK
 from dsv4_kernels.weights import Weight
 
 _BLOCK_N = 64  # Untuned.
@@ -14,13 +13,19 @@ _BLOCK_N = 64  # Untuned.
 
 @triton.jit
 def _dequantize_kernel(
-    w_ptr, scale_ptr, out_ptr, K, FP8_CASTS: tl.constexpr, BLOCK_N: tl.constexpr
+    w_ptr,
+    scale_ptr,
+    out_ptr,
+    K,
+    FP8_CASTS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
 ):
-    """FP8 w [N, K] to BF16. Grid: (FP8 blocks of K, blocks of N). A program has one scale."""
+    """FP8 w [N, K] to BF16. Grid: (scale blocks of K, blocks of N). A program has one scale."""
     start_n = tl.program_id(1).to(tl.int64) * BLOCK_N
-    offs_k = tl.program_id(0) * FP8_BLOCK + tl.arange(0, FP8_BLOCK)
+    offs_k = tl.program_id(0) * SCALE_BLOCK + tl.arange(0, SCALE_BLOCK)
     offs = (start_n + tl.arange(0, BLOCK_N))[:, None] * K + offs_k[None, :]
-    scale = tl.load(scale_ptr + start_n // FP8_BLOCK * (K // FP8_BLOCK) + tl.program_id(0))
+    scale = tl.load(scale_ptr + start_n // SCALE_BLOCK * (K // SCALE_BLOCK) + tl.program_id(0))
     tl.store(out_ptr + offs, quant.fp8_to_fp32(tl.load(w_ptr + offs), FP8_CASTS) * scale)
 
 
@@ -30,14 +35,15 @@ def multiply(
     """x [tokens, groups * K] by weight [N, K]. The BF16 matrix lives only for the call."""
     matrix, (n, k) = weight.values, weight.values.shape
     if weight.format == "fp8":
-        matrix = x.new_empty(n, k)
-        _dequantize_kernel[k // dims.FP8_BLOCK, n // _BLOCK_N](
+        matrix, block_n = x.new_empty(n, k), min(_BLOCK_N, weight.scale_block)
+        _dequantize_kernel[k // weight.scale_block, n // block_n](
             weight.values,
             weight.scales,
             matrix,
             K=k,
             FP8_CASTS=gpu.fp8_casts,
-            BLOCK_N=_BLOCK_N,
+            BLOCK_N=block_n,
+            SCALE_BLOCK=weight.scale_block,
         )
     if groups == 1:
         return x @ matrix.T if out_dtype == x.dtype else torch.mm(x, matrix.T, out_dtype=out_dtype)

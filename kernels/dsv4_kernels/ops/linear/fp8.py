@@ -12,7 +12,7 @@ from dsv4_kernels import chiplets, dims, quant, tiles
 from dsv4_kernels.dims import cdiv, next_power_of_2
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.swiglu import swiglu
-from dsv4_kernels.tl_dims import FP8_BLOCK
+from dsv4_kernels.tl_dims import GEMM_BLOCK
 from dsv4_kernels.weights import Weight
 
 _COPY_BLOCK = 4096  # Untuned.
@@ -83,26 +83,26 @@ def _fp8_linear_kernel(
     That takes a second accumulator, which the tile's two halves use in turn to save registers.
     """
     # Programs that run together cover GROUP_M blocks of M, so that they share operands in L2.
-    group_size = GROUP_M * (N // FP8_BLOCK)
+    group_size = GROUP_M * (N // GEMM_BLOCK)
     program = chiplets.reorder(tl.program_id(0), tl.num_programs(0), _CHIPLET_RUN, CHIPLETS)
     first_m, in_group = program // group_size * GROUP_M, program % group_size
     height = tl.minimum(tl.cdiv(M, BLOCK_M) - first_m, GROUP_M)
     block_m, block_n = first_m + in_group % height, in_group // height
     upper_m = block_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M // 2)[:, None]
     lower_m = upper_m + BLOCK_M // 2
-    offs_n = block_n * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
-    offs_k = tl.arange(0, FP8_BLOCK)
+    offs_n = block_n * GEMM_BLOCK + tl.arange(0, GEMM_BLOCK)[None, :]
+    offs_k = tl.arange(0, GEMM_BLOCK)
     upper_ptrs = x_ptr + tl.minimum(upper_m, M - 1) * K + offs_k[None, :]
     lower_ptrs = x_ptr + tl.minimum(lower_m, M - 1) * K + offs_k[None, :]
     w_ptrs = w_ptr + offs_n.to(tl.int64) * K + offs_k[:, None]
-    num_steps = K // FP8_BLOCK
+    num_steps = K // GEMM_BLOCK
     w_scale_ptr += block_n * num_steps
-    upper = tl.zeros((BLOCK_M // 2, FP8_BLOCK), tl.float32)
-    lower = tl.zeros((BLOCK_M // 2, FP8_BLOCK), tl.float32)
+    upper = tl.zeros((BLOCK_M // 2, GEMM_BLOCK), tl.float32)
+    lower = tl.zeros((BLOCK_M // 2, GEMM_BLOCK), tl.float32)
     next_scale = tl.load(w_scale_ptr)
     for step in range(num_steps):
         scale, next_scale = next_scale, tl.load(w_scale_ptr + tl.minimum(step + 1, num_steps - 1))
-        k = step * FP8_BLOCK
+        k = step * GEMM_BLOCK
         upper_x, w, lower_x = tl.load(upper_ptrs + k), tl.load(w_ptrs + k), tl.load(lower_ptrs + k)
         upper += tl.dot(upper_x, w) * scale
         lower += tl.dot(lower_x, w) * scale
@@ -143,7 +143,7 @@ def multiply(gpu: Gpu, x: torch.Tensor, weight: Weight, swiglu_limit: float | No
         values = torch.empty_like(values)
         _fnuz_kernel[(n * k // _COPY_BLOCK,)](weight.values, values, BLOCK=_COPY_BLOCK)
     out, tile = x.new_empty(m, n), tiles.pick(gpu.tiles.linear_fp8, m)
-    _fp8_linear_kernel[(cdiv(m, tile.block_m) * (n // dims.FP8_BLOCK),)](
+    _fp8_linear_kernel[(cdiv(m, tile.block_m) * (n // dims.GEMM_BLOCK),)](
         x_ptr=codes.view(quant.FP8_TYPES[gpu.fp8_gemm]),
         x_scale_ptr=scales,
         w_ptr=values.view(quant.FP8_TYPES[gpu.fp8_gemm]),

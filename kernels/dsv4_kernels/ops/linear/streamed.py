@@ -17,11 +17,11 @@ import triton.language as tl
 from dsv4_kernels import quant
 from dsv4_kernels.dims import cdiv, next_power_of_2
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.ops.linear.reference import Projection
 from dsv4_kernels.ops.rms_norm import norm_row
 from dsv4_kernels.swiglu import swiglu_tile
 from dsv4_kernels.tiles.linear import LinearTile
-from dsv4_kernels.tl_dims import FP8_BLOCK
 
 _SUM_BLOCK = 512  # Untuned.
 
@@ -37,6 +37,7 @@ class _Job(NamedTuple):
     N: int
     group_n: int
     swiglu_limit: float | None
+    SCALE_BLOCK: tl.constexpr
 
 
 class _Constants(NamedTuple):
@@ -151,7 +152,8 @@ def _run_job(job, tile, block, x_ptr, x_stride, norms, M, K):
         if job.scale_ptr is None:
             acc = tl.dot(w, x, acc)
         else:
-            offs_scale = row // FP8_BLOCK * (K // FP8_BLOCK) + (w_slice * BLOCK_K + k) // FP8_BLOCK
+            offs_scale = row // job.SCALE_BLOCK * (K // job.SCALE_BLOCK)
+            offs_scale += (w_slice * BLOCK_K + k) // job.SCALE_BLOCK
             scale = tl.load(job.scale_ptr + offs_scale)
             if tile.FNUZ_CASTS:
                 w, scale = w.to(tl.float32), 2 * scale
@@ -230,8 +232,12 @@ def _num_splits(gpu: Gpu, tile: LinearTile, m: int, k: int, num_blocks: int) -> 
 
 
 @functools.cache
-def _fitted(tile: LinearTile, k: int) -> LinearTile:
-    """With slices that divide K. A diagonal dot keeps the 16 rows and columns of a matrix unit."""
+def _fitted(tile: LinearTile, k: int, scale_block: int) -> LinearTile:
+    """With slices that divide K, and have one scale for each row.
+
+    A diagonal dot keeps the 16 rows and columns of a matrix unit.
+    """
+    tile = dataclasses.replace(tile, block_k=min(tile.block_k, scale_block))
     slices = math.gcd(tile.warp_split_k, k // tile.block_k)
     if not tile.diagonal:
         return dataclasses.replace(tile, warp_split_k=slices)
@@ -267,6 +273,7 @@ def _job(x: torch.Tensor, projection: Projection, groups: int, num_splits: int) 
         N=n,
         group_n=n // groups,
         swiglu_limit=swiglu_limit,
+        SCALE_BLOCK=constant(weight.scale_block),
     )
 
 
@@ -281,7 +288,7 @@ def multiply(
     """One launch, and with split-K a second that adds the splits."""
     weights = [projection.weight for projection in projections]
     m, k = x.shape[0], weights[0].values.shape[1]
-    tile = _fitted(tile, k)
+    tile = _fitted(tile, k, min(weight.scale_block for weight in weights))
     num_blocks = sum(cdiv(w.values.shape[0], tile.block_n) for w in weights)
     if norms is None:
         num_splits = _num_splits(gpu, tile, m, k, num_blocks)

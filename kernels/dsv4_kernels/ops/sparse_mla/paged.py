@@ -20,9 +20,6 @@ from dsv4_kernels.ops.sparse_mla.merge import MAX_SPLITS, merge_splits
 from dsv4_kernels.ops.sparse_mla.reference import Keys, Queries
 from dsv4_kernels.tl_dims import HEAD_DIM, SPAN_END, SPAN_FIRST, SPAN_REQUEST, SPAN_SIZE
 
-_MERGE_COST = 2
-"""A merge takes about as long as this many blocks of keys: on an H100, 64 tokens of 64 heads."""
-
 
 class _Visible(NamedTuple):
     """Which keys each token attends to."""
@@ -276,10 +273,11 @@ def _paged_kernel(
             tl.store(partial_ptrs + channel, acc[j], head_mask[:, None])
 
 
-def _num_splits(key_blocks: int, to_fill_gpu: int) -> int:
+def _num_splits(gpu: Gpu, key_blocks: int, to_fill_gpu: int) -> int:
     """The fewest splits that are as short as the GPU allows, if they repay their merge."""
     longest = cdiv(key_blocks, max(1, min(MAX_SPLITS, to_fill_gpu)))
-    return cdiv(key_blocks, longest) if key_blocks - longest > _MERGE_COST else 1
+    repays = key_blocks - longest > gpu.tiles.thresholds.merge_cost
+    return cdiv(key_blocks, longest) if repays else 1
 
 
 def attend_paged(
@@ -293,7 +291,8 @@ def attend_paged(
         tile = tiles.pick(gpu.tiles.paged_many_heads, num_tokens * (num_heads // 64))
     num_programs = num_tokens * cdiv(num_heads, tile.block_h)
     key_blocks = cdiv(batch.window + keys.max_compressed(run), tile.block_n)
-    num_splits = _num_splits(key_blocks, gpu.compute_units * tile.programs_per_cu // num_programs)
+    to_fill_gpu = gpu.compute_units * tile.programs_per_cu // num_programs
+    num_splits = _num_splits(gpu, key_blocks, to_fill_gpu)
     partial_out = partial_stats = None
     if num_splits > 1:
         partial_out = queries.sinks.new_empty(num_tokens, num_heads, num_splits, dims.HEAD_DIM)

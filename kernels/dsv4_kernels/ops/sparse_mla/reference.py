@@ -24,7 +24,6 @@ class Queries(NamedTuple):
 
 class CompressedKeys(NamedTuple):
     cache: PagedCache
-    compress_ratio: int
     topk_indices: torch.Tensor | None = None
     """int32 [tokens, k]: the indexer's distinct rows, with any -1 last.
 
@@ -38,7 +37,7 @@ class Keys(NamedTuple):
 
     @property
     def compress_ratio(self) -> int | None:
-        return None if self.compressed is None else self.compressed.compress_ratio
+        return None if self.compressed is None else self.compressed.cache.compress_ratio
 
     @property
     def topk_indices(self) -> torch.Tensor | None:
@@ -53,7 +52,7 @@ class Keys(NamedTuple):
         """A bound on the compressed rows that one token of `run` attends to."""
         if self.compressed is None:
             return 0
-        rows = run.max_seq_len // self.compressed.compress_ratio
+        rows = run.max_seq_len // self.compressed.cache.compress_ratio
         return rows if self.topk_indices is None else min(rows, self.top_k)
 
 
@@ -71,7 +70,7 @@ def _candidates(
         else:
             rows = keys.topk_indices[chunk, :count].long()
         values.append(_read(keys.compressed.cache, request, rows))
-        visible.append((rows >= 0) & (rows < end // keys.compressed.compress_ratio))
+        visible.append((rows >= 0) & (rows < end // keys.compressed.cache.compress_ratio))
     return torch.cat(values, 1), torch.cat(visible, 1)
 
 

@@ -12,16 +12,16 @@ From AITER's source, in several revisions that need not be the one in vLLM's ima
 - the MXFP4 key writer, query quantiser and paged logits: checks, rounding and page layout;
 - the argument checks of OPUS attention;
 - `fused_moe`'s scale sizes, and that it picks a kernel for each power of two of rows;
-- the semaphore for each stream behind split-K products;
+- the semaphore for each stream behind split-K GEMMs;
 - which sizes select another build of its Triton kernels, in outline.
 
 Only from vLLM's calls and comments:
 - the arithmetic of mHC, OPUS and `fused_moe`, with its expert mask and its MXFP8 activations,
   which it rounds itself or takes with their scales;
-- top-k, group quantisation and both block-scale products;
+- top-k, group quantisation and both block-scale GEMMs;
 - the enumerations.
 
-Made up: which shapes have a tuned Triton product, that every `tgemm` product is split, and the
+Made up: which shapes have a tuned Triton GEMM, that every `tgemm` GEMM is split, and the
 words of a decode schedule.
 """
 

@@ -17,7 +17,7 @@ from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from dsv4_kernels.cases import Rng, moe
-from dsv4_kernels.dims import FP8_BLOCK
+from dsv4_kernels.dims import GEMM_BLOCK
 from dsv4_kernels.ops.combine import combine_reference
 from dsv4_kernels.ops.experts import ExpertWeights, experts_reference
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
@@ -68,7 +68,7 @@ def loaded_layer(
     spec: ModelSpec, runtime: Runtime, parallel: FusedMoEParallelConfig, rng: Rng, num_experts: int
 ) -> tuple[Any, ExpertWeights]:
     """vLLM's layer, and its weights as they were before AITER rearranged them."""
-    intermediate_size = cdiv(spec.moe_intermediate_size, FP8_BLOCK * parallel.tp_size) * FP8_BLOCK
+    intermediate_size = cdiv(spec.moe_intermediate_size, GEMM_BLOCK * parallel.tp_size) * GEMM_BLOCK
     with torch.device(runtime.device), set_default_torch_dtype(torch.bfloat16):
         layer = FusedMoEFactory(
             num_experts=num_experts,

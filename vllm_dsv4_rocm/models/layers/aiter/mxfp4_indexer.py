@@ -9,7 +9,7 @@ from torch import nn
 from vllm.config import VllmConfig
 
 from dsv4_kernels.batch import Run
-from dsv4_kernels.dims import INDEX_HEAD_DIM, INDEX_RATIO
+from dsv4_kernels.dims import INDEX_HEAD_DIM
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.compat.vllm_mxfp4 import DeepseekV4RocmMxfp4Indexer
 from vllm_dsv4_rocm.models.layers import linear
@@ -30,7 +30,9 @@ def _topk_indices_buffer(num_tokens: int, k: int, device: torch.device) -> torch
 class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
     """With the methods of our `Indexer`. Its parameters and caches have the same names."""
 
-    def __init__(self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, prefix: str) -> None:
+    def __init__(
+        self, config: VllmConfig, spec: ModelSpec, runtime: Runtime, ratio: int, prefix: str
+    ) -> None:
         max_tokens = config.scheduler_config.max_num_batched_tokens
         # vLLM later lowers the block size in its own, from which the warm-up would cut pages.
         cache_config = copy.copy(config.cache_config)
@@ -42,13 +44,13 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
             linear.FixedMethod(lambda _: linear.method(spec, runtime)),
             cache_config,
             topk_indices_buffer=_topk_indices_buffer(max_tokens, spec.index_topk, runtime.device),
-            compress_ratio=INDEX_RATIO,
+            compress_ratio=ratio,
             prefix=prefix,
         )
         # vLLM packs only caches with equal rules into one block, so this one follows ours.
         state = config.compilation_config.static_forward_context.pop(self.caches()[1].prefix)
         self.compressor.state_cache = LateHitStateCache(
-            state.state_dim, state.dtype, INDEX_RATIO, state.prefix
+            state.state_dim, state.dtype, ratio, state.prefix
         )
         # These run on side streams, so they take our GEMM. vLLM's may pick AITER's split-K,
         # which makes a semaphore for each stream on first use: here, inside a capture.

@@ -16,11 +16,12 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from dsv4_kernels import dims
 from dsv4_kernels.cases import RandomBatch, Rng, dense
-from dsv4_kernels.dims import INDEX_HEAD_DIM, INDEX_RATIO
+from dsv4_kernels.dims import INDEX_HEAD_DIM
 from dsv4_kernels.ops.compress import CompressorWeights, compress_reference
 from dsv4_kernels.ops.index_logits import index_logits_reference
 from dsv4_kernels.ops.index_query import index_query_reference
 from dsv4_kernels.ops.linear import linear_reference
+from dsv4_kernels.released import INDEX_RATIO
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.compat import vllm_hooks
 from vllm_dsv4_rocm.deployment import rules
@@ -116,7 +117,9 @@ class _Trial:
 
     def _loaded_layer(self, runtime: Runtime) -> Mxfp4Indexer:
         with torch.device(runtime.device), set_default_torch_dtype(torch.bfloat16):
-            layer = Mxfp4Indexer(self.config, self.spec, runtime, "self_check.layers.0.indexer")
+            layer = Mxfp4Indexer(
+                self.config, self.spec, runtime, INDEX_RATIO, "self_check.layers.0.indexer"
+            )
         weights = {
             "wq_b.weight": self.wq_b.values,
             "wq_b.weight_scale_inv": self.wq_b.scales,

@@ -1,4 +1,4 @@
-"""The block-scale FP8 product from Composable Kernel: one module serves every shape."""
+"""The block-scale FP8 GEMM from Composable Kernel: one module serves every shape."""
 
 import torch
 

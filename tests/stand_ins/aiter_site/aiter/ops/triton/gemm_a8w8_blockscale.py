@@ -1,4 +1,4 @@
-"""The block-scale FP8 product in Triton, which is compiled for each number of tiles."""
+"""The block-scale FP8 GEMM in Triton, which is compiled for each number of tiles."""
 
 import torch
 
@@ -11,7 +11,7 @@ _TILE_ROWS = 64
 @_gpu.launch
 def triton_gemm_a8w8_blockscale(x, w, x_scale, w_scale, dtype=torch.bfloat16):
     tiles = -(-len(x) // _TILE_ROWS)
-    _gpu.build("Triton block-scale product", *w.shape, "tiles", tiles, _gpu.integer_class(len(x)))
+    _gpu.build("Triton block-scale GEMM", *w.shape, "tiles", tiles, _gpu.integer_class(len(x)))
     return multiply(x, w, x_scale, w_scale, dtype)
 
 

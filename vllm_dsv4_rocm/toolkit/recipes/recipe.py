@@ -34,6 +34,6 @@ def _fields(tables: dict[str, Any], name: str) -> dict[str, Any]:
     }
 
 
-def load() -> dict[str, Recipe]:
+def load_recipes() -> dict[str, Recipe]:
     tables = tomllib.loads(resources.files(__package__).joinpath("recipes.toml").read_text())
     return {name: Recipe(**_fields(tables, name)) for name in tables}

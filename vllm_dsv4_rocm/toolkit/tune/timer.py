@@ -1,7 +1,8 @@
 """Check one call against its reference, and time it. This runs in the process that has the GPU."""
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,11 +28,9 @@ _KEPT_MEMORY = 0.4
 class _Prepared(NamedTuple):
     inputs: Inputs
     expected: dict[str, Observed]
-    writes_last: bool
-    """Whether the op leaves its result in its last argument."""
 
 
-_prepared: dict[Work, _Prepared] = {}
+_prepared: dict[Hashable, _Prepared] = {}
 """The most recently used comes last."""
 _experts: dict[Any, ExpertWeights] = {}
 
@@ -58,7 +57,9 @@ def _frozen(seen: Observed) -> Observed:
 
 
 def _prepare(device: torch.device, gpu: Gpu, work: Work) -> _Prepared:
-    if work not in _prepared:
+    # A name tells works apart only among those of one set of thresholds.
+    key = work, described(work.launch.args)
+    if key not in _prepared:
         limit = _KEPT_MEMORY * torch.cuda.get_device_properties(0).total_memory
         while _prepared and torch.cuda.memory_allocated() > limit:
             del _prepared[next(iter(_prepared))]
@@ -66,9 +67,9 @@ def _prepare(device: torch.device, gpu: Gpu, work: Work) -> _Prepared:
         made = made._replace(args=tuple(map(_shared, made.args)))
         result = OPS[work.launch.op].reference(*made.args)
         expected = {name: _frozen(seen) for name, seen in made.observe(result).items()}
-        _prepared[work] = _Prepared(made, expected, result is None)
-    _prepared[work] = _prepared.pop(work)
-    return _prepared[work]
+        _prepared[key] = _Prepared(made, expected)
+    _prepared[key] = _prepared.pop(key)
+    return _prepared[key]
 
 
 def time_of(
@@ -80,10 +81,10 @@ def time_of(
 
 
 def microseconds(device: torch.device, gpu: Gpu, work: Work) -> float:
-    (args, observe), expected, writes_last = _prepare(device, gpu, work)
+    (args, observe), expected = _prepare(device, gpu, work)
     op, args = work.launch.op, inputs.Copier(work).as_served(args)
-    if writes_last:
-        _spoil(args[-1])
+    if (out := inspect.signature(OPS[op].reference).bind(*args).arguments.get("out")) is not None:
+        _spoil(out)
     with _SpoiltMemory():
         result = call(gpu, op, args)
     if wrong := differences(observe(result), expected):

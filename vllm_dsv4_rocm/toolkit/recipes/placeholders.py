@@ -3,15 +3,15 @@
 from typing import Any
 
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.recipes.book import Recipe
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 from vllm_dsv4_rocm.toolkit.recipes.machine import GIB, Machine, assumed
+from vllm_dsv4_rocm.toolkit.recipes.recipe import Recipe
 
 _RPC_PORT = "13345"
 _DEFAULT_TOKENS = {160: 16384, 70: 8192, 0: 2048}
 """What vLLM batches, unless told otherwise, on a GPU of at least so many GiB."""
 
-Blanks = dict[str, str | bool | None]
+Placeholders = dict[str, str | bool | None]
 
 
 def largest_tp_size(groups: int, gpus: int) -> int:
@@ -71,7 +71,7 @@ def _balanced_outside(args: Any) -> bool:
     return args.data_parallel_external_lb or args.data_parallel_rank is not None
 
 
-def _node(args: Any, tp_size: int, dp_size: int, machine: Machine) -> Blanks:
+def _node(args: Any, tp_size: int, dp_size: int, machine: Machine) -> Placeholders:
     local = args.data_parallel_size_local
     if local is None:
         local = min(dp_size, max(1, machine.gpus // (tp_size * args.pipeline_parallel_size)))
@@ -99,11 +99,11 @@ def fill(
     """The recipe's flags, without those that have nothing to fill in."""
     _check_sizes(user.args)
     tp_size, dp_size = _sizes(recipe, user, groups, machine)
-    blanks = _node(user.args, tp_size, dp_size, machine) | {
+    placeholders = _node(user.args, tp_size, dp_size, machine) | {
         "$sequences": _sequences(recipe, user, machine, concurrency),
         "$revision": None if user.args.revision else recipe.revisions.get(model),
         "$gpus": str(tp_size),
         "$dp_size": str(dp_size),
     }
-    filled = {name: blanks.get(str(value), value) for name, value in recipe.flags.items()}
+    filled = {name: placeholders.get(str(value), value) for name, value in recipe.flags.items()}
     return {name: value for name, value in filled.items() if value is not None}

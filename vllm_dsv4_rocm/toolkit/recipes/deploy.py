@@ -14,11 +14,11 @@ from vllm_dsv4_rocm import cpu, settings
 from vllm_dsv4_rocm.checkpoint import generations, locate, spec, speculation
 from vllm_dsv4_rocm.deployment import deepep, rules
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.recipes import access, blanks, checks, configs, secrets
-from vllm_dsv4_rocm.toolkit.recipes.blanks import largest_tp_size as largest_tp_size
-from vllm_dsv4_rocm.toolkit.recipes.book import Recipe
+from vllm_dsv4_rocm.toolkit.recipes import access, checks, configs, placeholders, secrets
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags, check_files
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
+from vllm_dsv4_rocm.toolkit.recipes.placeholders import largest_tp_size as largest_tp_size
+from vllm_dsv4_rocm.toolkit.recipes.recipe import Recipe
 
 IMAGE = "vllm-dsv4-rocm"
 OWN_DRAFTS = ("mtp", "dspark")
@@ -44,7 +44,7 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Launch:
+class Deployment:
     """A recipe's deployment of one model."""
 
     model: str
@@ -55,7 +55,7 @@ class Launch:
     """The model's config.json, if our model can read the checkpoint."""
     draft_content: dict[str, Any] | None
     """The same for a draft from another checkpoint."""
-    deepep: deepep.Deployment | None
+    deepep: deepep.Setup | None
     unchecked: str | None
     """Why a config was not to be had."""
 
@@ -109,11 +109,11 @@ def _draft_content(flags: Flags) -> dict[str, Any] | None:
     return configs.find(name, flags.keys("speculative_config").get("revision"), flags.args.hf_token)
 
 
-def _deepep(described: spec.ModelSpec, flags: Flags, machine: Machine) -> deepep.Deployment:
+def _deepep(described: spec.ModelSpec, flags: Flags, machine: Machine) -> deepep.Setup:
     if machine.architecture is None:
         raise SetupError("DeepEP needs an AMD GPU, and PyTorch sees none. Name one with --arch.")
     args = flags.args
-    return deepep.Deployment(
+    return deepep.Setup(
         spec=described,
         backend=args.all2all_backend,
         expert_parallel=args.enable_expert_parallel,
@@ -130,30 +130,30 @@ def _deepep(described: spec.ModelSpec, flags: Flags, machine: Machine) -> deepep
 def _variables(
     recipe: Recipe,
     machine: Machine,
-    deployment: deepep.Deployment | None,
+    setup: deepep.Setup | None,
     environment: Mapping[str, str],
 ) -> dict[str, str]:
     env = recipe.variables(machine.architecture)
     if recipe.on_cpu:
         env |= cpu.LOCAL_ENVIRONMENT
-    if deployment is not None:
-        env |= deepep.variables(deployment, environment)
+    if setup is not None:
+        env |= deepep.variables(setup, environment)
     env = {name: environment.get(name, value) for name, value in env.items()}
     if recipe.on_cpu:
         env |= cpu.ENVIRONMENT  # Not a preference: the platform starts with no other values.
-    if deployment is not None:
-        deepep.check(deployment, {**environment, **env})
+    if setup is not None:
+        deepep.check(setup, {**environment, **env})
     return env
 
 
-def plan(
+def prepare(
     recipe: Recipe,
     model: str,
     user: Flags,
     environment: Mapping[str, str],
     machine: Machine,
     concurrency: int | None = None,
-) -> Launch:
+) -> Deployment:
     """The user's flags and variables win over the recipe's."""
     args, backend = user.args, recipe.flags.get("all2all-backend")
     backend = args.all2all_backend if user.has("all2all_backend") else backend
@@ -174,17 +174,17 @@ def plan(
         described = generations.parse(overridden) if uses_deepep else configs.describe(overridden)
         foreign_format = generations.foreign_format(overridden)
     groups = FLASH.o_groups if described is None else described.o_groups
-    flags = user.over(blanks.fill(recipe, model, groups, user, machine, concurrency), model)
+    flags = user.over(placeholders.fill(recipe, model, groups, user, machine, concurrency), model)
     if settings.load().enable:
         rules.decide(checks.options(flags, foreign_format))
     if described is not None:
         described.check_tensor_parallel(flags.args.tensor_parallel_size)
-    deployment = _deepep(described, flags, machine) if described and uses_deepep else None
-    env = _variables(recipe, machine, deployment, environment)
+    setup = _deepep(described, flags, machine) if described and uses_deepep else None
+    env = _variables(recipe, machine, setup, environment)
     drafting, method = draft_content or overridden, flags.value("spec_method")
     if described and method in OWN_DRAFTS and generations.is_known(drafting):
         if draft_content is not None and flags.value("spec_model") != model:
             speculation.check_format(described, draft_content)
         speculation.speculating(described, method, drafting)
     content = content if described else None
-    return Launch(model, flags, env, content, draft_content, deployment, unchecked)
+    return Deployment(model, flags, env, content, draft_content, setup, unchecked)

@@ -22,7 +22,7 @@ from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 from vllm_dsv4_rocm.models.layers.aiter import selection as layer_swaps
 from vllm_dsv4_rocm.runtime import self_check
 from vllm_dsv4_rocm.runtime.state import Runtime, on_triton
-from vllm_dsv4_rocm.toolkit.tune import stopwatch
+from vllm_dsv4_rocm.toolkit.tune import timer
 from vllm_dsv4_rocm.toolkit.tune.work import Work
 from vllm_dsv4_rocm.toolkit.worker import Failure
 
@@ -34,7 +34,7 @@ SECONDS = 3600
 """For one family. AITER builds its modules on first use, which takes minutes."""
 
 
-class Lap(NamedTuple):
+class Timings(NamedTuple):
     work: Work
     triton_us: float
     aiter_us: float
@@ -45,7 +45,7 @@ def _linear_rivals(gpu: Gpu) -> Rivals:
 
     ops = triton_ops(gpu)
 
-    def product(projection: Projection, groups: int = 1) -> Callable[[torch.Tensor], Any]:
+    def gemm(projection: Projection, groups: int = 1) -> Callable[[torch.Tensor], Any]:
         weight, limit, dtype = projection
         if (weight.format, groups, dtype) != ("fp8", 1, torch.bfloat16):
             return lambda x: ops.linear(x, weight, groups, limit, dtype)
@@ -53,18 +53,18 @@ def _linear_rivals(gpu: Gpu) -> Rivals:
         return lambda x: aiter_linear.gemm(x, prepared, limit)
 
     def linear(x: torch.Tensor, weight: Any, groups: int, limit: Any, dtype: Any, _: bool) -> Call:
-        return functools.partial(product(Projection(weight, limit, dtype), groups), x)
+        return functools.partial(gemm(Projection(weight, limit, dtype), groups), x)
 
     def linears(x: torch.Tensor, projections: Sequence[Projection]) -> Call:
-        products = list(map(product, projections))
-        return lambda: [each(x) for each in products]
+        gemms = list(map(gemm, projections))
+        return lambda: [each(x) for each in gemms]
 
     def normed_linears(x: torch.Tensor, norms: Any, eps: float, projections: Any) -> Call:
-        products = list(map(product, projections))
+        gemms = list(map(gemm, projections))
 
         def run() -> Any:
             first, _ = ops.rms_norm(x, norms, eps)
-            return [each(first) for each in products]
+            return [each(first) for each in gemms]
 
         return run
 
@@ -112,21 +112,21 @@ def _rivals(family: str, engine: UnstartedEngine, runtime: Runtime) -> Rivals:
     return {op: functools.partial(functools.partial, function) for op, function in functions}
 
 
-def _laps(works: Sequence[Work], rivals: Rivals, runtime: Runtime) -> Iterator[Lap]:
+def _timings(works: Sequence[Work], rivals: Rivals, runtime: Runtime) -> Iterator[Timings]:
     device, gpu = runtime.device, runtime.gpu
     for work in works:
         if rival := rivals.get(work.launch.op):
             try:
-                ours = stopwatch.microseconds(device, gpu, work)
+                ours = timer.microseconds(device, gpu, work)
             except Failure:
                 ours = math.inf  # The search has reported it.
-            yield Lap(work, ours, stopwatch.time_of(device, gpu, work, rival))
+            yield Timings(work, ours, timer.time_of(device, gpu, work, rival))
 
 
 @torch.no_grad()
 def run(
     device: torch.device, gpu: Gpu, engine: UnstartedEngine, family: str, works: Sequence[Work]
-) -> list[Lap]:
+) -> list[Timings]:
     """AITER must first pass the checks that start-up gives it. This needs the GPU."""
     works = [work for work in works if OPS[work.launch.op].family == family]
     checks = AITER.checks(family, gpu, (), [case_for(work.launch) for work in works])
@@ -143,4 +143,4 @@ def run(
         set_current_vllm_config(config),
         override_forward_context(create_forward_context(None, config)),
     ):
-        return list(_laps(works, _rivals(family, engine, runtime), runtime))
+        return list(_timings(works, _rivals(family, engine, runtime), runtime))

@@ -12,7 +12,7 @@ import torch
 from dsv4_kernels.cases.served import Launch
 from dsv4_kernels.gpus import Gpu
 from vllm_dsv4_rocm.compat import triton_jit
-from vllm_dsv4_rocm.toolkit.tune import stopwatch
+from vllm_dsv4_rocm.toolkit.tune import timer
 from vllm_dsv4_rocm.toolkit.tune.work import Work, call
 from vllm_dsv4_rocm.toolkit.worker import Failure, Worker
 
@@ -24,7 +24,7 @@ _MAX_JOBS = 24
 
 
 def default_jobs() -> int:
-    """Two cores are left to the search and the stopwatch."""
+    """Two cores are left to the search and the timer."""
     return max(1, min(_MAX_JOBS, len(os.sched_getaffinity(0)) - 2))
 
 
@@ -36,13 +36,13 @@ def _become_compiler() -> None:
         os.dup2(silence, stream.fileno())
 
 
-def _become_stopwatch() -> None:
+def _become_timer() -> None:
     """Its inputs are small, and threads that spin would take the compilers' cores."""
     torch.set_num_threads(1)
 
 
 def build(gpu: Gpu, launches: Sequence[Launch]) -> None:
-    """Fill Triton's cache on disk, where the stopwatch and later the server find the binaries."""
+    """Fill Triton's cache on disk, where the timer and later the server find the binaries."""
     with triton_jit.held_back() as held:
         for launch in launches:
             call(gpu, launch.op, launch.args)
@@ -56,11 +56,11 @@ def build(gpu: Gpu, launches: Sequence[Launch]) -> None:
 
 
 class Processes:
-    """The `Lab` of a real run. Its processes start at once, so make it early."""
+    """The `Pool` of a real run. Its processes start at once, so make it early."""
 
     def __init__(self, device: torch.device, jobs: int) -> None:
         self.jobs, self._device = jobs, device
-        self._stopwatch = Worker(_become_stopwatch)
+        self._timer = Worker(_become_timer)
         self._compilers = [Worker(_become_compiler) for _ in range(jobs)]
         self._idle = queue.SimpleQueue[Worker]()
         for compiler in self._compilers:
@@ -79,16 +79,16 @@ class Processes:
 
     def on_gpu(self, seconds: float, function: Callable[..., Result], *args: Any) -> Result:
         """`function` takes the device, and then `args`."""
-        return self._stopwatch.call(seconds, function, self._device, *args)
+        return self._timer.call(seconds, function, self._device, *args)
 
     def microseconds(self, gpu: Gpu, work: Work) -> float:
-        return self.on_gpu(_RUN_SECONDS, stopwatch.microseconds, gpu, work)
+        return self.on_gpu(_RUN_SECONDS, timer.microseconds, gpu, work)
 
     def check(self, gpu: Gpu, launch: Launch) -> None:
-        self.on_gpu(_RUN_SECONDS, stopwatch.check, gpu, launch)
+        self.on_gpu(_RUN_SECONDS, timer.check, gpu, launch)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in (self._stopwatch, *self._compilers):
+        for worker in (self._timer, *self._compilers):
             worker.close()
         self._threads.shutdown()
