@@ -29,7 +29,7 @@ def test_each_command_is_listed_with_its_options(name):
 
 
 def test_each_script_is_listed():
-    listed = set(re.findall(r"^\| \[`(\w+\.py)", FLAGS, re.M))
+    listed = set(re.findall(r"^\| `(\w+\.py)", (ROOT / "CONTRIBUTING.md").read_text(), re.M))
     assert listed == {script.name for script in (ROOT / "tools").glob("*.py")}
 
 
