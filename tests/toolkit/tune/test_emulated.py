@@ -93,7 +93,8 @@ def test_every_kind_of_call_passes_the_timer_twice(monkeypatch):
     count_waves(monkeypatch.setattr)
     monkeypatch.setattr(steps, "MAX_DECODE_TOKENS", 32)  # So that 64 tokens are a prefill.
     gpu = detect(GPU)
-    works = works_of(tiny_engine(), gpu, [1, 64], 300)
+    # The insert changes its queries in place. No tile or threshold has it timed.
+    works = [x for x in works_of(tiny_engine(), gpu, [1, 64], 300) if x.launch.op != "kv_insert"]
     for work in {(work.launch.op, work.batch): work for work in works}.values():
         first, second = (timer.microseconds(CPU, gpu, work) for _ in range(2))
         assert first == second, work.name
