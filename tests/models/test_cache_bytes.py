@@ -63,6 +63,8 @@ def test_with_the_kernels_that_write_and_not_without_the_wait_for_a_step(checkpo
 
 
 @pytest.mark.full
-def test_with_every_kernel_and_dspark(checkpoint):
+def test_with_dspark_and_on_a_gpu_with_every_kernel(checkpoint):
+    """With every kernel, the interpreter takes over a quarter of an hour for one seed."""
     folder = checkpoint("bf16", "dspark", **TWO_LAYERS)
-    run(folder, "dspark", settings.BACKEND_CHOICES, seeds=range(1, 21 if HAS_GPU else 3))
+    families = settings.BACKEND_CHOICES if HAS_GPU else WRITERS
+    run(folder, "dspark", families, seeds=range(1, 21 if HAS_GPU else 3))

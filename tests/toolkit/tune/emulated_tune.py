@@ -39,8 +39,11 @@ def main():
 
     # A line after every candidate, so that a test can stop the search at its first gain.
     session._PROGRESS_SECONDS = 0
-    works = deployment.works
-    deployment.works = lambda *args: [x for x in works(*args) if x.launch.op == "top_k"]
+
+    def top_k_alone(*args, works=deployment.works, **options):
+        return [x for x in works(*args, **options) if x.launch.op == "top_k"]
+
+    deployment.works = top_k_alone
     cli.tune.hardware = lambda: (torch.device("cpu"), detect(torch.device("cuda", 0)))
     return cli.main(["tune", *sys.argv[1:]])
 
