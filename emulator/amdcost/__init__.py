@@ -1,9 +1,9 @@
-"""A model of how fast the hot loops of a decode step can run on an AMD GPU.
+"""A model of how long the launches of a decode step take on an AMD GPU.
 
-The emulator runs a few workgroups of each launch, which gives exact counts of instructions and
-of LDS bank conflicts. `model` turns those into cycles. Nothing here is a measurement of time.
+The emulator runs some workgroups of each launch, which gives exact counts of instructions, bytes
+and LDS bank conflicts. `schedule` turns those into microseconds. Nothing here is a measurement.
 """
 
-from amdcost.survey import Loop, survey
+from amdcost.survey import Call, survey
 
-__all__ = ["Loop", "survey"]
+__all__ = ["Call", "survey"]

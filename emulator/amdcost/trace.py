@@ -1,6 +1,6 @@
 """Run some of a launch's workgroups, and list what their waves did."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,13 +27,19 @@ class Event:
     """One instruction, as some waves ran it together."""
 
     text: str
-    block: int
-    waves: int
+    place: tuple[int, int]
+    """Its block of the program, and its line in that."""
+    running: Array
+    """bool [waves]. Those of a workgroup are neighbours."""
     accesses: list[Access] = field(default_factory=list)
 
     @property
     def name(self) -> str:
         return self.text.partition(" ")[0]
+
+    @property
+    def is_vector_memory(self) -> bool:
+        return self.text.startswith(("buffer_", "global_", "flat_", "scratch_"))
 
 
 class _Watched:
@@ -69,9 +75,9 @@ def _recording(block: program.Block, index: int, events: list[Event]) -> program
             vars(w).update(
                 lds=_Watched(w.lds, True, report), memory=_Watched(w.memory, False, report)
             )
-        waves = int(np.count_nonzero(w.running))
-        for text in block.lines:
-            events.append(Event(text, index, waves))
+        running = w.running.ravel().copy()
+        for line, text in enumerate(block.lines):
+            events.append(Event(text, (index, line), running))
             step: Step | None = steps.get(text)
             if step:
                 step(w)
@@ -79,7 +85,7 @@ def _recording(block: program.Block, index: int, events: list[Event]) -> program
     return block._replace(steps=[(run, f"block {index}")])
 
 
-def trace(launch: Launch, workgroups: range) -> list[Event]:
+def trace(launch: Launch, workgroups: Sequence[int]) -> list[Event]:
     """In the order of execution, with the waves in lockstep."""
     events: list[Event] = []
     code = program.load(launch.assembly)

@@ -19,7 +19,7 @@ two, each wave runs as far as the next barrier before its neighbour moves.
 """
 
 # More waves in one array share NumPy's overhead, until their registers outgrow the CPU's cache.
-_MOST_WAVES = 256
+MOST_WAVES = 256
 # A wide scalar load of the last argument reads past the segment's end.
 _KERNARG_PADDING = 64
 # The user registers that precede the kernarg pointer, if the descriptor asks for them.
@@ -125,7 +125,7 @@ def run(
     arguments: Sequence[bytes],
     spans: Sequence[Span],
     order: Order,
-    only: range | None = None,
+    only: Sequence[int] | None = None,
 ) -> int:
     """Run a kernel that may touch `spans`, and return how many wave instructions that took.
 
@@ -142,7 +142,7 @@ def run(
         "backward": members[::-1, None],
     }[order]
     chosen = range(math.prod(dispatch.grid)) if only is None else only
-    batch, executed = _MOST_WAVES // teams.shape[1], 0
+    batch, executed = MOST_WAVES // teams.shape[1], 0
     for first in range(0, len(chosen), batch):
         groups = np.array(chosen[first : first + batch])
         started = _start(program, dispatch, groups, teams, memory, address)

@@ -133,14 +133,15 @@ def test_the_tuner_times_it_for_each_layer(monkeypatch):
 
 
 @on("gfx942")
-def test_the_hot_loop_model_counts_it(monkeypatch):
+def test_the_model_of_times_counts_it(monkeypatch):
     from amdcost import survey
     from amdcost.workloads import Steps, workloads
 
     add_the_op(monkeypatch)
     gpu = detect(GPU)
-    (loop,) = survey(gpu, workloads(gpu, (Steps("Tiny", engine(), (4,), "compressor"),)))
-    assert loop.kernel == "_probe_kernel" and 0 < loop.ceiling <= 1 and loop.matrix > 0
+    listed = workloads(gpu, (Steps("Tiny", engine(), (4,), "compressor"),))
+    (call,) = survey(gpu, [each for each in listed if "probe" in each.name])
+    assert call.times == engine().spec.num_layers and call.launches[0].matrix > 0
 
 
 @on("gfx942")

@@ -3,7 +3,7 @@
 In every GEMM, M counts tokens, N a weight's output rows, and K its inputs.
 
     HOPPER        timed on an H100
-    GFX...        not timed on AMD hardware: chosen by the model of tools/hot_loops.py
+    GFX...        not timed on AMD hardware: chosen by the model of tools/amd_times.py
     INTERPRETER   large, since it pays for each program and loop step, whatever their size
 """
 

@@ -80,7 +80,9 @@ class DeepseekV4Model(nn.Module, EagleModelMixin):
         self, states: torch.Tensor, positions: torch.Tensor, token_ids: torch.Tensor | None
     ) -> Any:
         layers = [*itertools.islice(self.layers, self.start_layer, self.end_layer)]
-        return self.run(layers, self.aux_hidden_state_layers, states, positions, token_ids)
+        # vLLM counts these from 1.
+        read_by_draft = [number - 1 - self.start_layer for number in self.aux_hidden_state_layers]
+        return self.run(layers, read_by_draft, states, positions, token_ids)
 
     def run(
         self,
@@ -90,11 +92,11 @@ class DeepseekV4Model(nn.Module, EagleModelMixin):
         positions: torch.Tensor,
         token_ids: torch.Tensor | None,
     ) -> Any:
-        """`read_by_draft` counts layers from 1, as vLLM does."""
+        """`read_by_draft` has places in `layers`."""
         y, residual, aux_hidden_states = None, Residual(states), []
-        for layer in layers:
+        for place, layer in enumerate(layers):
             y, residual = layer(positions, y, residual, token_ids)
-            if layer.layer_spec.index + 1 in read_by_draft:
+            if place in read_by_draft:
                 # The next layer mixes y in again, fused.
                 aux_hidden_states.append(self.ops.mhc_post(y, residual).mean(1))
         assert y is not None, "every pipeline stage has a layer"
@@ -135,8 +137,7 @@ class DeepseekV4ForCausalLM(ServedV4, SupportsPP, SupportsEagle3):
         token_ids: torch.Tensor,
     ) -> None:
         # vLLM names the layers that a draft reads only later. The last stands for them.
-        last = layers[-1].layer_spec.index + 1
-        self.model.run(layers, (last,), _copies(x), positions, token_ids)
+        self.model.run(layers, [len(layers) - 1], _copies(x), positions, token_ids)
 
     def embed_input_ids(self, input_ids: torch.Tensor | None) -> torch.Tensor:
         return self.model.embed_tokens(input_ids)

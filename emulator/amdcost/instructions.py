@@ -1,74 +1,44 @@
-"""What an instruction costs a compute unit, in cycles. docs/emulator.md gives the assumptions.
-
-A compute unit has four SIMDs. On a Radeon that is a workgroup processor, which is also what its
-driver counts.
-"""
+"""What one wave's instruction costs each unit, in cycles."""
 
 import re
 from typing import NamedTuple
 
 import numpy as np
 
+from amdcost.cards import CARDS
 from amdcost.trace import Access, Event
 from amdsim.gpus import GPUS
 from amdsim.memory import Array
 
-_SIMDS = 4
 _QUARTER_RATE = re.compile(r"v_(exp|rcp|rsq|log|sqrt|mul_lo_u32|mul_hi|mad_(co_)?[iu]64)")
 _MATRIX = re.compile(r"v_(?:mfma|wmma)\w*?_(\d+)x(\d+)x(\d+)")
-_LDS_BYTES = 128
-"""What 32 banks move in a cycle."""
+_LDS_BYTES, _LOAD_BYTES = 128, 64
+"""What LDS's 32 banks move in a cycle, and what the path to the caches does."""
 _UNBANKED_CYCLES = 2
 """For a permutation of lanes, which passes through LDS's crossbar."""
 # Which of four cycles serves each four of 32 lanes, in an Instinct's 16-byte read.
 _WIDE_READ_PHASES = {32: np.array([0, 1, 2, 3, 1, 0, 3, 2]), 64: np.array([0, 1, 1, 0, 1, 0, 0, 1])}
 
 
-class Card(NamedTuple):
-    name: str
-    gigahertz: float
-    terabytes_per_second: float
-    matrix_flops: int
-    """A SIMD's in a cycle, in 16-bit types. FP8 doubles it."""
-    read_banks: int = 32
-    """Of LDS, for reads of 8 bytes or more."""
+class Cycles(NamedTuple):
+    vector: float = 0
+    matrix: float = 0
+    """These two are a SIMD's, and the next two a compute unit's."""
+    lds: float = 0
+    loads: float = 0
 
 
-CARDS = {
-    "gfx90a": Card("one die of an MI250", 1.7, 1.6, 256),
-    "gfx942": Card("MI300X", 2.1, 5.3, 512),
-    "gfx950": Card("MI355X", 2.4, 8.0, 1024, read_banks=64),
-    "gfx1100": Card("RX 7900 XTX", 2.5, 0.96, 256),
-    "gfx1151": Card("Strix Halo", 2.9, 0.256, 256),
-    "gfx1201": Card("R9700", 2.92, 0.64, 512),
-}
-
-
-def is_matrix(event: Event) -> bool:
-    return event.text.startswith(("v_mfma", "v_wmma"))
-
-
-def memory_cycles(architecture: str, num_bytes: float) -> float:
-    """Each compute unit gets an equal share of the peak bandwidth."""
-    card = CARDS[architecture]
-    per_cycle = 1000 * card.terabytes_per_second / card.gigahertz / GPUS[architecture].compute_units
-    return num_bytes / per_cycle
-
-
-def vector_cycles(architecture: str, event: Event) -> float:
+def issue_cycles(architecture: str) -> int:
     """A SIMD takes four cycles for 64 lanes on an Instinct, and one for 32 on a Radeon."""
-    if not event.text.startswith("v_"):
-        return 0
-    cycles = 4 if GPUS[architecture].cdna else 1
-    return event.waves * cycles * (4 if _QUARTER_RATE.match(event.text) else 1) / _SIMDS
+    return 4 if GPUS[architecture].cdna else 1
 
 
-def matrix_cycles(architecture: str, event: Event) -> float:
+def _matrix_cycles(architecture: str, event: Event) -> float:
     if not (found := _MATRIX.match(event.text)):
         return 0
     m, n, k = map(int, found.groups())
     flops = CARDS[architecture].matrix_flops * (2 if re.search("fp?8", event.name) else 1)
-    return event.waves * 2 * m * n * k / flops / _SIMDS
+    return 2 * m * n * k / flops
 
 
 def _phases(architecture: str, access: Access, banks: int) -> Array:
@@ -93,7 +63,7 @@ def _bank_cycles(architecture: str, access: Access) -> int:
     )
 
 
-def lds_cycles(architecture: str, event: Event) -> float:
+def _lds_cycles(architecture: str, event: Event) -> float:
     """A Radeon's workgroup processor has two halves of LDS."""
     accesses = [access for access in event.accesses if access.is_lds]
     if not accesses:
@@ -104,4 +74,19 @@ def lds_cycles(architecture: str, event: Event) -> float:
         cycles = 0  # The emulator lands a load into LDS at its wait. It was paid for at its issue.
     else:
         cycles = GPUS[architecture].lanes * accesses[0].size / _LDS_BYTES
-    return event.waves * cycles / (1 if GPUS[architecture].cdna else 2)
+    return cycles / (1 if GPUS[architecture].cdna else 2)
+
+
+def _load_cycles(architecture: str, event: Event) -> float:
+    """Activations pay too, wherever they come from. A lane takes a word's time at least."""
+    sizes = [access.size for access in event.accesses if not access.is_lds]
+    if not (sizes and event.is_vector_memory):
+        return 0
+    return GPUS[architecture].lanes * max(sizes[0], 4) / _LOAD_BYTES
+
+
+def cycles(architecture: str, event: Event) -> Cycles:
+    if event.text.startswith("v_"):
+        vector = issue_cycles(architecture) * (4 if _QUARTER_RATE.match(event.text) else 1)
+        return Cycles(vector, _matrix_cycles(architecture, event))
+    return Cycles(lds=_lds_cycles(architecture, event), loads=_load_cycles(architecture, event))
