@@ -15,9 +15,6 @@ MAX_PREFILLS = 128
 MAX_JOINT_CONTEXT = 1 << 18
 """The most that the lengths of several prefills in one run add up to. It bounds their rows."""
 
-PREFILL_REQUEST, PREFILL_START, PREFILL_STOP, PREFILL_SEQ_LEN, PREFILL_CONTEXT = range(5)
-PREFILL_SIZE = 5
-
 
 class Prefills(NamedTuple):
     """The requests of one run, each of which brings its newest tokens."""
@@ -43,6 +40,8 @@ class Run(NamedTuple):
     max_seq_len: int
     """A bound on the lengths in the run."""
     prefills: Prefills | None = None
+    query_len: int = 1
+    """The tokens that a short request usually has, with its drafts. It steers only the speed."""
 
     @property
     def num_prefills(self) -> int:
@@ -133,5 +132,5 @@ def split_runs(
             runs += [prefill_run(group, device) for group in _groups(stretch)]
         elif stretch[0].start < stretch[-1].stop:
             longest = max(request.seq_len for request in stretch)
-            runs.append(Run(stretch[0].start, stretch[-1].stop, longest))
+            runs.append(Run(stretch[0].start, stretch[-1].stop, longest, None, decode_query_len))
     return tuple(runs)

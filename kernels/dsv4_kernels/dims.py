@@ -25,6 +25,9 @@ INDEX_ROW_BYTES = INDEX_HEAD_DIM + 4
 SPAN_REQUEST, SPAN_FIRST, SPAN_END, SPAN_OFFSET = range(4)
 """The columns of `Batch.spans`."""
 SPAN_SIZE = 4
+PREFILL_REQUEST, PREFILL_START, PREFILL_STOP, PREFILL_SEQ_LEN, PREFILL_CONTEXT = range(5)
+"""The columns of `Prefills.table`."""
+PREFILL_SIZE = 5
 
 
 def state_dim(head_dim: int, overlap: bool) -> int:

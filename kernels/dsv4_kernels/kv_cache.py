@@ -159,6 +159,13 @@ def page_of(pages, block_table_ptr, rows):
 
 
 @triton.jit
+def index_key_ptrs(pages, page_ptrs, i):
+    """The codes and the scale of row `i` in each of these pages of index keys."""
+    scale_ptrs = (page_ptrs + pages.PAGE_SIZE * INDEX_HEAD_DIM).to(tl.pointer_type(tl.float32))
+    return page_ptrs + i * INDEX_HEAD_DIM, scale_ptrs + i
+
+
+@triton.jit
 def store_index_key(pages, slot, key, FP8_CASTS: tl.constexpr):
     """`write_rows` for one float32 [1, 128] index key."""
     PAGE_SIZE: tl.constexpr = pages.PAGE_SIZE

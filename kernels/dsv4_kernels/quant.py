@@ -165,12 +165,17 @@ def words_as_bytes(words):
 
 
 @triton.jit
-def words_as_fnuz(words):
-    """The OCP bytes of `load_words` as fnuz, in which they have half their value."""
-    # 0x80 must become 0. This mask does it for four bytes at a time, by clearing a zero's sign.
+def without_negative_zeros(words):
+    """The words of `load_words`, with 0 for each byte 0x80, which is fnuz's NaN."""
+    # This mask clears a zero's sign in four bytes at a time.
     #   byte     s mmmmmmm
     #   & 0x7F   0 mmmmmmm
     #   + 0x7F   c .......    c is 1 unless every m is 0
     #   | 0x7F   c 1111111
-    words &= ((words & 0x7F7F7F7F) + 0x7F7F7F7F) | 0x7F7F7F7F
-    return words_as_bytes(words).to(tl.float8e4b8, bitcast=True)
+    return words & (((words & 0x7F7F7F7F) + 0x7F7F7F7F) | 0x7F7F7F7F)
+
+
+@triton.jit
+def words_as_fnuz(words):
+    """The OCP bytes of `load_words` as fnuz, in which they have half their value."""
+    return words_as_bytes(without_negative_zeros(words)).to(tl.float8e4b8, bitcast=True)

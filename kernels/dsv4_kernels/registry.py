@@ -16,7 +16,14 @@ from dsv4_kernels.ops.experts import experts_reference, experts_triton
 from dsv4_kernels.ops.experts.down_combine import down_combine_reference, down_combine_triton
 from dsv4_kernels.ops.experts.route_up import route_up_reference, route_up_triton
 from dsv4_kernels.ops.fill_spans import fill_spans_reference, fill_spans_triton
-from dsv4_kernels.ops.index_logits import index_logits_reference, index_logits_triton
+from dsv4_kernels.ops.index_logits import (
+    gather_index_keys_reference,
+    gather_index_keys_triton,
+    index_logits_reference,
+    index_logits_triton,
+    prefill_logits_reference,
+    prefill_logits_triton,
+)
 from dsv4_kernels.ops.index_query import index_query_reference, index_query_triton
 from dsv4_kernels.ops.kv_insert import kv_insert_reference, kv_insert_triton
 from dsv4_kernels.ops.linear import (
@@ -68,6 +75,8 @@ class Ops:
     compress = Op("compressor", compress_reference, compress_triton)
     index_query = Op("indexer", index_query_reference, index_query_triton)
     index_logits = Op("indexer", index_logits_reference, index_logits_triton)
+    gather_index_keys = Op("indexer", gather_index_keys_reference, gather_index_keys_triton)
+    prefill_logits = Op("indexer", prefill_logits_reference, prefill_logits_triton)
     top_k = Op("indexer", top_k_reference, top_k_triton)
     fill_spans = Op("sparse_mla", fill_spans_reference, fill_spans_triton)
     sparse_mla = Op("sparse_mla", sparse_mla_reference, sparse_mla_triton)

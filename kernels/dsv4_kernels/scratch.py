@@ -3,12 +3,13 @@
 from dsv4_kernels import dims
 from dsv4_kernels.batch import MAX_JOINT_CONTEXT, MAX_LOGITS_BYTES, MAX_PREFILLS, MIN_PREFILL_TOKENS
 from dsv4_kernels.gpus import MAX_SPLIT_KV_ROWS
-from dsv4_kernels.ops.index_logits import ROW_ALIGNMENT
+from dsv4_kernels.ops.index_logits.reference import ROW_ALIGNMENT, gathered_rows
 from dsv4_kernels.ops.sparse_mla.gather import window_rows
 from dsv4_kernels.ops.sparse_mla.gathered import MAX_JOINED_TOKENS
+from dsv4_kernels.ops.sparse_mla.paged import MAX_ROWS_BY_LENGTH
 
 # A partial output is a float32 row, with its m_i and l_i.
-_SPLIT_KV_BYTES = MAX_SPLIT_KV_ROWS * 4 * (dims.HEAD_DIM + 2)
+_SPLIT_KV_BYTES = (MAX_SPLIT_KV_ROWS + MAX_ROWS_BY_LENGTH) * 4 * (dims.HEAD_DIM + 2)
 
 
 def scratch_bytes(num_tokens: int, max_seq_len: int, window: int, top_k: int, ratio: int) -> int:
@@ -25,6 +26,8 @@ def scratch_bytes(num_tokens: int, max_seq_len: int, window: int, top_k: int, ra
     topk_mask = num_tokens * dims.next_power_of_2(top_k) * MAX_JOINED_TOKENS
     compressed = max(row_bytes * (max_seq_len // ratio), row_bytes * joint_rows + topk_mask)
     gathered = row_bytes * window_rows(num_tokens, num_prefills, window) + compressed
-    topk_indices = 4 * num_tokens * top_k
+    index_keys = dims.INDEX_ROW_BYTES * gathered_rows(max(max_seq_len, joint_rows * ratio), ratio)
+    # A rank's share of them, and then all.
+    topk_indices = 2 * 4 * num_tokens * top_k
     # Top-k's own scratch is never larger than the logits.
-    return topk_indices + max(2 * logits, gathered, _SPLIT_KV_BYTES)
+    return topk_indices + max(index_keys + 2 * logits, gathered, _SPLIT_KV_BYTES)

@@ -153,6 +153,8 @@ def sparse_mla(
     )
 
 
+_SKEWED = [(200, 40), (150000, 1), (9, 40)]
+
 CASES = [
     batch_case(kv_insert, "decode", DECODE, 6, padding=2, quick=True),
     batch_case(kv_insert, "fewer slots than queries", FEW, 16, missing_slots=2),
@@ -178,6 +180,7 @@ CASES = [
     batch_case(sparse_mla, "C4, 64 heads", FEW, 64, 4, 40, quick=True),
     batch_case(sparse_mla, "C4, no picks", FEW, 8, 4, 32, none_valid=True),
     batch_case(sparse_mla, "C128 decode", [(20000, 1), (127, 1)], 24, 128),
+    batch_case(sparse_mla, "C128, split by length", _SKEWED, 8, 128, padding=1),
     batch_case(sparse_mla, "draft block", FEW, 8, None, causal=False),
     batch_case(sparse_mla, "window prefill", FRESH, 8, None),
     batch_case(sparse_mla, "C4 mixed", MIXED, 16, 4, 40, padding=2),

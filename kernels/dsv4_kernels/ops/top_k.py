@@ -23,6 +23,8 @@ _MIN_STEP, _MAX_STEP = tl.constexpr(0.2), tl.constexpr(0.8)
 """Where in its interval a guess may lie. So each guess removes at least a fifth of it."""
 _MAX_GUESSES = tl.constexpr(24)
 """A cap on wasted work, not on accuracy: stage 3 takes over, and needs at most 64 counts."""
+_SPARSITY, _STRETCH = tl.constexpr(8), tl.constexpr(16)
+"""A long row is first sampled: 64 bytes of every 512. If that misleads, all of it is read."""
 _MIN_BLOCK = 4096
 """With at least 4k strided maxima, few values but those that set them reach the k-th largest."""
 
@@ -137,14 +139,21 @@ def _store_columns(row_ptr, out_ptr, num_keys, threshold, capacity, BLOCK: tl.co
 
 
 @triton.jit
-def _store_candidates(row_ptr, candidates_ptr, num_keys, k, BLOCK: tl.constexpr):
-    """Stage 1. Store up to BLOCK columns that may be among the best, and count all such columns."""
+def _store_candidates(row_ptr, candidates_ptr, num_keys, k, sparsity, BLOCK: tl.constexpr):
+    """Stage 1. Store up to BLOCK columns that may be among the best, and count all such columns.
+
+    The threshold comes from one of every `sparsity` stretches of the row.
+    """
     lane = tl.arange(0, BLOCK)
+    sample = lane // _STRETCH * _STRETCH * sparsity + lane % _STRETCH
     maxima = tl.full((BLOCK,), -float("inf"), tl.float32)
-    for block_start in tl.range(0, num_keys, BLOCK, num_stages=3):
-        x = _load(row_ptr, block_start + lane, num_keys)
+    for block_start in tl.range(0, num_keys, BLOCK * sparsity, num_stages=3):
+        x = _load(row_ptr, block_start + sample, num_keys)
         maxima = tl.where(x > maxima, x, maxima)
-    threshold, _ = _interpolate(maxima, tl.full((), BLOCK, tl.int32), k, k + k // 2)
+    # A sample aims at about twice k in the whole row, which leaves room to miss on either side.
+    least = tl.where(sparsity == 1, k, tl.cdiv(3 * k // 2, sparsity))
+    size = tl.minimum(num_keys // sparsity, BLOCK)
+    threshold, _ = _interpolate(maxima, size, least, least + least // 2)
     # What lies past the row reads as minus infinity, and must stay out.
     threshold = tl.where(threshold > -float("inf"), threshold, float("inf"))
     count = _store_columns(row_ptr, candidates_ptr, num_keys, threshold, BLOCK, BLOCK)
@@ -215,7 +224,10 @@ def _top_k_kernel(
             x, column, count = _load(row_ptr, lane, num_keys), lane, num_keys
         else:
             candidates_ptr += token * BLOCK
-            count = _store_candidates(row_ptr, candidates_ptr, num_keys, K, BLOCK)
+            count, sparsity = 0, tl.where(num_keys >= 2 * BLOCK, _SPARSITY, 1)
+            while (sparsity > 0) & ((count < K) | (count > BLOCK)):
+                count = _store_candidates(row_ptr, candidates_ptr, num_keys, K, sparsity, BLOCK)
+                sparsity //= _SPARSITY
             if (count < K) | (count > BLOCK):
                 count = _store_candidates_by_rank(row_ptr, candidates_ptr, num_keys, K, BLOCK)
             # A spare lane's column lies past the row, so that it loses every tie.

@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from dsv4_kernels import dims
 from dsv4_kernels.tiles.base import ANY, Table, Tables, Tile, with_options
 
+MAX_LOGITS_BLOCK_N = 512
+"""Gathered index keys end with this many spare rows."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionTile(Tile):
@@ -47,6 +50,13 @@ class LogitsTile(Tile):
     num_stages: int
     programs_per_cu: int = 4
     """The keys are split until each compute unit has this many programs."""
+    dots: int = 1
+    """A step's tokens are divided among this many, which need fewer registers than one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(self.block_n <= MAX_LOGITS_BLOCK_N, "block_n must be at most 512")
+        self._require(self.dots > 0 and self.block_m % self.dots == 0, "dots must divide block_m")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +68,8 @@ class AttentionTables(Tables):
     gathered_attention: Table[AttentionTile]
     """By heads. The last tile also serves joined tokens."""
     decode_logits: Table[LogitsTile]
+    drafted_logits: Table[LogitsTile]
+    """For requests of several tokens, of which `block_m` share each key."""
     prefill_logits: Table[LogitsTile]
     top_k: Table[Tile]
     short_top_k: Table[Tile]
@@ -85,7 +97,8 @@ HOPPER = AttentionTables(
         ANY: AttentionTile(block_h=64, block_n=64, num_warps=8, num_stages=2),
     },
     decode_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=5, programs_per_cu=2)},
-    prefill_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=5)},
+    drafted_logits={ANY: LogitsTile(block_m=4, block_n=64, num_stages=4, programs_per_cu=2)},
+    prefill_logits={ANY: LogitsTile(block_m=4, block_n=64, num_stages=3)},
     top_k={
         128: Tile(num_warps=8),
         ANY: Tile(num_warps=4),
@@ -109,6 +122,7 @@ GFX950 = AttentionTables(
     },
     # With three stages, the block table is read a step before the keys.
     decode_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=3)},
+    drafted_logits={ANY: LogitsTile(block_m=4, dots=4, block_n=64, num_stages=3)},
     prefill_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=2)},
     top_k={ANY: Tile(num_warps=8)},
     short_top_k={ANY: Tile(num_warps=8)},
@@ -140,12 +154,14 @@ GFX12 = replace(
     paged_many_heads={ANY: _RADEON_DECODE},
     gathered_attention={ANY: _RADEON_PREFILL},
     decode_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=3)},
+    drafted_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=3)},
     prefill_logits={ANY: LogitsTile(block_m=1, block_n=32, num_stages=1)},
 )
 GFX11 = replace(
     GFX12,
     gathered_attention={ANY: replace(_RADEON_PREFILL, block_d=64, holds_q=False, num_warps=4)},
     decode_logits={ANY: LogitsTile(block_m=1, block_n=32, num_stages=3)},
+    drafted_logits={ANY: LogitsTile(block_m=1, block_n=32, num_stages=3)},
 )
 
 
@@ -157,7 +173,8 @@ INTERPRETER = AttentionTables(
         ANY: AttentionTile(block_h=256, block_n=128, num_stages=1),
     },
     decode_logits={ANY: LogitsTile(block_m=1, block_n=256, num_stages=1)},
-    prefill_logits={ANY: LogitsTile(block_m=16, block_n=256, num_stages=1)},
+    drafted_logits={ANY: LogitsTile(block_m=4, dots=2, block_n=256, num_stages=1)},
+    prefill_logits={ANY: LogitsTile(block_m=16, dots=2, block_n=256, num_stages=1)},
     top_k={ANY: Tile(num_warps=4)},
     short_top_k={ANY: Tile(num_warps=4)},
 )

@@ -11,10 +11,15 @@ import torch
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse
 
 from dsv4_kernels.cases import Case, batch_case, indexer, tensor_case
-from dsv4_kernels.dims import SPAN_END, SPAN_REQUEST
+from dsv4_kernels.dims import SPAN_END
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.kv_cache import PagedCache
-from dsv4_kernels.ops.index_logits import index_logits_triton, padded_width
+from dsv4_kernels.ops.index_logits import (
+    GatheredKeys,
+    index_logits_triton,
+    padded_width,
+    prefill_logits_triton,
+)
 from dsv4_kernels.ops.index_query import IndexQuery
 from dsv4_kernels.ops.top_k import top_k_triton
 from vllm_dsv4_rocm.backends.interface import Check, Functions
@@ -30,19 +35,29 @@ def index_logits(
     keys: PagedCache,
     spans: torch.Tensor,
     num_keys: int,
-    num_prefills: int,
     top_k: int = 0,
+    query_len: int = 1,
 ) -> torch.Tensor:
     """It ignores `top_k`, since AITER's top-k does not promise to leave short rows unread."""
-    if num_prefills != 1:
-        return index_logits_triton(gpu, query, keys, spans, num_keys, num_prefills)
-    rows = torch.arange(padded_width(num_keys), device=spans.device)
-    codes, scales = keys.gather_bytes(keys.slots_of(spans[:, SPAN_REQUEST].amax(0, True), rows))
-    dtype, scales = torch.float8_e4m3fn, scales.view(torch.float32)[:, 0]
+    return index_logits_triton(gpu, query, keys, spans, num_keys, 0, query_len)
+
+
+def prefill_logits(
+    gpu: Gpu,
+    query: IndexQuery,
+    keys: GatheredKeys,
+    spans: torch.Tensor,
+    num_keys: int,
+    top_k: int = 0,
+) -> torch.Tensor:
+    """It too ignores `top_k`."""
+    if len(keys.prefills) != 1:
+        return prefill_logits_triton(gpu, query, keys, spans, num_keys)
+    width = padded_width(num_keys)
+    codes, scales, dtype = keys.codes[:width], keys.scales[:width], torch.float8_e4m3fn
     if gpu.fp8_dot == "fnuz":
-        # Both operands are OCP bytes, read at half their value. Queries hold no 0x80.
+        # Both operands are OCP bytes without 0x80, read at half their value.
         dtype, scales = torch.float8_e4m3fnuz, 4 * scales
-        codes.masked_fill_(codes == 0x80, 0)
     ends = spans[:, SPAN_END] // keys.compress_ratio
     return rocm_aiter_mla_sparse.rocm_fp8_mqa_logits(
         query.codes.view(dtype), (codes.view(dtype), scales), query.weights, ends * 0, ends
@@ -71,12 +86,12 @@ def top_k(
 
 
 def ops(gpu: Gpu) -> Functions:
-    return {op.__name__: functools.partial(op, gpu) for op in (index_logits, top_k)}
+    return {op.__name__: functools.partial(op, gpu) for op in (index_logits, prefill_logits, top_k)}
 
 
 def checks(gpu: Gpu, served: Sequence[Case] = ()) -> list[Check]:
     """The warm-up builds the other variants of these kernels, so `served` is not needed."""
-    cases = [batch_case(indexer.index_logits, "prefill", [(1000, 67)], 64)]
+    cases = [batch_case(indexer.prefill_logits, "prefill", [(1000, 67)], 64)]
     if rocm_aiter_ops.is_indexer_top_k_enabled():
         lengths = [0, 1, 1023, 1024, 1025, 3000]
         cases += [

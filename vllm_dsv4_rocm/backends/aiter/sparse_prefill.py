@@ -7,9 +7,9 @@ import torch
 from vllm.utils.math_utils import round_up
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse as rocm
 
-from dsv4_kernels.batch import PREFILL_REQUEST, Batch, Run
+from dsv4_kernels.batch import Batch, Run
 from dsv4_kernels.cases import Case, attention, batch_case
-from dsv4_kernels.dims import HEAD_DIM, ROPE_DIM
+from dsv4_kernels.dims import HEAD_DIM, PREFILL_REQUEST, ROPE_DIM
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.sparse_mla import Keys, Queries, sparse_mla_triton
 from dsv4_kernels.ops.sparse_mla.gather import NO_COMPRESSION, gather, origins_reference

@@ -92,7 +92,7 @@ def decode_indexer(tokens: int, keys: int, with_top_k: bool = True) -> Workload:
 
 def prefill_logits(tokens: int, keys: int) -> Workload:
     shapes = [(4 * keys - tokens, tokens)]
-    case = batch_case(indexer.index_logits, f"T={tokens} keys={keys}", shapes, PRO.index_n_heads)
+    case = batch_case(indexer.prefill_logits, f"T={tokens} keys={keys}", shapes, PRO.index_n_heads)
     return Workload(
         "prefill logits",
         case,

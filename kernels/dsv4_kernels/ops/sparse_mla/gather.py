@@ -10,20 +10,21 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import batch as columns
 from dsv4_kernels import dims, kv_cache
 from dsv4_kernels.batch import Batch, Run
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.sparse_mla.reference import Keys
-from dsv4_kernels.tl_dims import HEAD_DIM, KV_GROUP
-
-PREFILL_REQUEST = tl.constexpr(columns.PREFILL_REQUEST)
-PREFILL_START = tl.constexpr(columns.PREFILL_START)
-PREFILL_STOP = tl.constexpr(columns.PREFILL_STOP)
-PREFILL_SEQ_LEN = tl.constexpr(columns.PREFILL_SEQ_LEN)
-PREFILL_CONTEXT = tl.constexpr(columns.PREFILL_CONTEXT)
-PREFILL_SIZE = tl.constexpr(columns.PREFILL_SIZE)
+from dsv4_kernels.tl_dims import (
+    HEAD_DIM,
+    KV_GROUP,
+    PREFILL_CONTEXT,
+    PREFILL_REQUEST,
+    PREFILL_SEQ_LEN,
+    PREFILL_SIZE,
+    PREFILL_START,
+    PREFILL_STOP,
+)
 
 NO_COMPRESSION = 2**31 - 1
 """As a ratio, it leaves no compressed rows."""

@@ -19,15 +19,20 @@ from dsv4_kernels.ops.groups import constant, constants
 from dsv4_kernels.ops.sparse_mla import softmax
 from dsv4_kernels.ops.sparse_mla.gather import (
     NO_COMPRESSION,
-    PREFILL_SIZE,
-    PREFILL_START,
-    PREFILL_STOP,
     gather,
     origins,
 )
 from dsv4_kernels.ops.sparse_mla.reference import Keys, Queries
 from dsv4_kernels.ops.sparse_mla.topk_mask import topk_mask
-from dsv4_kernels.tl_dims import HEAD_DIM, SPAN_END, SPAN_FIRST, SPAN_SIZE
+from dsv4_kernels.tl_dims import (
+    HEAD_DIM,
+    PREFILL_SIZE,
+    PREFILL_START,
+    PREFILL_STOP,
+    SPAN_END,
+    SPAN_FIRST,
+    SPAN_SIZE,
+)
 
 MAX_JOINED_TOKENS = 8
 _MAX_PREFILLS = tl.constexpr(MAX_PREFILLS)

@@ -2,6 +2,7 @@
 
 A token's keys form one range: the window's, padded to whole blocks, and then the compressed ones.
 Each split takes an equal stretch of that range, so a block is all in one cache or all in the other.
+Tokens have equally many splits, unless the batch is large and some of it may be very long.
 """
 
 from typing import NamedTuple
@@ -19,6 +20,14 @@ from dsv4_kernels.ops.sparse_mla import softmax
 from dsv4_kernels.ops.sparse_mla.merge import MAX_SPLITS, merge_splits
 from dsv4_kernels.ops.sparse_mla.reference import Keys, Queries
 from dsv4_kernels.tl_dims import HEAD_DIM, SPAN_END, SPAN_FIRST, SPAN_REQUEST, SPAN_SIZE
+
+_MAX_TOKENS_BY_LENGTH = tl.constexpr(512)
+"""A program reads all of their spans."""
+_MIN_KEYS_A_SPLIT, _MAX_SPLITS = tl.constexpr(128), tl.constexpr(MAX_SPLITS)
+_MAX_KEYS_EVENLY, _MIN_SPLITS_EVENLY = 1024, 8
+"""Beyond both, even splits would leave one program far more keys than the others."""
+MAX_ROWS_BY_LENGTH = 1 << 15
+"""Scratch has room for this many more partial outputs."""
 
 
 class _Visible(NamedTuple):
@@ -41,6 +50,8 @@ class _Outputs(NamedTuple):
     """float32 [tokens, heads, splits, 512]."""
     partial_stats_ptr: torch.Tensor | None
     """float32 [tokens, heads, splits, 2]: m_i and l_i."""
+    splits_ptr: torch.Tensor | None
+    """With splits by length, int32 [tokens, 2]: each token's first split, and how many it has."""
 
 
 class _Constants(NamedTuple):
@@ -177,8 +188,31 @@ def _attend(q, head_mask, key_range, lookups, window, compressed, tile, SECOND_P
     return acc, m_i, tl.sum(terms, 1)
 
 
+@triton.jit
+def _split_by_length(slot, num_slots, spans_ptr, num_tokens, RATIO: tl.constexpr):
+    """The token that a slot serves, that token's first slot, and its number of slots.
+
+    Each token has one, and `num_slots - num_tokens` are shared out by the tokens' keys. A slot
+    that is left over gets the token `num_tokens`.
+    """
+    token = tl.arange(0, _MAX_TOKENS_BY_LENGTH)
+    span_ptrs, exists = spans_ptr + token * SPAN_SIZE, token < num_tokens
+    end = tl.load(span_ptrs + SPAN_END, exists, 0)
+    num_keys = end - tl.load(span_ptrs + SPAN_FIRST, exists, 0) + end // RATIO
+    share = tl.maximum(tl.cdiv(tl.sum(num_keys), num_slots - num_tokens), _MIN_KEYS_A_SPLIT)
+    counts = tl.where(exists, tl.minimum(tl.maximum(num_keys // share, 1), _MAX_SPLITS), 0)
+    ends = tl.cumsum(counts, 0)
+    own = tl.sum((exists & (ends <= slot)).to(tl.int32))
+    return own, tl.max(tl.where(ends <= slot, ends, 0)), tl.sum(tl.where(token == own, counts, 0))
+
+
 @triton.jit(
-    do_not_specialize=["first_token", "window_table_stride", "compressed_table_stride"],
+    do_not_specialize=[
+        "first_token",
+        "num_tokens",
+        "window_table_stride",
+        "compressed_table_stride",
+    ],
     do_not_specialize_on_alignment=["positions_ptr", "window_table_ptr", "compressed_table_ptr"],
 )
 def _paged_kernel(
@@ -194,18 +228,35 @@ def _paged_kernel(
     compressed_table_stride,
     out,
     first_token,
+    num_tokens,
     num_heads,
     top_k,
     tile,
 ):
     """q [tokens, heads, 512] to out, or with splits to partial_out [tokens, heads, splits, 512].
 
-    Grid: (tokens * blocks of heads, splits). A key is dequantized once for a block of heads.
+    Grid: (tokens * blocks of heads, splits), or with splits by length (slots * blocks of heads,).
+    A key is dequantized once for a block of heads.
     `window` and `compressed` are the `Pages` of the two caches.
     """
     head_blocks = tl.cdiv(num_heads, tile.BLOCK_H)
     program = chiplets.reorder(tl.program_id(0), tl.num_programs(0), head_blocks, tile.CHIPLETS)
     token_in_run = (program // head_blocks).to(tl.int64)
+    split, num_splits = tl.program_id(1), tl.num_programs(1)
+    first_split = token_in_run * num_splits
+    if out.splits_ptr is not None:
+        slot, num_slots = program // head_blocks, tl.num_programs(0) // head_blocks
+        spans_ptr = visible.spans_ptr + first_token * SPAN_SIZE
+        own, first_slot, num_splits = _split_by_length(
+            slot, num_slots, spans_ptr, num_tokens, visible.COMPRESS_RATIO
+        )
+        if own == num_tokens:
+            return
+        token_in_run, first_split = own.to(tl.int64), first_slot.to(tl.int64)
+        split = slot - first_slot
+        if (split == 0) & (program % head_blocks == 0):
+            tl.store(out.splits_ptr + 2 * own, first_slot)
+            tl.store(out.splits_ptr + 2 * own + 1, num_splits)
     token = first_token + token_in_run
     head = program % head_blocks * tile.BLOCK_H + tl.arange(0, tile.BLOCK_H)
     head_mask = head < num_heads
@@ -224,24 +275,24 @@ def _paged_kernel(
         num_compressed = softmax.count_valid(topk_indices, num_visible, tile.WAVE_SIZE)
 
     out_ptr = out.ptr + token * out.stride
-    first_partial = token_in_run * num_heads * tl.num_programs(1) + tl.program_id(1)
+    first_partial = first_split * num_heads + split
     window_size = tl.cdiv(end - first, tile.BLOCK_N) * tile.BLOCK_N
     num_blocks = tl.cdiv(window_size + num_compressed, tile.BLOCK_N)
-    split_size = tl.cdiv(num_blocks, tl.num_programs(1)) * tile.BLOCK_N
-    start = tl.program_id(1) * split_size
+    split_size = tl.cdiv(num_blocks, num_splits) * tile.BLOCK_N
+    start = split * split_size
     stop = tl.minimum(start + split_size, window_size + num_compressed)
     if start >= stop:
-        if out.partial_out_ptr is None:
+        if out.partial_out_ptr is None or (out.splits_ptr is not None and num_splits == 1):
             softmax.store_zeros(out_ptr + head * HEAD_DIM, head_mask)
         else:
-            stats_ptrs = out.partial_stats_ptr + 2 * first_partial + 2 * head * tl.num_programs(1)
+            stats_ptrs = out.partial_stats_ptr + 2 * first_partial + 2 * head * num_splits
             tl.store(stats_ptrs, softmax.INITIAL_M, head_mask)
             tl.store(stats_ptrs + 1, 0.0, head_mask)
         return
 
     q_ptrs = queries.ptr + token * queries.stride + head * HEAD_DIM
     q = softmax.load_q(q_ptrs, head_mask, tile.BLOCK_D, tile.HOLDS_Q)
-    if out.partial_out_ptr is None:
+    if out.partial_out_ptr is None or out.splits_ptr is not None:
         sinks = tl.load(queries.sinks_ptr + head, head_mask, 0.0)
         positions = tl.load(positions_ptr + token + tl.arange(0, 1)).to(tl.int64)
     key_range = _KeyRange(first, end, window_size, num_visible, start, stop)
@@ -258,12 +309,12 @@ def _paged_kernel(
             q, head_mask, key_range, lookups, window, compressed, tile, SECOND_PASS=True
         )
 
-    if out.partial_out_ptr is None:
+    if out.partial_out_ptr is None or (out.splits_ptr is not None and num_splits == 1):
         scale = softmax.output_scale(m_i, l_i, sinks)
         out_ptrs = out_ptr + head * HEAD_DIM
         softmax.store_output(out_ptrs, head_mask, acc, scale, cos_sin_ptr, positions)
     else:
-        partial = head * tl.num_programs(1)
+        partial = head * num_splits
         stats_ptrs = out.partial_stats_ptr + 2 * first_partial + 2 * partial
         tl.store(stats_ptrs, m_i, head_mask)
         tl.store(stats_ptrs + 1, l_i, head_mask)
@@ -280,6 +331,15 @@ def _num_splits(gpu: Gpu, key_blocks: int, to_fill_gpu: int) -> int:
     return cdiv(key_blocks, longest) if repays else 1
 
 
+def _may_split_by_length(keys: Keys, run: Run, num_heads: int) -> bool:
+    """An indexer bounds every token's keys alike, so only layers without one need it."""
+    num_tokens = run.stop - run.start
+    fits = (
+        num_tokens <= _MAX_TOKENS_BY_LENGTH.value and num_tokens * num_heads <= MAX_ROWS_BY_LENGTH
+    )
+    return fits and keys.topk_indices is None and keys.max_compressed(run) >= _MAX_KEYS_EVENLY
+
+
 def attend_paged(
     gpu: Gpu, queries: Queries, keys: Keys, batch: Batch, run: Run, out: torch.Tensor
 ) -> None:
@@ -289,18 +349,23 @@ def attend_paged(
         tile = tiles.pick(gpu.tiles.paged_few_heads, num_tokens)
     else:
         tile = tiles.pick(gpu.tiles.paged_many_heads, num_tokens * (num_heads // 64))
-    num_programs = num_tokens * cdiv(num_heads, tile.block_h)
+    head_blocks = cdiv(num_heads, tile.block_h)
+    num_programs = num_tokens * head_blocks
     key_blocks = cdiv(batch.window + keys.max_compressed(run), tile.block_n)
     to_fill_gpu = gpu.compute_units * tile.programs_per_cu // num_programs
-    num_splits = _num_splits(gpu, key_blocks, to_fill_gpu)
+    num_splits, splits = _num_splits(gpu, key_blocks, to_fill_gpu), None
+    num_slots, grid = num_tokens * num_splits, (num_programs, num_splits)
+    if to_fill_gpu < _MIN_SPLITS_EVENLY and _may_split_by_length(keys, run, num_heads):
+        num_slots = num_tokens + max(1, gpu.compute_units * tile.programs_per_cu // head_blocks)
+        splits, grid = batch.spans.new_empty(num_tokens, 2), (num_slots * head_blocks, 1)
     partial_out = partial_stats = None
-    if num_splits > 1:
-        partial_out = queries.sinks.new_empty(num_tokens, num_heads, num_splits, dims.HEAD_DIM)
-        partial_stats = queries.sinks.new_empty(num_tokens, num_heads, num_splits, 2)
+    if num_slots > num_tokens:
+        partial_out = queries.sinks.new_empty(num_slots * num_heads, dims.HEAD_DIM)
+        partial_stats = queries.sinks.new_empty(num_slots * num_heads, 2)
     window = keys.window
     # Without compressed rows the kernel ignores these arguments, so the window fills them.
     compressed = window if keys.compressed is None else keys.compressed.cache
-    _paged_kernel[num_programs, num_splits](
+    _paged_kernel[grid](
         queries=softmax.QueryRows(queries.q, queries.q.stride(0), queries.sinks),
         positions_ptr=queries.positions,
         cos_sin_ptr=queries.cos_sin_cache,
@@ -316,8 +381,9 @@ def attend_paged(
         compressed=compressed.pages,
         compressed_table_ptr=compressed.block_table,
         compressed_table_stride=compressed.block_table.stride(0),
-        out=_Outputs(out, out.stride(0), partial_out, partial_stats),
+        out=_Outputs(out, out.stride(0), partial_out, partial_stats, splits),
         first_token=run.start,
+        num_tokens=num_tokens,
         num_heads=num_heads,
         top_k=keys.top_k,
         tile=constants(
@@ -338,4 +404,6 @@ def attend_paged(
         **gpu.launch_options(tile),
     )
     if partial_out is not None and partial_stats is not None:
-        merge_splits(partial_out, partial_stats, queries, run.start, out)
+        merge_splits(
+            partial_out, partial_stats, num_splits if splits is None else splits, queries, run, out
+        )

@@ -170,7 +170,7 @@ class _Trial:
         weights = linear_reference(self.x[tokens], self.weights_proj)
         query = index_query_reference(q, weights, whole.positions[tokens], whole.cos_sin_cache)
         width = max(whole.seq_lens) // INDEX_RATIO
-        return index_logits_reference(query, self.keys, whole.batch.spans[tokens], width, False)
+        return index_logits_reference(query, self.keys, whole.batch.spans[tokens], width)
 
 
 def _are_whole(indices: torch.Tensor, num_visible: torch.Tensor) -> bool:
