@@ -1,8 +1,23 @@
 """A vLLM plugin that serves DeepSeek-V4 on AMD GPUs."""
 
 import os
+from typing import Any
 
 __all__ = ["register"]
+
+
+def _verify(config: Any) -> None:
+    from vllm_dsv4_rocm.checkpoint import speculation
+    from vllm_dsv4_rocm.deployment import graphs
+
+    speculation.check_method(config)
+    graphs.choose_sizes(config)
+
+
+def _is_served(config: Any) -> bool:
+    from vllm_dsv4_rocm.deployment import features
+
+    return features.is_served(config)
 
 
 def register() -> None:
@@ -31,11 +46,12 @@ def register() -> None:
         return
     from vllm import ModelRegistry
 
-    from vllm_dsv4_rocm.checkpoint import generations, speculation
+    from vllm_dsv4_rocm.checkpoint import generations
     from vllm_dsv4_rocm.compat import vllm_config
 
     for generation in generations.GENERATIONS.values():
-        vllm_config.also_verify(generation.parts["target"].architecture, speculation.check_method)
+        vllm_config.also_verify(generation.parts["target"].architecture, _verify)
+    vllm_config.also_break_graphs(frozenset(generations.model_classes()), _is_served)
     vllm_hooks.declare_variables(variables)
     for warning in settings.misspellings():
         compat.logger().warning_once(warning)

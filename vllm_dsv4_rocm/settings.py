@@ -29,6 +29,8 @@ CHOICES = {
     "woa_bmm": ("1", "0"),
     "multi_stream": ("auto", "0", "1"),
     "fp8_activations": ("auto", "0", "1"),
+    "share_indexer": ("auto", "0", "1"),
+    "share_tokens": ("auto", "0", "1"),
     "self_check": ("1", "0"),
     "cpu": ("0", "1"),
     "untested_vllm": ("0", "1"),
@@ -54,6 +56,9 @@ class Settings:
     """None times both ways at start-up."""
     fp8_activations: bool | None
     """None uses them wherever the matrix unit multiplies FP8."""
+    share_indexer: bool | None
+    share_tokens: bool | None
+    """Among tensor-parallel ranks. None times their links at start-up."""
     self_check: bool
     cpu: bool
     aiter: bool
@@ -107,6 +112,8 @@ def load(environment: Mapping[str, str] = os.environ) -> Settings:
         woa_bmm=given["woa_bmm"] == "1",
         multi_stream=_WISHES[given["multi_stream"]],
         fp8_activations=_WISHES[given["fp8_activations"]],
+        share_indexer=_WISHES[given["share_indexer"]],
+        share_tokens=_WISHES[given["share_tokens"]],
         self_check=given["self_check"] == "1",
         cpu=given["cpu"] == "1",
         aiter=environment.get("VLLM_ROCM_USE_AITER", "").lower() in ("1", "true"),

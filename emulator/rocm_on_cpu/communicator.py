@@ -12,5 +12,6 @@ class HostCommunicator(CudaCommunicator):
 
     all_reduce = hip.kernel(DeviceCommunicatorBase.all_reduce)
     all_gather = hip.kernel(DeviceCommunicatorBase.all_gather)
+    reduce_scatter = hip.kernel(DeviceCommunicatorBase.reduce_scatter)
     all_gatherv = hip.kernel(GlooCommunicator.all_gatherv)
     reduce_scatterv = hip.kernel(GlooCommunicator.reduce_scatterv)

@@ -38,6 +38,8 @@ class Gpu:
     aiter_families: tuple[str, ...] = ()
     """The families of ops for which vLLM uses AITER here."""
     has_deepep: bool = False
+    forks_in_pieces: bool = True
+    """Whether piecewise graphs may use side streams. vLLM's crashed on gfx942 (vllm#57288)."""
     has_flydsl: bool = False
     amd_compiler: bool = True
     """Whether Triton's AMD compiler builds the kernels. An NVIDIA GPU can run AMD's code paths."""
@@ -85,6 +87,7 @@ _ROWS = (
         fp8_dot="fnuz",
         fnuz_window=True,
         aiter_families=("linear", "mhc", "indexer"),
+        forks_in_pieces=False,
         has_deepep=True,
         has_flydsl=True,
     ),
@@ -109,7 +112,8 @@ _ROWS = (
 )
 AMD_GPUS = {gpu.name: gpu for gpu in _ROWS}
 
-# It has no `fp8_dot`: Hopper's FP8 sums keep about 14 bits, too few for the indexer's tolerance.
+# It has no `fp8_dot`: Hopper's FP8 sums keep about 14 bits. Where keys or queries have outliers,
+# a few logits in 100,000 then miss the indexer's tolerance, by up to three times.
 HOPPER = Gpu(
     name="sm_90",
     compute_units=132,

@@ -22,6 +22,19 @@ class Peers(NamedTuple):
     pays: Callable[[Run, int], bool]
     """Whether to share a run, given its tokens for each key. All ranks must agree."""
 
+    def share(self, run: Run, compress_ratio: int, k: int) -> bool:
+        return run.max_seq_len // compress_ratio > k and self.pays(run, compress_ratio)
+
+    def own(self, run: Run) -> range:
+        """This rank's tokens. The last ranks may have fewer than the others, or none."""
+        size = dims.cdiv(run.stop - run.start, self.size)
+        start = min(run.start + self.rank * size, run.stop)
+        return range(start, min(start + size, run.stop))
+
+    def empty(self, like: torch.Tensor, run: Run, k: int) -> torch.Tensor:
+        """Room for the picks of any rank's tokens."""
+        return like.new_empty(dims.cdiv(run.stop - run.start, self.size), k)
+
 
 def _select(
     ops: Ops, query: IndexQuery, keys: PagedCache, spans: torch.Tensor, run: Run, out: torch.Tensor
@@ -49,19 +62,17 @@ def _select(
 def _select_with_peers(
     ops: Ops, query: IndexQuery, keys: PagedCache, batch: Batch, run: Run, k: int, peers: Peers
 ) -> torch.Tensor:
-    """The last ranks may have fewer tokens than the others, or none."""
-    share = dims.cdiv(run.stop - run.start, peers.size)
-    own, start = batch.spans.new_empty(share, k), run.start + peers.rank * share
-    if (count := min(share, run.stop - start)) > 0:
-        _select(ops, query, keys, batch.spans, run._replace(start=start), own[:count])
-    return peers.all_gather(own)[: run.stop - run.start]
+    picks, own = peers.empty(batch.spans, run, k), peers.own(run)
+    if own:
+        _select(ops, query, keys, batch.spans, run._replace(start=own.start), picks[: len(own)])
+    return peers.all_gather(picks)[: run.stop - run.start]
 
 
 def select_rows(
     ops: Ops, query: IndexQuery, keys: PagedCache, batch: Batch, k: int, peers: Peers | None = None
 ) -> torch.Tensor:
     """int32 [tokens, k]: each token's best request-local rows, and then -1."""
-    shared = [peers is not None and peers.pays(run, keys.compress_ratio) for run in batch.runs]
+    shared = [peers is not None and peers.share(run, keys.compress_ratio, k) for run in batch.runs]
     if peers is not None and shared == [True]:
         return _select_with_peers(ops, query, keys, batch, batch.runs[0], k, peers)
     topk_indices = batch.spans.new_empty(len(batch.spans), k)

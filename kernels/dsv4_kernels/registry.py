@@ -104,3 +104,9 @@ OPS: dict[str, Op[..., Any]] = {name: op for name, op in vars(Ops).items() if is
 
 def triton_ops(gpu: Gpu) -> Ops:
     return Ops({name: op.on(gpu) for name, op in OPS.items()})
+
+
+def num_tokens(args: tuple[Any, ...]) -> int:
+    """Of a call of an op: the rows of its first tensor."""
+    first = next(arg for arg in args if arg is not None)
+    return num_tokens(first) if isinstance(first, tuple) else len(first)

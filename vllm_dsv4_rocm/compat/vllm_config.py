@@ -1,7 +1,9 @@
-"""A check of our own on the config of an engine, before any worker starts."""
+"""Checks and defaults of our own for the config of an engine, before any worker starts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
+
+from vllm_dsv4_rocm.compat import replace
 
 _STOCK: dict[str, Any] = {}
 
@@ -24,3 +26,21 @@ def also_verify(architecture: str, check: Callable[[Any], None]) -> None:
             stock.verify_and_update_config(vllm_config)
 
     MODELS_CONFIG_MAP[architecture] = Verified
+
+
+def also_break_graphs(architectures: Set[str], applies: Callable[[Any], bool]) -> None:
+    """Make breakable graphs the default of these models, as they are on CUDA, where `applies`.
+
+    Without them, mixed steps on ROCm have no graph. Remove when a model class can ask for them.
+    """
+    from vllm.config import VllmConfig
+
+    name = "_uses_breakable_cudagraph_by_default"
+    stock = _STOCK.setdefault(name, getattr(VllmConfig, name))
+
+    def by_default(config: Any) -> bool:
+        model = config.model_config
+        is_ours = model is not None and not architectures.isdisjoint(model.architectures)
+        return stock(config) or (is_ours and applies(config))
+
+    replace(VllmConfig, name, by_default)

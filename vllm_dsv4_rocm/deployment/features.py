@@ -11,7 +11,10 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.models.expert_substitution import get_expert_substitution_spec
 
+from dsv4_kernels.dims import BLOCK_SIZE
 from vllm_dsv4_rocm.checkpoint import headers, speculation
+from vllm_dsv4_rocm.checkpoint.generations import foreign_format, is_known
+from vllm_dsv4_rocm.deployment import rules
 from vllm_dsv4_rocm.deployment.rules import CACHE_DTYPE
 
 
@@ -218,6 +221,29 @@ STREAM_VARIABLES = (
 
 def handover_reason(config: VllmConfig) -> str | None:
     return next((row.feature for row in HANDED_OVER if row.applies(config)), None)
+
+
+def options(config: VllmConfig) -> rules.Options:
+    cache, parallel, kernels = config.cache_config, config.parallel_config, config.kernel_config
+    return rules.Options(
+        foreign_format=foreign_format(config.model_config.hf_config.to_dict()),
+        monokernel=kernels.monokernel,
+        moe_backend=kernels.moe_backend,
+        all2all_backend=parallel.all2all_backend if dispatches(config) else "",
+        block_size=cache.block_size if cache.user_specified_block_size else BLOCK_SIZE,
+        kv_cache_dtype=cache.cache_dtype,
+        dtype=str(config.model_config.dtype).removeprefix("torch."),
+        enable_eplb=parallel.enable_eplb,
+        enable_dbo=parallel.use_ubatching,
+        decode_context_parallel_size=parallel.decode_context_parallel_size,
+        prefill_context_parallel_size=parallel.prefill_context_parallel_size,
+    )
+
+
+def is_served(config: VllmConfig) -> bool:
+    """Whether this is an engine of one of our models that will not be handed over."""
+    content = config.model_config.hf_config.to_dict()
+    return is_known(content) and not (handover_reason(config) or rules.handover(options(config)))
 
 
 def _is_ignored(variable: str, chosen: Chosen) -> bool:

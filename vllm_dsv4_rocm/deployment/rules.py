@@ -103,15 +103,18 @@ MONOKERNEL_WITH_DEEPEP = Rule(
 )
 
 
+def handover(options: Options) -> str | None:
+    if options.foreign_format:
+        return f"a checkpoint with {options.foreign_format}"
+    return next((rule.feature for rule in HANDED_OVER if rule.applies(options)), None)
+
+
 def decide(options: Options) -> str | None:
     """None if our model serves this, or why vLLM's class does. What neither can serve raises."""
     if MONOKERNEL_WITH_DEEPEP.applies(options):
         raise SetupError(MONOKERNEL_WITH_DEEPEP.note)
-    if options.foreign_format:
-        return f"a checkpoint with {options.foreign_format}"
-    for rule in HANDED_OVER:
-        if rule.applies(options):
-            return rule.feature
+    if reason := handover(options):
+        return reason
     for rule in REFUSED:
         if rule.applies(options):
             raise SetupError(rule.note)

@@ -9,28 +9,9 @@ from vllm.config import VllmConfig
 from vllm.model_executor.model_loader.utils import convert_model_cls
 from vllm.model_executor.models.expert_substitution import as_expert_substitution_model
 
-from dsv4_kernels.dims import BLOCK_SIZE
 from vllm_dsv4_rocm import compat
-from vllm_dsv4_rocm.checkpoint.generations import foreign_format
 from vllm_dsv4_rocm.compat.vllm_names import DeepseekV4Attention
 from vllm_dsv4_rocm.deployment import features, rules
-
-
-def _options(config: VllmConfig) -> rules.Options:
-    cache, parallel, kernels = config.cache_config, config.parallel_config, config.kernel_config
-    return rules.Options(
-        foreign_format=foreign_format(config.model_config.hf_config.to_dict()),
-        monokernel=kernels.monokernel,
-        moe_backend=kernels.moe_backend,
-        all2all_backend=parallel.all2all_backend if features.dispatches(config) else "",
-        block_size=cache.block_size if cache.user_specified_block_size else BLOCK_SIZE,
-        kv_cache_dtype=cache.cache_dtype,
-        dtype=str(config.model_config.dtype).removeprefix("torch."),
-        enable_eplb=parallel.enable_eplb,
-        enable_dbo=parallel.use_ubatching,
-        decode_context_parallel_size=parallel.decode_context_parallel_size,
-        prefill_context_parallel_size=parallel.prefill_context_parallel_size,
-    )
 
 
 def follows_stock_target(config: VllmConfig) -> bool:
@@ -43,7 +24,7 @@ def reason(config: VllmConfig) -> str | None:
     """What makes vLLM's class serve this engine, if anything."""
     if follows_stock_target(config):
         return "the draft, like its target,"
-    return features.handover_reason(config) or rules.decide(_options(config))
+    return features.handover_reason(config) or rules.decide(features.options(config))
 
 
 def build(stock: type, is_derived: bool, why: str, config: VllmConfig, prefix: str) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import os
 import time
+from dataclasses import replace
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
@@ -23,7 +24,8 @@ from vllm_dsv4_rocm.deployment import deepep, features, mori, rules
 from vllm_dsv4_rocm.models.launches.record import record
 from vllm_dsv4_rocm.models.layers.aiter.selection import choose_layer_swaps
 from vllm_dsv4_rocm.models.layers.caches import WindowCache
-from vllm_dsv4_rocm.runtime import deployed, ranks, selection
+from vllm_dsv4_rocm.runtime import deployed, ranks, selection, sharing
+from vllm_dsv4_rocm.runtime.collectives import Collectives
 from vllm_dsv4_rocm.runtime.state import Runtime
 
 
@@ -84,10 +86,12 @@ def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
         _check_expert_parallel(config, spec, gpu)
         _keep_high_throughput_out_of_graphs(config)
     ranks.require_same_flags(flags)
-    started = time.monotonic()
+    started, collectives = time.monotonic(), Collectives(sharing.for_engine(config, flags))
 
     def launches(runtime: Runtime) -> tuple[Launch, ...]:
-        return record(config, runtime, _memory_bytes()) if selection.runs_binaries(gpu) else ()
+        if not selection.runs_binaries(gpu):
+            return ()
+        return record(config, replace(runtime, collectives=collectives), _memory_bytes())
 
     check_layers = functools.partial(choose_layer_swaps, config, spec, ranks.any_problem)
     # vLLM builds models under other defaults.
@@ -95,6 +99,7 @@ def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
         runtime = deployed.build_deployed_runtime(
             flags, device, gpu, launches, ranks.any_problem, check_layers
         )
+    runtime = replace(runtime, collectives=collectives)
     # The checks' memory would otherwise be cut up for weights.
     torch.cuda.empty_cache()
     rows = [("op", "backend", "reason"), *runtime.rows()]

@@ -1,4 +1,4 @@
-"""Before graphs are captured: build and run every launch once, and time the streams."""
+"""Before graphs are captured: build and run every launch once, and time the links and streams."""
 
 import functools
 
@@ -8,13 +8,15 @@ from vllm.config import VllmConfig
 from dsv4_kernels.registry import OPS
 from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.compat import vllm_hooks
+from vllm_dsv4_rocm.deployment import graphs
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.models import link_timing
 from vllm_dsv4_rocm.models.launches.dummy_run import DummyRun
 from vllm_dsv4_rocm.models.layers.base import Model
 from vllm_dsv4_rocm.runtime import self_check
 from vllm_dsv4_rocm.runtime.state import Runtime
 
-_TIMED_BATCHES = (1, 8, 64, 256)
+_TIMED_REQUESTS, _TIMED_DRAFTING_REQUESTS = (1, 8, 64, 256), (1, 4, 16, 64)
 # Enough layers that their weights do not stay in the GPU's cache between replays.
 _TIMED_LAYERS = 6
 
@@ -45,7 +47,10 @@ def _time_streams(dummy_run: DummyRun) -> None:
     streams = dummy_run.model.runtime.streams
     largest = dummy_run.config.compilation_config.max_cudagraph_capture_size or 0
     layers = dummy_run.model.spec.with_sources(list(dummy_run.layers)[-_TIMED_LAYERS:])
-    for num_tokens in (size for size in _TIMED_BATCHES if size <= largest):
+    query_len = dummy_run.config.uniform_decode_query_len
+    requests = _TIMED_REQUESTS if query_len == 1 else _TIMED_DRAFTING_REQUESTS
+    sizes = {count * query_len for count in requests} | {graphs.MAX_GRAPH_TOKENS}
+    for num_tokens in sorted(size for size in sizes if size <= largest):
         metadata = dummy_run.metadata(num_tokens)
         with dummy_run.step(num_tokens, metadata, layers, mode="skipped") as forward:
             serial, overlapped = streams.time_and_choose(num_tokens, forward)
@@ -64,5 +69,6 @@ def _warm_up(dummy_run: DummyRun) -> None:
     _compile(dummy_run.model.runtime)
     for num_tokens in _batches(dummy_run):
         dummy_run.run(num_tokens)
+    link_timing.choose(dummy_run.config, dummy_run.model.spec, dummy_run.model.runtime)
     if dummy_run.model.runtime.streams.needs_timing:
         _time_streams(dummy_run)

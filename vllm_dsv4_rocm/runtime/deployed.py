@@ -13,7 +13,6 @@ from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.registry import OPS
 from dsv4_kernels.tiles import Tiles
 from vllm_dsv4_rocm import compat, settings
-from vllm_dsv4_rocm.backends.triton import TRITON
 from vllm_dsv4_rocm.compat import triton_jit
 from vllm_dsv4_rocm.errors import one_line
 from vllm_dsv4_rocm.runtime import tuning
@@ -90,11 +89,10 @@ class _Builder:
         return launches
 
     def _with(self, found: tuning.Tuning) -> Runtime:
-        aiter_lost = [family for family, faster in found.faster.items() if faster == TRITON.name]
         hardware = self.device, replace(self.gpu, tiles=found.tiles)
         try:
             return build_runtime(
-                self.flags, *hardware, self._launches, self.agree, aiter_lost, self.check_layers
+                self.flags, *hardware, self._launches, self.agree, found.faster, self.check_layers
             )
         except Refusal as error:
             if not tuning.tuned_tables(self.gpu, found.tiles):

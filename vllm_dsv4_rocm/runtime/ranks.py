@@ -25,8 +25,11 @@ def _gather(mine: Any) -> list[Any]:
 
 
 def require_same_flags(flags: settings.Settings) -> None:
-    """Otherwise the ranks would vote on different candidates."""
+    """Otherwise the ranks would vote on different candidates, or wait in different collectives."""
     mine = {settings.variable(family): wanted for family, wanted in flags.backends.items()}
+    for flag in ("share_indexer", "share_tokens"):
+        wish = getattr(flags, flag)
+        mine[settings.variable(flag)] = "auto" if wish is None else f"{wish:d}"
     everyone = _gather(mine | {"VLLM_ROCM_USE_AITER": f"{flags.aiter:d}"})
     for rank, theirs in enumerate(everyone):
         for name, value in theirs.items():

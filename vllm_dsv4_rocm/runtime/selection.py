@@ -1,16 +1,20 @@
 """Which backend serves each family of ops, and why."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any
 
 import torch
 
 from dsv4_kernels.cases import QUICK_CASES, Case
 from dsv4_kernels.cases.served import Launch, case_for
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.registry import OPS, Functions, Ops
+from dsv4_kernels.registry import OPS, Functions, Ops, num_tokens
+from dsv4_kernels.tiles import ANY, Table, pick
 from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.backends import BACKENDS
+from vllm_dsv4_rocm.backends.aiter import AITER
 from vllm_dsv4_rocm.backends.interface import Backend
 from vllm_dsv4_rocm.backends.reference import REFERENCE
 from vllm_dsv4_rocm.backends.triton import TRITON, is_interpreting
@@ -19,11 +23,16 @@ from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.runtime import self_check
 from vllm_dsv4_rocm.runtime.state import Choice, Runtime, on_triton
 from vllm_dsv4_rocm.runtime.streams import Streams
+from vllm_dsv4_rocm.runtime.tuning import Winner
 
 Agree = Callable[[str | None], str | None]
 """From this rank's problem, if it has one, to that of any rank."""
 ListLaunches = Callable[[Runtime], Sequence[Launch]]
 """They depend on the choices, which decide what the layers fuse."""
+
+_TRITON_UNLESS_TUNED = ("linear",)
+"""AITER's GEMM for weights as they are stored has no tuned row for half of V4's shapes on gfx942.
+On gfx950 its own tables give it twice its shuffled one's time. It also cannot be fused."""
 
 
 def runs_binaries(gpu: Gpu) -> bool:
@@ -131,17 +140,25 @@ def _automatic(family: str, gpu: Gpu, use_aiter: bool) -> list[Backend]:
     return sorted(found, key=lambda backend: backend.preference, reverse=True)
 
 
+def _sizes_of(table: Table[str]) -> str:
+    parts = (f"{name} {'above' if n == ANY else f'up to {n}'}" for n, name in table.items())
+    return f"as tuned, by tokens: {', '.join(parts)}"
+
+
 def _first_choice(
-    family: str, flags: settings.Settings, gpu: Gpu, agree: Agree, has_aiter_lost: bool
+    family: str, flags: settings.Settings, gpu: Gpu, agree: Agree, faster: Winner | None
 ) -> Choice:
     if (wanted := flags.backends[family]) != "auto":
         return Choice(wanted, f"{settings.variable(family)}={wanted}")
     reason = "there is no GPU" if gpu.interpreted else f"the default on {gpu.name}"
-    if flags.aiter and has_aiter_lost:
+    has_aiter_lost = faster == TRITON.name or (faster is None and family in _TRITON_UNLESS_TUNED)
+    if flags.aiter and faster == TRITON.name:
         reason = "faster than AITER when tuned"
     *preferred, last = _automatic(family, gpu, flags.aiter and not has_aiter_lost)
     for backend in preferred:
         if (problem := agree(backend.unavailable(family, gpu))) is None:
+            if backend is AITER and isinstance(faster, Mapping):
+                return Choice(backend.name, _sizes_of(faster), by_size=faster)
             return Choice(backend.name, reason)
         reason = problem
     return Choice(last.name, reason)
@@ -152,21 +169,29 @@ def unchecked_runtime(
     device: torch.device,
     gpu: Gpu,
     agree: Agree = lambda problem: problem,
-    aiter_lost: Collection[str] = (),
+    faster: Mapping[str, Winner] = MappingProxyType({}),
 ) -> Runtime:
     """With the choices that will hold if every check passes, and as yet with Triton's ops."""
     choices = {
-        family: _first_choice(family, flags, gpu, agree, family in aiter_lost)
+        family: _first_choice(family, flags, gpu, agree, faster.get(family))
         for family in flags.backends
     }
     return replace(on_triton(flags, device, gpu), choices=choices)
 
 
+def _by_size(functions: Table[Callable[..., Any]]) -> Callable[..., Any]:
+    return lambda *args: pick(functions, num_tokens(args))(*args)
+
+
 def _ops(runtime: Runtime) -> Ops:
     functions: Functions = {}
     for family, choice in runtime.choices.items():
-        for backend in (TRITON, BACKENDS[choice.backend]):
-            functions |= backend.ops(family, runtime.gpu)
+        functions |= TRITON.ops(family, runtime.gpu)
+        for op, function in BACKENDS[choice.backend].ops(family, runtime.gpu).items():
+            if choice.by_size:
+                both = {TRITON.name: functions[op], choice.backend: function}
+                function = _by_size({n: both[name] for n, name in choice.by_size.items()})
+            functions[op] = function
     return Ops(functions)
 
 
@@ -180,15 +205,15 @@ def build_runtime(
     gpu: Gpu,
     list_launches: ListLaunches = lambda runtime: (),
     agree: Agree = lambda problem: problem,
-    aiter_lost: Collection[str] = (),
+    faster: Mapping[str, Winner] = MappingProxyType({}),
     check_layers: Callable[[Runtime], Runtime] = lambda runtime: runtime,
 ) -> Runtime:
     """Choose each family's backend. With no launches, the self-check has only fixed cases.
 
-    For the families in `aiter_lost`, `auto` passes AITER over. `check_layers` may change choices
+    `auto` follows `faster`, from a tuning. `check_layers` may change choices
     too. After any change the launches are listed and checked again, since the layers follow it.
     """
-    runtime, tried = unchecked_runtime(flags, device, gpu, agree, aiter_lost), None
+    runtime, tried = unchecked_runtime(flags, device, gpu, agree, faster), None
     while _backends(runtime) != tried:
         tried, launches = _backends(runtime), tuple(list_launches(runtime))
         if flags.self_check:
@@ -201,4 +226,4 @@ def build_runtime(
         if _backends(runtime) == tried:
             runtime = check_layers(runtime)
     wants_streams = flags.multi_stream if runs_binaries(gpu) else False
-    return replace(runtime, streams=Streams(device, wants_streams))
+    return replace(runtime, streams=Streams(device, wants_streams, gpu.forks_in_pieces))

@@ -11,6 +11,7 @@ import torch
 from dsv4_kernels.cases.served import Launch
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.registry import Ops, triton_ops
+from dsv4_kernels.tiles import Table, pick
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.runtime.collectives import Collectives
 from vllm_dsv4_rocm.runtime.streams import Streams
@@ -21,6 +22,8 @@ class Choice(NamedTuple):
     reason: str
     check: str = ""
     """What the self-check covered."""
+    by_size: Table[str] | None = None
+    """By a call's tokens, which of it and Triton serves, if a tuning divides them."""
 
     def row(self, name: str) -> tuple[str, str, str]:
         return name, self.backend, "; ".join(filter(None, (self.reason, self.check)))
@@ -49,9 +52,13 @@ class Runtime:
         """Whether a family's layers are to be built from AITER's."""
         return self.choices[family].backend == "aiter" and not self.is_skeleton
 
-    def fuses(self, *families: str) -> bool:
+    def backend(self, family: str, num_tokens: int) -> str:
+        choice = self.choices[family]
+        return pick(choice.by_size, num_tokens) if choice.by_size else choice.backend
+
+    def fuses(self, num_tokens: int, *families: str) -> bool:
         """Whether one of our ops may do the work of several from these families."""
-        backends = {self.choices[family].backend for family in families}
+        backends = {self.backend(family, num_tokens) for family in families}
         return len(backends) == 1 and "aiter" not in backends
 
     @property

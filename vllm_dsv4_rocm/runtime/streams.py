@@ -49,9 +49,21 @@ def _start_blas(stream: torch.cuda.Stream, device: torch.device) -> None:
     stream.synchronize()
 
 
+def _is_piecewise() -> bool:
+    from vllm.config import CUDAGraphMode
+    from vllm.forward_context import get_forward_context, is_forward_context_available
+
+    has_context = is_forward_context_available()
+    return has_context and get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
+
+
 class Streams:
-    def __init__(self, device: torch.device, wanted: bool | None) -> None:
-        """With `wanted` as None, steps stay serial until a timing finds that overlap wins."""
+    def __init__(self, device: torch.device, wanted: bool | None, in_pieces: bool = True) -> None:
+        """With `wanted` as None, steps stay serial until a timing finds that overlap wins.
+
+        Without `in_pieces`, only the graphs of whole steps overlap.
+        """
+        self._in_pieces = in_pieces
         count = 0 if wanted is False else _COUNT
         self._streams = [torch.cuda.Stream(device) for _ in range(count)]
         self._overlap = {1: bool(wanted)}
@@ -69,7 +81,8 @@ class Streams:
     def fork(self, num_tokens: int) -> Iterator[Fork]:
         """Joins on exit. It forks only under capture: eager event waits have hung on ROCm."""
         capturing = bool(self._streams) and torch.cuda.is_current_stream_capturing()
-        fork = Fork(self._streams if capturing and self.overlaps(num_tokens) else [])
+        may_fork = capturing and (self._in_pieces or not _is_piecewise())
+        fork = Fork(self._streams if may_fork and self.overlaps(num_tokens) else [])
         try:
             yield fork
         finally:

@@ -26,8 +26,14 @@ FORMAT = 1
 _MAX_BYTES = 4 << 20
 _LAST_BOUND = "any"
 _COMPARED = ("triton", "aiter")
+WHOLE_FAMILIES = ("moe",)
+"""AITER rearranges their weights, so one backend serves every size."""
 _STRICT = pydantic.ConfigDict(strict=True, extra="forbid")
 _DAMAGE = (ValueError, TypeError, ArithmeticError, RecursionError)
+
+
+Winner = str | Table[str]
+"""Either "triton" or "aiter", for every call or by its tokens."""
 
 
 class Unusable(Exception):
@@ -37,8 +43,8 @@ class Unusable(Exception):
 @dataclass(frozen=True)
 class Tuning:
     tiles: Tiles
-    faster: Mapping[str, str] = field(default_factory=dict)
-    """For each family in which both were timed, "triton" or "aiter"."""
+    faster: Mapping[str, Winner] = field(default_factory=dict)
+    """For each family in which both were timed."""
     dropped: Mapping[str, str] = field(default_factory=dict)
     """The tables of its file that cannot be used, each with the cause."""
 
@@ -71,6 +77,23 @@ def _encoded(table: Table[Any] | Thresholds) -> dict[str, Any]:
     }
 
 
+def _encoded_winner(winner: Winner) -> Any:
+    if isinstance(winner, str):
+        return winner
+    return {_LAST_BOUND if bound == ANY else str(bound): name for bound, name in winner.items()}
+
+
+def _decoded_winner(family: str, entry: Any) -> Winner:
+    table = {ANY: entry}
+    if isinstance(entry, dict):
+        table = {ANY if bound == _LAST_BOUND else int(bound): name for bound, name in entry.items()}
+    if family not in FAMILIES or not all(name in _COMPARED for name in table.values()):
+        raise ValueError("`faster` must give triton or aiter for families of ops")
+    if ANY not in table or (family in WHOLE_FAMILIES and len(table) > 1):
+        raise ValueError(f"`faster` must give {family} one winner, or where it can a list to any")
+    return dict(sorted(table.items())) if len(table) > 1 else table[ANY]
+
+
 def tuned_tables(gpu: Gpu, tiles: Tiles) -> dict[str, Table[Any] | Thresholds]:
     """Those that differ from the shipped ones. The thresholds count as one."""
     return {name: table for name, table in vars(tiles).items() if table != vars(gpu.tiles)[name]}
@@ -82,7 +105,7 @@ def save(path: Path, gpu: Gpu, tuning: Tuning, about: Mapping[str, Any]) -> None
     content = {
         "format": FORMAT,
         "device": _device(gpu),
-        "faster": dict(tuning.faster),
+        "faster": {name: _encoded_winner(each) for name, each in tuning.faster.items()},
         "tiles": {name: _encoded(table) for name, table in tables.items()},
         "about": about,
     }
@@ -118,9 +141,8 @@ def _parse(content: Any, gpu: Gpu) -> Tuning:
         raise Unusable(f"has format {content['format']!r:.40}, and this release reads {FORMAT}")
     if content["device"] != _device(gpu):
         raise Unusable(f"is for another GPU, {content['device']!s:.40}, and this is {_device(gpu)}")
-    faster, tables = dict(content["faster"]), dict(content["tiles"])
-    if not all(family in FAMILIES and name in _COMPARED for family, name in faster.items()):
-        raise ValueError("`faster` must give triton or aiter for families of ops")
+    faster = {name: _decoded_winner(name, each) for name, each in dict(content["faster"]).items()}
+    tables = dict(content["tiles"])
     dropped = {}
     for name, entries in tables.items():
         try:

@@ -97,12 +97,11 @@ HOPPER = AttentionTables(
         ANY: AttentionTile(block_h=64, block_n=64, num_warps=8, num_stages=2),
     },
     decode_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=5, programs_per_cu=2)},
-    drafted_logits={ANY: LogitsTile(block_m=4, block_n=64, num_stages=4, programs_per_cu=2)},
-    prefill_logits={ANY: LogitsTile(block_m=4, block_n=64, num_stages=3)},
-    top_k={
-        128: Tile(num_warps=8),
-        ANY: Tile(num_warps=4),
+    drafted_logits={
+        ANY: LogitsTile(block_m=4, dots=2, block_n=64, num_stages=5, programs_per_cu=2)
     },
+    prefill_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=3, programs_per_cu=12)},
+    top_k={ANY: Tile(num_warps=8)},
     short_top_k={ANY: Tile(num_warps=4)},
 )
 

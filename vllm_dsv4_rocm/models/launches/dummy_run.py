@@ -5,6 +5,7 @@ The steps are made only of padding, so they write nothing to the caches and read
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -86,6 +87,8 @@ class DummyRun:
         """Decode splits its work by the context's length. A long request has other kernels."""
         longest = self.config.model_config.max_model_len
         runs = [Run(0, num_tokens, length) for length in (longest, self._spec.sliding_window, 1)]
+        if (query_len := self.config.uniform_decode_query_len) > 1:
+            runs.append(Run(0, num_tokens, longest, None, query_len))
         if MIN_PREFILL_TOKENS <= num_tokens <= longest and not self.model.draft_block:
             runs += self._prefill_runs(num_tokens, longest)
         return runs
@@ -105,7 +108,13 @@ class DummyRun:
 
     def run(self, num_tokens: int) -> None:
         """Every kind of step of this size. Only the first has tokens that reach the experts."""
-        for number, run in enumerate(self._runs(num_tokens)):
+        runs, sharing = self._runs(num_tokens), self._runtime.collectives.sharing
+        # Start-up may yet time which of the two ways serves.
+        ways = [False] * len(runs) + [True] * sharing.may_share_tokens(num_tokens)
+        for number, (run, is_shared) in enumerate(zip(itertools.cycle(runs), ways)):
             metadata, is_padding = self.metadata(num_tokens, run), True if number else None
-            with self.step(num_tokens, metadata, is_padding=is_padding) as forward:
+            with (
+                sharing.tokens_forced(is_shared),
+                self.step(num_tokens, metadata, is_padding=is_padding) as forward,
+            ):
                 forward()

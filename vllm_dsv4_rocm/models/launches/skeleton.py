@@ -38,7 +38,7 @@ class Skeleton:
             device=_META,
             ops=ops,
             streams=Streams(_META, False),
-            collectives=Collectives(),
+            collectives=Collectives(dataclasses.replace(runtime.collectives.sharing)),
             index_keys=None,
             is_skeleton=True,
         )

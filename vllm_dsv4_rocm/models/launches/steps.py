@@ -18,9 +18,9 @@ _MAX_GRAPH_LENGTH = 1 << 17
 """A graph is captured for the longest context. Past this length its launches hardly change."""
 
 
-def _run(num_tokens: int, context: int, longest: int) -> Run:
+def _run(num_tokens: int, context: int, longest: int, query_len: int) -> Run:
     if num_tokens <= MAX_DECODE_TOKENS:
-        return Run(0, num_tokens, min(longest, max(context, _MAX_GRAPH_LENGTH)))
+        return Run(0, num_tokens, min(longest, max(context, _MAX_GRAPH_LENGTH)), None, query_len)
     request = Request(0, 0, num_tokens, max(num_tokens, context))
     return prefill_run([request], torch.device("meta"))
 
@@ -34,9 +34,10 @@ def calls(
     skeleton = Skeleton(config, runtime, recorder.ops)
     skeleton.bind_caches(cache_sizes(runtime.gpu, memory)[-1])
     layers = [skeleton.stand_in(layer.index) for layer in skeleton.spec.layers]
+    query_len = config.uniform_decode_query_len
     for num_tokens in batches:
         recorder.batch = num_tokens
-        run = _run(num_tokens, context, config.model_config.max_model_len)
+        run = _run(num_tokens, context, config.model_config.max_model_len, query_len)
         metadata = skeleton.target.metadata(num_tokens, run)
         with skeleton.target.step(num_tokens, metadata, layers, is_padding=False) as forward:
             forward()

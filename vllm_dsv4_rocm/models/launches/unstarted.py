@@ -4,7 +4,7 @@ import functools
 import json
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from vllm_dsv4_rocm.compat import vllm_hooks
 from vllm_dsv4_rocm.deployment import rules
 from vllm_dsv4_rocm.models.launches import steps
 from vllm_dsv4_rocm.models.launches.record import record
+from vllm_dsv4_rocm.runtime import sharing
+from vllm_dsv4_rocm.runtime.collectives import Collectives
 from vllm_dsv4_rocm.runtime.state import Runtime
 
 _DEFAULTS = {
@@ -60,7 +62,8 @@ class UnstartedEngine:
     def launches(self, runtime: Runtime) -> tuple[Launch, ...]:
         """One for each binary, as start-up would list them."""
         with vllm_hooks.as_first_rank(self.config.parallel_config):
-            return record(self.config, runtime, self.memory)
+            collectives = Collectives(sharing.for_engine(self.config, runtime.flags))
+            return record(self.config, replace(runtime, collectives=collectives), self.memory)
 
     def calls(
         self, runtime: Runtime, batches: Sequence[int], context: int

@@ -59,7 +59,7 @@ class Dsv4LinearMethod(LinearMethodBase):
         fp8_activations: bool = False,
     ) -> None:
         self.ops, self.gpu, self.format = runtime.ops, runtime.gpu, format
-        self.device, self.scale_block = runtime.device, scale_block
+        self.runtime, self.device, self.scale_block = runtime, runtime.device, scale_block
         self.groups, self.swiglu_limit, self.out_dtype = groups, swiglu_limit, out_dtype
         self.fp8_activations = fp8_activations and (format, scale_block) == ("fp8", GEMM_BLOCK)
 
@@ -124,18 +124,21 @@ class Dsv4EinsumMethod(Dsv4LinearMethod):
 
 @register_weight_loader_v2_supported_method
 class AiterLinearMethod(Dsv4LinearMethod):
-    """The same parameters, multiplied by AITER."""
+    """The same parameters, multiplied by AITER at the sizes that are its own."""
 
     scales: torch.Tensor
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         from vllm_dsv4_rocm.backends.aiter import linear as aiter_linear
 
+        super().process_weights_after_loading(layer)
         prepared = aiter_linear.prepare_in_place(self.gpu, self.weight(layer))
         refill_derived(self, "scales", prepared.scales.to(self.device, copy=True))
         self.aiter, self.dtype = aiter_linear, prepared.values.dtype
 
     def apply(self, layer: Any, x: torch.Tensor, bias: None = None) -> torch.Tensor:
+        if self.runtime.backend("linear", len(x)) != "aiter":
+            return super().apply(layer, x)
         # Offloading and reloading give the parameter other storage, so no view of it is kept.
         weight = self.aiter.PreparedWeight(layer.weight.data.view(self.dtype), self.scales)
         return self.aiter.gemm(x, weight, self.swiglu_limit)
@@ -172,7 +175,7 @@ def projection(linear: Linear) -> Projection:
     )
 
 
-def _finished(results: tuple[torch.Tensor, ...]) -> list[Output]:
+def finished(results: tuple[torch.Tensor, ...]) -> list[Output]:
     return [functools.partial(results.__getitem__, index) for index in range(len(results))]
 
 
@@ -180,10 +183,10 @@ class FusedLinear:
     """Runs several projections of one input: in one launch if the batch is short, or else apart."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.ops, self.gpu, self._may_fuse = runtime.ops, runtime.gpu, runtime.fuses("linear")
+        self.ops, self._runtime = runtime.ops, runtime
 
     def _fuses(self, x: torch.Tensor) -> bool:
-        return self._may_fuse and fuses(self.gpu, len(x))
+        return self._runtime.fuses(len(x), "linear") and fuses(self._runtime.gpu, len(x))
 
     def _alone(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
         if isinstance(linear, Projection):
@@ -194,7 +197,7 @@ class FusedLinear:
     def project(self, x: torch.Tensor, *linears: Linear) -> list[Output]:
         """One for each of `linears`. Call each once, and keep it until its stream has joined."""
         if self._fuses(x):
-            return _finished(self.ops.linears(x, tuple(map(projection, linears))))
+            return finished(self.ops.linears(x, tuple(map(projection, linears))))
         return [functools.partial(self._alone, x, linear) for linear in linears]
 
     def norm_and_project(
@@ -208,7 +211,7 @@ class FusedLinear:
         if self._fuses(x):
             projections = tuple(map(projection, linears))
             results, second = self.ops.normed_linears(x, norms, eps, projections)
-            return _finished(results), second
+            return finished(results), second
         first, second = self.ops.rms_norm(x, norms, eps)
         return self.project(first, *linears), second
 

@@ -106,10 +106,11 @@ class WindowBuilder(PageBuilder, DeepseekSparseSWAMetadataBuilder):
         num_tokens = step.num_actual_tokens
         causal = step.causal
         seq_lens = step.seq_lens_cpu_upper_bound
-        runs: tuple[Run, ...] = (Run(0, num_tokens, step.max_seq_len),)
+        decode_query_len = self.vllm_config.uniform_decode_query_len
+        query_len = decode_query_len if step.max_query_len > 1 else 1
+        runs: tuple[Run, ...] = (Run(0, num_tokens, step.max_seq_len, None, query_len),)
         if causal and step.max_query_len >= MIN_PREFILL_TOKENS and seq_lens is not None:
             starts = step.query_start_loc_cpu.tolist()
-            decode_query_len = self.vllm_config.uniform_decode_query_len
             runs = split_runs(starts, seq_lens.tolist(), num_tokens, self.device, decode_query_len)
         window = self._window if causal else self._window + step.max_query_len
         if replay_start is None:
@@ -128,7 +129,11 @@ class WindowBuilder(PageBuilder, DeepseekSparseSWAMetadataBuilder):
     ) -> WindowMetadata:
         """A graph must serve any split of its tokens among requests of any length."""
         metadata = self.build(0, common_attn_metadata)
-        run = Run(0, len(metadata.batch.spans), self.vllm_config.model_config.max_model_len)
+        longest, query_len = (
+            self.vllm_config.model_config.max_model_len,
+            metadata.batch.runs[0].query_len,
+        )
+        run = Run(0, len(metadata.batch.spans), longest, None, query_len)
         metadata.batch = metadata.batch._replace(runs=(run,))
         return metadata
 

@@ -21,6 +21,7 @@ from vllm_dsv4_rocm.models.layers import linear
 from vllm_dsv4_rocm.models.layers.modular_experts import run_experts
 from vllm_dsv4_rocm.models.layers.routed_experts import Dsv4ExpertsMethod, experts_method
 from vllm_dsv4_rocm.models.layers.router import GateLayer, Router
+from vllm_dsv4_rocm.models.layers.tokens import Tokens
 from vllm_dsv4_rocm.runtime.state import Runtime
 
 
@@ -68,7 +69,7 @@ class MoE(nn.Module):
         parallel = config.parallel_config
         self.runtime, self.ops, self.streams = runtime, runtime.ops, runtime.streams
         self.fused = linear.FusedLinear(runtime)
-        self._fuses_shared_expert = runtime.fuses("moe", "linear")
+        self._is_data_parallel = parallel.data_parallel_size > 1
         self.tp_size = parallel.tensor_parallel_size
         self.is_sequence_parallel = parallel.use_sequence_parallel_moe
         # Without expert parallelism, every rank holds a slice of every expert.
@@ -91,6 +92,7 @@ class MoE(nn.Module):
             router=Router(self.gate),
             shared_experts=self.shared_experts,
             is_sequence_parallel=self.is_sequence_parallel,
+            reduce_results=self._is_data_parallel,
             quant_config=linear.FixedMethod(
                 lambda made: experts_method(spec, runtime, made.moe_config)
             ),
@@ -109,7 +111,7 @@ class MoE(nn.Module):
         if self.shared_experts is None or shared is None:
             return self.ops.down_combine(routed, weights)
         down_proj = self.shared_experts.down_proj
-        if not self._fuses_shared_expert:
+        if not self.runtime.fuses(len(x), "moe", "linear"):
             return self.ops.down_combine(routed, weights, down_proj(shared()))
         return self.ops.down_combine(routed, weights, shared(), linear.projection(down_proj).weight)
 
@@ -158,13 +160,22 @@ class MoE(nn.Module):
             experts, id_dtype = method.moe_kernel.fused_experts, method.topk_indices_dtype
         experts.warm_up(*self.gate.route(self.gate(x), token_ids, id_dtype or torch.int32))
 
-    def forward(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
-        collectives = self.runtime.collectives
+    def forward(
+        self, x: torch.Tensor, token_ids: torch.Tensor | None, tokens: Tokens
+    ) -> torch.Tensor:
+        """x and the result are of this rank's `tokens`, and `token_ids` of all."""
+        x = tokens.gather(x)
         if not self._uses_vllms_layer:
-            return collectives.all_reduce(self._forward_local(x, token_ids))
-        if collectives.mode == "local":
+            return tokens.reduce(self._forward_local(x, token_ids))
+        y = self._through_vllms_layer(x, token_ids)
+        return y if self._is_data_parallel else tokens.reduce(y)
+
+    def _through_vllms_layer(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
+        """With data parallelism it adds the ranks' parts itself."""
+        mode = self.runtime.collectives.mode
+        if mode == "local":
             self._without_transport(x, token_ids)
-        if collectives.mode != "real":
+        if mode != "real":
             return x
         if not self.is_sequence_parallel:
             return self._forward_modular(x, token_ids)

@@ -25,6 +25,7 @@ from vllm_dsv4_rocm.models.layers.caches import (
     step_metadata,
 )
 from vllm_dsv4_rocm.models.layers.parameters import NormWeight
+from vllm_dsv4_rocm.models.layers.tokens import Tokens
 from vllm_dsv4_rocm.models.v4.compressor import Compressor
 from vllm_dsv4_rocm.models.v4.indexer import Indexer
 from vllm_dsv4_rocm.runtime.state import Runtime
@@ -69,7 +70,7 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         self.ops, self.streams, self.spec = runtime.ops, runtime.streams, spec
-        self.collectives, self.fused = runtime.collectives, linear.FusedLinear(runtime)
+        self.fused = linear.FusedLinear(runtime)
         self.layer_spec, self.model_config, self.shared = layer, config.model_config, shared
         self._lends_top_k = spec.lends_top_k(layer)
         self.tp_size = get_tensor_model_parallel_world_size()
@@ -123,7 +124,7 @@ class Attention(nn.Module):
         return self.ops.rms_norm(self.fused_wqa_wkv(x), self._norms, self.spec.rms_norm_eps)[1]
 
     def write_caches(
-        self, x: torch.Tensor, positions: torch.Tensor
+        self, x: torch.Tensor, positions: torch.Tensor, tokens: Tokens
     ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
         """Write this step's tokens to every cache, and give attention's query and the indexer's.
 
@@ -140,8 +141,8 @@ class Attention(nn.Module):
         if indexer is not None:
             of_x += [indexer.compressor.fused_wkv_wgate, indexer.weights_proj]
             of_qr.append(indexer.wq_b)
-        from_x = dict(zip(of_x, self.fused.project(x, *of_x), strict=True))
-        with self.streams.fork(len(x)) as fork:
+        from_x = dict(zip(of_x, tokens.gather_outputs(self.fused.project(x, *of_x)), strict=True))
+        with self.streams.fork(len(positions)) as fork:
             if compressor is not None:
                 with fork.side(0):
                     kv_score = from_x[compressor.fused_wkv_wgate]()
@@ -151,7 +152,7 @@ class Attention(nn.Module):
                     key_score = from_x[indexer.compressor.fused_wkv_wgate]()
                     indexer.write_keys(key_score, positions, rotary, spans, step)
                 with fork.side(2):
-                    head_weights = from_x[indexer.weights_proj]()
+                    head_weights = from_x[indexer.weights_proj]().contiguous()
             qr_kv = from_x[self.fused_wqa_wkv]()
             queries, kv = self.fused.norm_and_project(qr_kv, self._norms, eps, *of_qr)
             if indexer is not None:
@@ -209,8 +210,8 @@ class Attention(nn.Module):
         if len(batch.spans) < len(out):
             out[len(batch.spans) :].zero_()
 
-    def forward(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        q, index_query = self.write_caches(x, positions)
+    def forward(self, x: torch.Tensor, positions: torch.Tensor, tokens: Tokens) -> torch.Tensor:
+        q, index_query = self.write_caches(x, positions, tokens)
         out = torch.empty_like(q)
         self.attend(q, positions, out, *index_query)
-        return self.collectives.all_reduce(self.wo_b(self.wo_a(out.flatten(1))))
+        return tokens.reduce(self.wo_b(self.wo_a(out.flatten(1))))

@@ -9,6 +9,7 @@ from vllm_dsv4_rocm.models.layers.base import Layer
 from vllm_dsv4_rocm.models.layers.caches import SharedKeys
 from vllm_dsv4_rocm.models.layers.mhc import HyperConnection
 from vllm_dsv4_rocm.models.layers.moe import MoE
+from vllm_dsv4_rocm.models.layers.tokens import Tokens
 from vllm_dsv4_rocm.models.v4.attention import Attention
 from vllm_dsv4_rocm.runtime.state import Runtime
 
@@ -36,11 +37,14 @@ class DecoderLayer(Layer):
         y: torch.Tensor | None,
         residual: Residual,
         token_ids: torch.Tensor | None,
+        tokens: Tokens,
     ) -> tuple[torch.Tensor, Residual]:
         """`y` is the previous layer's output, still to be mixed in. Ours is returned likewise.
 
+        It and the residual are of this rank's `tokens`, and the positions and ids of all.
         vLLM's prefetching offloader needs a tensor as the first argument, and as the first result.
         """
         x, residual = self.ops.mhc_step(y, residual, self.attn_hc.weights)
-        x, residual = self.ops.mhc_step(self.attn(x, positions), residual, self.ffn_hc.weights)
-        return self.ffn(x, token_ids), residual
+        y = self.attn(x, positions, tokens)
+        x, residual = self.ops.mhc_step(y, residual, self.ffn_hc.weights)
+        return self.ffn(x, token_ids, tokens), residual

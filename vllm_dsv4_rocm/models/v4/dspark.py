@@ -14,6 +14,7 @@ from vllm_dsv4_rocm.checkpoint import inventory, schema
 from vllm_dsv4_rocm.compat.vllm_names import DSparkConfidenceHead, DSparkMarkovHead
 from vllm_dsv4_rocm.models import loading
 from vllm_dsv4_rocm.models.layers.base import Layer
+from vllm_dsv4_rocm.models.layers.tokens import Tokens
 from vllm_dsv4_rocm.models.v4.drafts import DSparkStages
 from vllm_dsv4_rocm.models.v4.served import ServedV4
 
@@ -91,7 +92,7 @@ class DSparkDraft(ServedV4):
     ) -> torch.Tensor:
         y, residual = None, Residual(x[:, None].repeat(1, HC_MULT, 1))
         for layer in layers:
-            y, residual = layer(positions, y, residual, token_ids)
+            y, residual = layer(positions, y, residual, token_ids, Tokens(self.runtime.collectives))
         return self.model.mixed(y, residual)
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:

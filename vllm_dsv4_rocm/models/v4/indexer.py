@@ -35,6 +35,7 @@ class Indexer(nn.Module):
         self.k_cache = IndexCache(config, layer.compress_ratio or 1, f"{prefix}.k_cache")
         self.compressor = Compressor(spec, layer, runtime, INDEX_HEAD_DIM, f"{prefix}.compressor")
         self.ops, self.index_topk = runtime.ops, spec.index_topk
+        self._collectives = runtime.collectives
 
     def write_keys(
         self,
@@ -56,8 +57,8 @@ class Indexer(nn.Module):
     def select_rows(
         self, query: tuple[torch.Tensor, ...], batch: Batch, step: Step
     ) -> torch.Tensor:
-        keys = self.k_cache.paged(step)
-        return select_rows(self.ops, IndexQuery(*query), keys, batch, self.index_topk)
+        keys, peers = self.k_cache.paged(step), self._collectives.indexer_peers()
+        return select_rows(self.ops, IndexQuery(*query), keys, batch, self.index_topk, peers)
 
     def reserve(self, query: tuple[torch.Tensor, ...]) -> None:
         """Nothing: `scratch_bytes` covers this indexer."""

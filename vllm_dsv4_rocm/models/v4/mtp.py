@@ -18,6 +18,7 @@ from vllm_dsv4_rocm.checkpoint import schema
 from vllm_dsv4_rocm.models import loading
 from vllm_dsv4_rocm.models.handover import follows_stock_target
 from vllm_dsv4_rocm.models.layers.base import Layer
+from vllm_dsv4_rocm.models.layers.tokens import Tokens
 from vllm_dsv4_rocm.models.v4.drafts import MtpLayer
 from vllm_dsv4_rocm.models.v4.served import ServedV4
 
@@ -82,7 +83,8 @@ class MtpDraft(ServedV4):
         layer = self._layer(spec_step_idx)
         embedded = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         states = layer.merge(embedded.masked_fill(positions[:, None] == 0, 0), hidden_states)
-        y, residual = layer(positions, None, Residual(states), input_ids)
+        tokens = Tokens(self.runtime.collectives)
+        y, residual = layer(positions, None, Residual(states), input_ids, tokens)
         return layer.ops.mhc_post(y, residual).flatten(1)
 
     def compute_logits(self, hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:

@@ -30,6 +30,7 @@ from vllm_dsv4_rocm.models import loading
 from vllm_dsv4_rocm.models.layers.base import Layer
 from vllm_dsv4_rocm.models.layers.caches import SharedKeys
 from vllm_dsv4_rocm.models.layers.mhc import HyperConnection
+from vllm_dsv4_rocm.models.layers.tokens import of_step
 from vllm_dsv4_rocm.models.v4.decoder import DecoderLayer
 from vllm_dsv4_rocm.models.v4.served import ServedV4
 from vllm_dsv4_rocm.runtime.state import Runtime
@@ -49,7 +50,7 @@ class DeepseekV4Model(nn.Module, EagleModelMixin):
         only: Collection[int] | None,
     ) -> None:
         super().__init__()
-        self.ops, stage = runtime.ops, get_pp_group()
+        self.ops, self._collectives, stage = runtime.ops, runtime.collectives, get_pp_group()
         self.embed_tokens = PPMissingLayer()
         if stage.is_first_rank:
             self.embed_tokens = VocabParallelEmbedding(
@@ -93,18 +94,21 @@ class DeepseekV4Model(nn.Module, EagleModelMixin):
         token_ids: torch.Tensor | None,
     ) -> Any:
         """`read_by_draft` has places in `layers`."""
-        y, residual, aux_hidden_states = None, Residual(states), []
+        tokens = of_step(self._collectives, len(states))
+        y, residual, aux_hidden_states = None, Residual(tokens.own(states)), []
         for place, layer in enumerate(layers):
-            y, residual = layer(positions, y, residual, token_ids)
+            y, residual = layer(positions, y, residual, token_ids, tokens)
             if place in read_by_draft:
                 # The next layer mixes y in again, fused.
-                aux_hidden_states.append(self.ops.mhc_post(y, residual).mean(1))
+                aux_hidden_states.append(tokens.gather(self.ops.mhc_post(y, residual).mean(1)))
         assert y is not None, "every pipeline stage has a layer"
         if not get_pp_group().is_last_rank:
-            return IntermediateTensors({"hidden_states": self.ops.mhc_post(y, residual)})
+            states = tokens.gather(self.ops.mhc_post(y, residual))
+            return IntermediateTensors({"hidden_states": states})
         x, residual = self.ops.mhc_step(y, residual, self.head.weights)
+        x = tokens.gather(x)
         if self.final_states is not None:
-            self.final_states[: len(x)] = residual.states.flatten(1)
+            self.final_states[: len(x)] = tokens.gather(residual.states.flatten(1))
         return (x, aux_hidden_states) if aux_hidden_states else x
 
 

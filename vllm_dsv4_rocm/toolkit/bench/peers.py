@@ -105,7 +105,7 @@ def sparse_prefill(queries: Any, keys: Any, batch: Any, out: Any) -> Call:
     return call
 
 
-def decode_indexer(query: Any, keys: Any, spans: Any, width: int, one_request: bool) -> Call:
+def decode_indexer(query: Any, keys: Any, spans: Any, width: int, *_: Any) -> Call:
     lengths, topk_indices = spans[:, 2:3] // 4, spans.new_empty(len(spans), TOP_K)
 
     def call() -> None:
@@ -124,11 +124,8 @@ def decode_indexer(query: Any, keys: Any, spans: Any, width: int, one_request: b
     return call
 
 
-def prefill_logits(query: Any, keys: Any, spans: Any, width: int, one_request: bool) -> Call:
-    rows = torch.arange(width, device=spans.device)
-    slots = keys.slots_of(torch.zeros_like(rows), rows)
-    codes, scales = keys.gather_bytes(slots)
-    k, ends = (_fp8(codes), scales.view(torch.float32)[:, 0]), spans[:, 2] // 4
+def prefill_logits(query: Any, keys: Any, spans: Any, width: int, *_: Any) -> Call:
+    k, ends = (_fp8(keys.codes[:width]), keys.scales[:width]), spans[:, 2] // 4
     return partial(
         rocm.rocm_fp8_mqa_logits,
         _fp8(query.codes),

@@ -15,6 +15,7 @@ from dsv4_kernels.cases.random_batch import Requests
 from dsv4_kernels.cases.served import MAX_SMALL_STORAGE, case_for
 from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.experts import ExpertWeights
+from dsv4_kernels.ops.index_logits import GatheredKeys
 from dsv4_kernels.ops.index_query import IndexQuery
 from dsv4_kernels.ops.sparse_mla import Keys, Queries
 from vllm_dsv4_rocm.toolkit.tune.work import Work
@@ -25,17 +26,19 @@ _GRAPH_BYTES = 500e6
 _ALIGNMENT = 512
 
 
-def _requests(num_tokens: int, context: int, is_prefill: bool) -> Requests:
-    if is_prefill:
-        return [(max(context - num_tokens, 0), num_tokens)]
-    return [(context - 1, 1)] * num_tokens
+def _requests(num_tokens: int, context: int, query_len: int) -> Requests:
+    """A prefill is one request with all of the tokens."""
+    counts = [min(query_len, num_tokens - start) for start in range(0, num_tokens, query_len)]
+    return [(max(context - count, 0), count) for count in counts]
 
 
 def _sparse_mla(context: int, queries: Queries, keys: Keys, batch: Batch, _: Any) -> Case:
     (run,), (num_tokens, num_heads, _dim) = batch.runs, queries.q.shape
 
     def make(rng: Rng) -> Inputs:
-        step = RandomBatch(rng, _requests(num_tokens, context, run.prefills is not None))
+        step = RandomBatch(
+            rng, _requests(num_tokens, context, num_tokens if run.prefills else run.query_len)
+        )
         if run.prefills is None:
             # With the bound on the lengths that its graph was captured for.
             step.batch = step.batch._replace(runs=(run,))
@@ -46,18 +49,19 @@ def _sparse_mla(context: int, queries: Queries, keys: Keys, batch: Batch, _: Any
 
 
 def _index_logits(context: int, query: IndexQuery, keys: PagedCache, *rest: Any) -> Case:
-    (num_tokens, num_heads), (num_keys, num_prefills, k) = query.weights.shape, rest[-3:]
-    requests = _requests(num_tokens, context, num_prefills > 0)
-    return batch_case(
-        indexer.index_logits,
-        "",
-        requests,
-        num_heads,
-        num_keys,
-        num_prefills,
-        k,
-        keys.compress_ratio,
-    )
+    (num_tokens, num_heads), (num_keys, k, query_len) = query.weights.shape, rest[-3:]
+    requests, ratio = _requests(num_tokens, context, query_len), keys.compress_ratio
+    return batch_case(indexer.index_logits, "", requests, num_heads, num_keys, k, ratio, query_len)
+
+
+def _gather_index_keys(context: int, keys: PagedCache, _: Any) -> Case:
+    return batch_case(indexer.gather_index_keys, "", [(context - 1, 1)], keys.compress_ratio)
+
+
+def _prefill_logits(context: int, query: IndexQuery, keys: GatheredKeys, *rest: Any) -> Case:
+    (num_tokens, num_heads), k = query.weights.shape, rest[-1]
+    requests = _requests(num_tokens, context, num_tokens)
+    return batch_case(indexer.prefill_logits, "", requests, num_heads, k, keys.compress_ratio)
 
 
 def _top_k(context: int, logits: torch.Tensor, _: Any, out: torch.Tensor, ratio: int) -> Case:
@@ -75,6 +79,8 @@ def _top_k(context: int, logits: torch.Tensor, _: Any, out: torch.Tensor, ratio:
 _WITH_CONTEXT: dict[str, Any] = {
     "sparse_mla": _sparse_mla,
     "index_logits": _index_logits,
+    "gather_index_keys": _gather_index_keys,
+    "prefill_logits": _prefill_logits,
     "top_k": _top_k,
 }
 """The self-check cuts these ops' contexts short, and has a few requests share all tokens."""

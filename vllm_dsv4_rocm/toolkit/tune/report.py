@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from vllm_dsv4_rocm.runtime.tuning import Winner
 from vllm_dsv4_rocm.toolkit import display
 from vllm_dsv4_rocm.toolkit.tune.search import Search
 from vllm_dsv4_rocm.toolkit.tune.work import Work
@@ -14,8 +15,12 @@ _MAX_SAVED_REJECTIONS = 1000
 class Result(NamedTuple):
     """Of one family's comparison."""
 
-    faster: str
+    faster: Winner
     detail: str
+
+    @property
+    def cells(self) -> tuple[str, str]:
+        return self.faster if isinstance(self.faster, str) else "by tokens", self.detail
 
 
 def _milliseconds(times: Mapping[Work, float], works: Iterable[Work]) -> float:
@@ -56,7 +61,7 @@ def show(search: Search, comparisons: Mapping[str, Result]) -> None:
     if comparisons:
         display.say("\nAITER against Triton, whose result `auto` follows:")
         display.table(
-            ("op", "faster", "why"), [(name, *each) for name, each in comparisons.items()]
+            ("op", "faster", "why"), [(name, *each.cells) for name, each in comparisons.items()]
         )
 
 

@@ -1,7 +1,9 @@
 """One run of the tuner: search, check as a server would, compare with AITER, and save all along."""
 
+import itertools
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -9,7 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from dsv4_kernels.cases.served import Launch
+from dsv4_kernels.dims import next_power_of_2
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.registry import num_tokens
+from dsv4_kernels.tiles import ANY
 from vllm_dsv4_rocm.backends.aiter import AITER
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
@@ -67,7 +72,7 @@ def verify(
         search.adopt(gpu, list(search.before))
 
 
-def judge(timings: Sequence[comparison.Timings], search: Search) -> report.Result:
+def _judge_together(timings: Sequence[comparison.Timings], search: Search) -> report.Result:
     """Each size of step counts alike, as in the search."""
     weights = {work.batch: weight / work.count for work, weight in search.weights.items()}
     ours, theirs = (
@@ -78,6 +83,19 @@ def judge(timings: Sequence[comparison.Timings], search: Search) -> report.Resul
         return report.Result("aiter", "Triton failed")
     detail = f"AITER takes {theirs / ours:.2f} times as long"
     return report.Result("aiter" if theirs < ours else "triton", detail)
+
+
+def judge(timings: Sequence[comparison.Timings], search: Search) -> report.Result:
+    """A winner for each power of two that was timed, which serves down to the one before."""
+    by_bound = defaultdict(list)
+    for each in timings:
+        by_bound[next_power_of_2(num_tokens(each.work.launch.args))].append(each)
+    winners = [(n, str(_judge_together(by_bound[n], search).faster)) for n in sorted(by_bound)]
+    table = {n: name for (n, name), (_, later) in itertools.pairwise(winners) if name != later}
+    if not table or timings[0].work.family in tuning.WHOLE_FAMILIES:
+        return _judge_together(timings, search)
+    details = (f"{name} at {n}" for n, name in winners)
+    return report.Result(table | {ANY: winners[-1][1]}, ", ".join(details))
 
 
 class Session:

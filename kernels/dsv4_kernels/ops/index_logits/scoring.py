@@ -27,10 +27,6 @@ class Constants(NamedTuple):
     NUM_STAGES: tl.constexpr
     FP8_DOT: tl.constexpr
     FP8_CASTS: tl.constexpr
-    IMPRECISE: tl.constexpr
-
-
-IMPRECISE = None
 
 
 def fitted(gpu: Gpu, tile: LogitsTile, block_m: int, num_heads: int) -> Constants:
@@ -44,7 +40,6 @@ def fitted(gpu: Gpu, tile: LogitsTile, block_m: int, num_heads: int) -> Constant
         NUM_STAGES=tile.num_stages,
         FP8_DOT=gpu.fp8_dot,
         FP8_CASTS=gpu.fp8_casts,
-        IMPRECISE=IMPRECISE,
     )
 
 
@@ -106,9 +101,7 @@ def store_logits(out, first_token, wanted, key, num_keys, k, scale, queries, til
     start, stop = wanted
     for dot in tl.static_range(tile.DOTS):
         q, weights = queries[dot]
-        scores = (
-            tl.maximum(tl.dot(k, q, max_num_imprecise_acc=tile.IMPRECISE), 0.0) * weights[None, :]
-        )
+        scores = tl.maximum(tl.dot(k, q), 0.0) * weights[None, :]
         logits = tl.sum(tl.reshape(scores, (tile.BLOCK_N, TOKENS, tile.BLOCK_H)), 2)
         token = dot * TOKENS + tl.arange(0, TOKENS)[None, :]
         mask = (key[:, None] < num_keys) & (token >= start) & (token < stop)

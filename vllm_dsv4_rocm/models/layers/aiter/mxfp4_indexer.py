@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from vllm.config import VllmConfig
 
-from dsv4_kernels.batch import Run
+from dsv4_kernels.batch import Batch, Run
 from dsv4_kernels.dims import INDEX_HEAD_DIM
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.compat.vllm_mxfp4 import DeepseekV4RocmMxfp4Indexer
 from vllm_dsv4_rocm.models.layers import linear
-from vllm_dsv4_rocm.models.layers.aiter import mxfp4_metadata
+from vllm_dsv4_rocm.models.layers.aiter import mxfp4_metadata, mxfp4_sharing
 from vllm_dsv4_rocm.models.layers.caches import LateHitStateCache
 from vllm_dsv4_rocm.models.layers.metadata import WindowMetadata
 from vllm_dsv4_rocm.runtime.state import Runtime
@@ -47,6 +47,8 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
             compress_ratio=ratio,
             prefix=prefix,
         )
+        self.k_cache.collectives = self._collectives = runtime.collectives
+        self._ratio, self._top_k = ratio, spec.index_topk
         # vLLM packs only caches with equal rules into one block, so this one follows ours.
         state = config.compilation_config.static_forward_context.pop(self.caches()[1].prefix)
         self.compressor.state_cache = LateHitStateCache(
@@ -66,6 +68,9 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
             linear.Dsv4LinearMethod(runtime, "bf16", out_dtype=torch.float32),
             f"{prefix}.compressor.fused_wkv_wgate",
         )
+
+    def _get_cache_cls(self) -> type:
+        return mxfp4_sharing.SharedMxfp4Cache
 
     def caches(self) -> tuple[Any, Any]:
         """The keys, and the compressor's state."""
@@ -96,12 +101,30 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
         (values, scales), weights = self._q_rope_quant(positions, q, rotary, weights)
         return values, scales, weights
 
-    def select_rows(self, query: tuple[torch.Tensor, ...], _: Any, step: Step) -> torch.Tensor:
+    def _select(self, query: tuple[torch.Tensor, ...]) -> torch.Tensor:
         values, scales, weights = query
-        self._add_metadata(step)
         # Of its first argument, the op reads only the length and the device.
         self.indexer_op(weights, (values, scales), None, weights)
         return self.topk_indices_buffer
+
+    def select_rows(
+        self, query: tuple[torch.Tensor, ...], batch: Batch | None, step: Step
+    ) -> torch.Tensor:
+        self._add_metadata(step)
+        if batch is None or step is None or not (peers := self._collectives.indexer_peers()):
+            return self._select(query)
+        shared = [run.prefills and peers.share(run, self._ratio, self._top_k) for run in batch.runs]
+        if not any(shared):
+            return self._select(query)
+        runs, whole = list(zip(batch.runs, shared, strict=True)), step[self.k_cache.prefix]
+        wanted = [peers.own(run) if split else range(run.start, run.stop) for run, split in runs]
+        step[self.k_cache.prefix] = mxfp4_sharing.narrowed(whole, wanted)
+        topk_indices, step[self.k_cache.prefix] = self._select(query), whole
+        for run in (run for run, split in runs if split):
+            picks, own = peers.empty(topk_indices, run, self._top_k), peers.own(run)
+            picks[: len(own)] = topk_indices[own.start : own.stop]
+            topk_indices[run.start : run.stop] = peers.all_gather(picks)[: run.stop - run.start]
+        return topk_indices
 
     def reserve(self, query: tuple[torch.Tensor, ...]) -> None:
         """vLLM's workspace cannot grow after the profile run."""
