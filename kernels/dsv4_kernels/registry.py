@@ -44,6 +44,7 @@ from dsv4_kernels.ops.rms_norm import rms_norm_reference, rms_norm_triton
 from dsv4_kernels.ops.route import route_reference, route_triton
 from dsv4_kernels.ops.sparse_mla import sparse_mla_reference, sparse_mla_triton
 from dsv4_kernels.ops.top_k import top_k_reference, top_k_triton
+from dsv4_kernels.ops.write_caches import write_caches_reference, write_caches_triton
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
@@ -73,6 +74,7 @@ class Ops:
     rms_norm = Op("kv_insert", rms_norm_reference, rms_norm_triton)
     kv_insert = Op("kv_insert", kv_insert_reference, kv_insert_triton)
     compress = Op("compressor", compress_reference, compress_triton)
+    write_caches = Op("compressor", write_caches_reference, write_caches_triton)
     index_query = Op("indexer", index_query_reference, index_query_triton)
     index_logits = Op("indexer", index_logits_reference, index_logits_triton)
     gather_index_keys = Op("indexer", gather_index_keys_reference, gather_index_keys_triton)

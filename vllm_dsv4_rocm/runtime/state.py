@@ -61,6 +61,12 @@ class Runtime:
         backends = {self.backend(family, num_tokens) for family in families}
         return len(backends) == 1 and "aiter" not in backends
 
+    def joins(self, num_tokens: int, *families: str) -> bool:
+        """Whether jobs of these families, which streams could overlap, share a launch instead."""
+        is_short = num_tokens <= self.gpu.tiles.thresholds.max_tokens_joined
+        is_serial = is_short and not self.streams.wants_apart(num_tokens)
+        return is_serial and self.fuses(num_tokens, *families)
+
     @property
     def index_format(self) -> str:
         return self.index_keys.backend if self.index_keys else "fp8"

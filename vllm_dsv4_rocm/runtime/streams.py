@@ -1,4 +1,4 @@
-"""Three auxiliary streams. Serial and overlapped steps run the same code, in the same order."""
+"""Three auxiliary streams. A step either overlaps its independent jobs on them, or joins those."""
 
 import contextlib
 import statistics
@@ -63,7 +63,7 @@ class Streams:
 
         Without `in_pieces`, only the graphs of whole steps overlap.
         """
-        self._in_pieces = in_pieces
+        self._in_pieces, self._is_rehearsing = in_pieces, False
         count = 0 if wanted is False else _COUNT
         self._streams = [torch.cuda.Stream(device) for _ in range(count)]
         self._overlap = {1: bool(wanted)}
@@ -77,12 +77,28 @@ class Streams:
         nearest = min(self._overlap, key=lambda size: max(size / num_tokens, num_tokens / size))
         return self._overlap[nearest]
 
+    def _forks(self, num_tokens: int) -> bool:
+        """Only under capture: eager event waits have hung on ROCm."""
+        capturing = bool(self._streams) and torch.cuda.is_current_stream_capturing()
+        return capturing and (self._in_pieces or not _is_piecewise()) and self.overlaps(num_tokens)
+
+    def wants_apart(self, num_tokens: int) -> bool:
+        """Whether independent jobs need launches of their own. On one stream they can share one."""
+        return self._is_rehearsing or self._forks(num_tokens)
+
+    @contextlib.contextmanager
+    def rehearsing(self, is_on: bool) -> Iterator[None]:
+        """In the block, steps make the launches of overlapped ones, but on the main stream."""
+        self._is_rehearsing = is_on
+        try:
+            yield
+        finally:
+            self._is_rehearsing = False
+
     @contextlib.contextmanager
     def fork(self, num_tokens: int) -> Iterator[Fork]:
-        """Joins on exit. It forks only under capture: eager event waits have hung on ROCm."""
-        capturing = bool(self._streams) and torch.cuda.is_current_stream_capturing()
-        may_fork = capturing and (self._in_pieces or not _is_piecewise())
-        fork = Fork(self._streams if may_fork and self.overlaps(num_tokens) else [])
+        """Joins on exit."""
+        fork = Fork(self._streams if self._forks(num_tokens) else [])
         try:
             yield fork
         finally:
@@ -92,8 +108,9 @@ class Streams:
         """Time `step` serial and overlapped, in microseconds, and keep the faster way."""
         # Libraries keep state for each stream, which has to exist before a capture on it.
         torch.cuda.synchronize()
-        with torch.cuda.stream(self._timing_stream):
-            step()
+        for is_apart in (False, True):
+            with torch.cuda.stream(self._timing_stream), self.rehearsing(is_apart):
+                step()
         graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
         for overlap, graph in enumerate(graphs):
             self._overlap[num_tokens] = bool(overlap)

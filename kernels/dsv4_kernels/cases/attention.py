@@ -201,11 +201,15 @@ def _served_kv_insert(q: torch.Tensor | None, kv: torch.Tensor, *_: Any) -> Case
     return batch_case(kv_insert, f"{num_heads} heads", spread(len(kv)), num_heads)
 
 
-def _served_compress(kv_score: torch.Tensor, weights: CompressorWeights, *rest: Any) -> Case:
-    cache: PagedCache = rest[-1]
+def kind_of(weights: CompressorWeights, cache: PagedCache) -> CompressorKind:
     (ratio, channels), head_dim = weights.ape.shape, len(weights.norm)
-    kind = CompressorKind(ratio, channels > head_dim, cache.format is CacheFormat.INDEX_KEYS)
-    return batch_case(compress, f"C{ratio}, width {head_dim}", spread(len(kv_score)), kind)
+    return CompressorKind(ratio, channels > head_dim, cache.format is CacheFormat.INDEX_KEYS)
+
+
+def _served_compress(kv_score: torch.Tensor, weights: CompressorWeights, *rest: Any) -> Case:
+    kind = kind_of(weights, rest[-1])
+    name = f"C{kind.ratio}, width {kind.head_dim}"
+    return batch_case(compress, name, spread(len(kv_score)), kind)
 
 
 def _served_fill_spans(spans: torch.Tensor, *rest: Any) -> Case:

@@ -197,13 +197,20 @@ def combine(
     top_k: int = TOP_K,
     id_dtype: torch.dtype = torch.int32,
     shared: bool = True,
+    shared_w2: tuple[WeightFormat, int] | None = None,
+    scale_block: int = dims.GEMM_BLOCK,
 ) -> Inputs:
+    """`shared_w2` is the format and the width of the shared expert's down projection."""
     ids = choices(rng, num_tokens, num_experts, first_expert, top_k).to(id_dtype)
     outputs = rng.normal(*ids.shape, hidden_size)
     outputs[(ids < first_expert) | (ids >= first_expert + num_experts)] = torch.nan
-    shared_output = rng.normal(num_tokens, hidden_size) if shared else None
+    size, w2 = hidden_size, None
+    if shared_w2 is not None:
+        format, size = shared_w2
+        w2 = weight(rng, format, hidden_size, size, scale_block=scale_block)
+    x = rng.normal(num_tokens, size) if shared else None
     weights = expert_weights(rng, "bf16", num_experts, 128, 128, first_expert)
-    return one_result(BF16, outputs, rng.floats(*ids.shape), ids, weights, shared_output)
+    return one_result(BF16, outputs, rng.floats(*ids.shape), ids, weights, x, w2)
 
 
 CASES = [
@@ -295,6 +302,9 @@ CASES = [
     ),
     tensor_case(combine, "with the shared expert", 5, 1152, quick=True),
     tensor_case(combine, "a later rank", 9, 128, first_expert=4, shared=False),
+    tensor_case(combine, "with its down projection", 7, 256, shared_w2=("fp8", 384), quick=True),
+    tensor_case(combine, "with a BF16 one", 21, 128, first_expert=4, shared_w2=("bf16", 128)),
+    tensor_case(combine, "with a deep one", 3, 128, shared_w2=("fp8", 4096), scale_block=32),
     tensor_case(combine, "empty", 0, 128),
 ]
 
@@ -376,19 +386,23 @@ def _served_combine(
     _: torch.Tensor,
     topk_ids: torch.Tensor,
     weights: ExpertWeights,
-    shared_output: torch.Tensor | None,
+    shared: torch.Tensor | None,
+    shared_w2: Weight | None,
 ) -> Case:
     num_tokens, top_k, hidden_size = outputs.shape
+    name = "alone" if shared is None else "with the shared expert"
     return tensor_case(
         combine,
-        "alone" if shared_output is None else "with the shared expert",
-        min(num_tokens, _MAX_COMBINED_TOKENS),
+        f"{name}'s down projection" if shared_w2 else name,
+        num_tokens if shared_w2 else min(num_tokens, _MAX_COMBINED_TOKENS),
         hidden_size,
         num_experts=weights.num_local_experts,
         first_expert=middle_rank(weights),
         top_k=top_k,
         id_dtype=topk_ids.dtype,
-        shared=shared_output is not None,
+        shared=shared is not None,
+        shared_w2=shared_w2 and (shared_w2.format, shared_w2.values.shape[1]),
+        scale_block=shared_w2.scale_block if shared_w2 else dims.GEMM_BLOCK,
     )
 
 

@@ -7,7 +7,7 @@ With overlap, a row pools its own tokens and those of the row before. A token th
 of channels: the first serves it as one of the older tokens, and the second as one of the newer.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,7 +15,7 @@ import triton.language as tl
 
 from dsv4_kernels import checks, dims, kv_cache, rope
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.kv_cache import CacheFormat, PagedCache
+from dsv4_kernels.kv_cache import CacheFormat, PagedCache, Pages
 from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.ops.rms_norm import unit_rms
 from dsv4_kernels.tl_dims import SPAN_END, SPAN_OFFSET, SPAN_REQUEST, SPAN_SIZE
@@ -84,13 +84,17 @@ class _Inputs(NamedTuple):
     """2 with overlap, and otherwise 1."""
 
 
-class _Finish(NamedTuple):
-    """What turns a pooled row into the cache's bytes."""
-
+class CompressJob(NamedTuple):
+    inputs: _Inputs
+    state: Pages
+    cache: Pages
+    pooled_ptr: torch.Tensor | None
+    """[tokens, DIM], if `_pool_kernel` has filled it."""
     norm_ptr: torch.Tensor
     eps: float
     INDEX_KEYS: tl.constexpr
     FP8_CASTS: tl.constexpr
+    BLOCK_T: tl.constexpr
 
 
 class _Span(NamedTuple):
@@ -102,9 +106,7 @@ class _Span(NamedTuple):
 
 
 @triton.jit
-def _pool(
-    inputs, x_ptr, state, state_table_ptr, state_table_stride, span, channel, BLOCK_T: tl.constexpr
-):
+def _pool(inputs, x_ptr, state, table, span, channel, BLOCK_T: tl.constexpr):
     """Some channels [1, n] of the row that one token completes, by an online softmax.
 
     `x_ptr` points at that token's own row of x.
@@ -112,6 +114,7 @@ def _pool(
     RATIO: tl.constexpr = inputs.RATIO
     NUM_SETS: tl.constexpr = inputs.NUM_SETS
     STATE_DIM: tl.constexpr = NUM_SETS * inputs.DIM
+    state_table_ptr, state_table_stride = table
     state_table_ptr += span.request.to(tl.int64) * state_table_stride
     m_i = tl.full(channel.shape, -1e30, tl.float32)
     l_i = tl.zeros(channel.shape, tl.float32)
@@ -190,74 +193,129 @@ def _pool_kernel(
     while token >= 0:
         x_ptr = inputs.x_ptr + token.to(tl.int64) * inputs.x_stride
         span = _load_span(spans_ptr, token)
-        row = _pool(
-            inputs, x_ptr, state, state_table_ptr, state_table_stride, span, channel, POOLED_TOKENS
-        )
+        table = state_table_ptr, state_table_stride
+        row = _pool(inputs, x_ptr, state, table, span, channel, POOLED_TOKENS)
         tl.store(pooled_ptr + token.to(tl.int64) * inputs.DIM + channel, row)
         token = tl.max(tl.where(waiting < token, waiting, -1))
 
 
-@triton.jit(
-    do_not_specialize=["state_table_stride"],
-    do_not_specialize_on_alignment=[
-        "state_slot_mapping_ptr",
-        "slot_mapping_ptr",
-        "state_table_ptr",
-    ],
-)
-def _compress_kernel(
-    inputs,
-    finish,
-    spans_ptr,
-    cos_sin_ptr,
-    state,
-    state_table_ptr,
-    state_table_stride,
-    state_slot_mapping_ptr,
-    cache,
-    slot_mapping_ptr,
-    pooled_ptr,
-    BLOCK_T: tl.constexpr,
-):
-    """x [tokens, 2 * NUM_SETS * DIM], values then scores. Grid: (tokens,).
+@triton.jit
+def compress_token(job, token, spans_ptr, cos_sin_ptr, tables):
+    """Save one token's state. `tables` is what `step_tables` gives.
 
-    Every program saves its token's state. One whose token completes a row pools that row, unless
-    `_pool_kernel` has, and then normalises, rotates, quantizes and stores it.
+    If the token completes a row, pool that row, unless `_pool_kernel` has, and then normalise,
+    rotate, quantize and store it.
     """
-    RATIO: tl.constexpr = inputs.RATIO
-    DIM: tl.constexpr = inputs.DIM
-    STATE_DIM: tl.constexpr = inputs.NUM_SETS * DIM
-    token = tl.program_id(0).to(tl.int64)
+    state_table_ptr, state_table_stride, state_slot_mapping_ptr, slot_mapping_ptr = tables
+    RATIO: tl.constexpr = job.inputs.RATIO
+    DIM: tl.constexpr = job.inputs.DIM
+    STATE_DIM: tl.constexpr = job.inputs.NUM_SETS * DIM
+    token = token.to(tl.int64)
     span = _load_span(spans_ptr, token)
     state_slot = tl.load(state_slot_mapping_ptr + token)
     slot = tl.load(slot_mapping_ptr + token)
-    x_ptr = inputs.x_ptr + token * inputs.x_stride
+    x_ptr = job.inputs.x_ptr + token * job.inputs.x_stride
 
     offs = tl.arange(0, STATE_DIM)
     values, scores = tl.load(x_ptr + offs), tl.load(x_ptr + STATE_DIM + offs)
-    scores += tl.load(inputs.ape_ptr + tl.maximum(span.end - 1, 0) % RATIO * STATE_DIM + offs)
-    out_ptr = state.ptr + state_slot // state.PAGE_SIZE * state.stride
-    out_ptr += state_slot % state.PAGE_SIZE * 2 * STATE_DIM
+    scores += tl.load(job.inputs.ape_ptr + tl.maximum(span.end - 1, 0) % RATIO * STATE_DIM + offs)
+    out_ptr = job.state.ptr + state_slot // job.state.PAGE_SIZE * job.state.stride
+    out_ptr += state_slot % job.state.PAGE_SIZE * 2 * STATE_DIM
     is_saved = (span.end > 0) & (state_slot >= 0)
     tl.store(out_ptr + offs, values, is_saved)
     tl.store(out_ptr + STATE_DIM + offs, scores, is_saved)
 
     if (span.end > 0) & (span.end % RATIO == 0) & (slot >= 0):
         channel = tl.arange(0, DIM)[None, :]
-        norm = tl.load(finish.norm_ptr + channel)
-        if pooled_ptr is None:
-            row = _pool(
-                inputs, x_ptr, state, state_table_ptr, state_table_stride, span, channel, BLOCK_T
-            )
+        norm = tl.load(job.norm_ptr + channel)
+        if job.pooled_ptr is None:
+            table = state_table_ptr, state_table_stride
+            row = _pool(job.inputs, x_ptr, job.state, table, span, channel, job.BLOCK_T)
         else:
-            row = tl.load(pooled_ptr + token * DIM + channel)
+            row = tl.load(job.pooled_ptr + token * DIM + channel)
         # The norm's factor comes last, so that the rotation's loads need not wait for its sum.
         rotated = rope.rotate_tile(row * norm.to(tl.float32), cos_sin_ptr, span.end - RATIO)
-        row = rotated * tl.rsqrt(tl.sum(row * row) / DIM + finish.eps)
-        if finish.INDEX_KEYS:
-            kv_cache.store_index_key(cache, slot // RATIO, row, finish.FP8_CASTS)
+        row = rotated * tl.rsqrt(tl.sum(row * row) / DIM + job.eps)
+        if job.INDEX_KEYS:
+            kv_cache.store_index_key(job.cache, slot // RATIO, row, job.FP8_CASTS)
         else:
-            kv_cache.store_kv_row(cache, slot // RATIO, row, finish.FP8_CASTS)
+            kv_cache.store_kv_row(job.cache, slot // RATIO, row, job.FP8_CASTS)
+
+
+@triton.jit(
+    do_not_specialize=["table_stride"],
+    do_not_specialize_on_alignment=["table_ptr", "state_slots_ptr", "slots_ptr"],
+)
+def _compress_kernel(
+    job, spans_ptr, cos_sin_ptr, table_ptr, table_stride, state_slots_ptr, slots_ptr
+):
+    """Grid: (tokens,)."""
+    tables = table_ptr, table_stride, state_slots_ptr, slots_ptr
+    compress_token(job, tl.program_id(0), spans_ptr, cos_sin_ptr, tables)
+
+
+def step_tables(state: PagedCache, cache: PagedCache) -> tuple[Any, ...]:
+    """These change with the step, so a kernel takes them apart from the job, unspecialised."""
+    return state.block_table, state.block_table.stride(0), state.slot_mapping, cache.slot_mapping
+
+
+def compress_job(
+    gpu: Gpu,
+    kv_score: torch.Tensor,
+    weights: CompressorWeights,
+    spans: torch.Tensor,
+    state: PagedCache,
+    cache: PagedCache,
+) -> tuple[CompressJob, int]:
+    """With its number of programs. For more than a few tokens, this launches C128's pooling."""
+    (ratio, channels), head_dim = weights.ape.shape, len(weights.norm)
+    checks.shaped("kv_score", kv_score, torch.float32, None, 2 * channels)
+    checks.shaped("the state", state.data, torch.float32, None, None, 2 * channels)
+    checks.contiguous_rows(kv_score=kv_score)
+    checks.contiguous(ape=weights.ape, norm=weights.norm, spans=spans)
+    state.check_layout()
+    cache.check_layout()
+    if any((rows.stride(0) | rows.storage_offset()) % 4 for rows in (kv_score, state.data)):
+        raise ValueError("the rows of kv_score and of the state must start on 16 bytes")
+    num_tokens = min(len(kv_score), len(spans), len(state.slot_mapping))
+    inputs = _Inputs(
+        x_ptr=kv_score,
+        x_stride=kv_score.stride(0),
+        ape_ptr=weights.ape,
+        RATIO=constant(ratio),
+        DIM=constant(head_dim),
+        NUM_SETS=constant(channels // head_dim),
+    )
+    pooled, pooled_tokens = None, ratio * channels // head_dim
+    if pooled_tokens > _BLOCK_T and num_tokens > gpu.tiles.thresholds.max_tokens_unpooled:
+        pooled = kv_score.new_empty(num_tokens, head_dim)
+        groups = dims.cdiv(_PROGRAMS_PER_CU * gpu.compute_units, head_dim // _BLOCK_D)
+        tokens_per_program = min(ratio, dims.cdiv(num_tokens, groups))
+        _pool_kernel[head_dim // _BLOCK_D, dims.cdiv(num_tokens, tokens_per_program)](
+            inputs=inputs,
+            spans_ptr=spans,
+            state=state.pages,
+            state_table_ptr=state.block_table,
+            state_table_stride=state.block_table.stride(0),
+            slot_mapping_ptr=cache.slot_mapping,
+            pooled_ptr=pooled,
+            num_tokens=num_tokens,
+            tokens_per_program=tokens_per_program,
+            BLOCK_D=_BLOCK_D,
+            num_warps=4,
+        )
+    job = CompressJob(
+        inputs=inputs,
+        state=state.pages,
+        cache=cache.pages,
+        pooled_ptr=pooled,
+        norm_ptr=weights.norm,
+        eps=weights.eps,
+        INDEX_KEYS=constant(cache.format is CacheFormat.INDEX_KEYS),
+        FP8_CASTS=constant(gpu.fp8_casts),
+        BLOCK_T=constant(min(_BLOCK_T, pooled_tokens)),
+    )
+    return job, num_tokens
 
 
 def compress_triton(
@@ -269,57 +327,10 @@ def compress_triton(
     state: PagedCache,
     cache: PagedCache,
 ) -> None:
-    """float32 kv_score [tokens, 2 * state dim], whose rows may be strided.
-
-    One launch, after one that pools C128's rows where the step has more than a few tokens.
-    """
-    (ratio, channels), head_dim = weights.ape.shape, len(weights.norm)
-    checks.shaped("kv_score", kv_score, torch.float32, None, 2 * channels)
-    checks.shaped("the state", state.data, torch.float32, None, None, 2 * channels)
-    checks.contiguous_rows(kv_score=kv_score)
-    checks.contiguous(ape=weights.ape, norm=weights.norm, spans=spans, cos_sin_cache=cos_sin_cache)
-    state.check_layout()
-    cache.check_layout()
-    if any((rows.stride(0) | rows.storage_offset()) % 4 for rows in (kv_score, state.data)):
-        raise ValueError("the rows of kv_score and of the state must start on 16 bytes")
-    index_keys = cache.format is CacheFormat.INDEX_KEYS
-    num_tokens = min(len(kv_score), len(spans), len(state.slot_mapping))
-    inputs = _Inputs(
-        x_ptr=kv_score,
-        x_stride=kv_score.stride(0),
-        ape_ptr=weights.ape,
-        RATIO=constant(ratio),
-        DIM=constant(head_dim),
-        NUM_SETS=constant(channels // head_dim),
-    )
-    sources = {
-        "inputs": inputs,
-        "spans_ptr": spans,
-        "state": state.pages,
-        "state_table_ptr": state.block_table,
-        "state_table_stride": state.block_table.stride(0),
-        "slot_mapping_ptr": cache.slot_mapping,
-    }
-    pooled, pooled_tokens = None, ratio * channels // head_dim
-    if pooled_tokens > _BLOCK_T and num_tokens > gpu.tiles.thresholds.max_tokens_unpooled:
-        pooled = kv_score.new_empty(num_tokens, head_dim)
-        groups = dims.cdiv(_PROGRAMS_PER_CU * gpu.compute_units, head_dim // _BLOCK_D)
-        tokens_per_program = min(ratio, dims.cdiv(num_tokens, groups))
-        _pool_kernel[head_dim // _BLOCK_D, dims.cdiv(num_tokens, tokens_per_program)](
-            **sources,
-            pooled_ptr=pooled,
-            num_tokens=num_tokens,
-            tokens_per_program=tokens_per_program,
-            BLOCK_D=_BLOCK_D,
-            num_warps=4,
-        )
-    _compress_kernel[(num_tokens,)](
-        **sources,
-        finish=_Finish(weights.norm, weights.eps, constant(index_keys), constant(gpu.fp8_casts)),
-        cos_sin_ptr=cos_sin_cache,
-        state_slot_mapping_ptr=state.slot_mapping,
-        cache=cache.pages,
-        pooled_ptr=pooled,
-        BLOCK_T=min(_BLOCK_T, pooled_tokens),
-        num_warps=2 if index_keys else 4,
+    """float32 kv_score [tokens, 2 * state dim], whose rows may be strided."""
+    checks.contiguous(cos_sin_cache=cos_sin_cache)
+    job, programs = compress_job(gpu, kv_score, weights, spans, state, cache)
+    num_warps = 2 if cache.format is CacheFormat.INDEX_KEYS else 4
+    _compress_kernel[(programs,)](
+        job, spans, cos_sin_cache, *step_tables(state, cache), num_warps=num_warps
     )

@@ -1,12 +1,15 @@
 """Normalise and rotate the queries; rotate, quantize and cache the KV row. One launch."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 from dsv4_kernels import checks, dims, kv_cache, rope
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.kv_cache import PagedCache
+from dsv4_kernels.kv_cache import PagedCache, Pages
+from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.ops.rms_norm import unit_rms
 from dsv4_kernels.tl_dims import HEAD_DIM
 
@@ -32,45 +35,47 @@ def kv_insert_reference(
     kv_cache.write_rows(cache, cache.slot_mapping[:count], rows)
 
 
+class InsertJob(NamedTuple):
+    q_ptr: torch.Tensor | None
+    """[tokens, heads, 512]."""
+    q_stride: int
+    kv_ptr: torch.Tensor
+    """[tokens, 512]."""
+    kv_stride: int
+    cache: Pages
+    num_heads: int
+    eps: float
+    FP8_CASTS: tl.constexpr
+
+
+@triton.jit
+def insert(job, program, positions_ptr, cos_sin_ptr, slot_mapping_ptr, num_slots):
+    """A token's programs are neighbours: one for each block of heads, and a last for its KV row."""
+    num_parts = tl.cdiv(job.num_heads, _BLOCK_H) + 1
+    token, part = (program // num_parts).to(tl.int64), program % num_parts
+    position = tl.load(positions_ptr + token)
+    channel = tl.arange(0, HEAD_DIM)[None, :]
+    if part == num_parts - 1:
+        slot = tl.load(slot_mapping_ptr + token, token < num_slots, -1)
+        kv = tl.load(job.kv_ptr + token * job.kv_stride + channel).to(tl.float32)
+        kv = rope.rotate_tile(kv, cos_sin_ptr, position)
+        if slot >= 0:
+            kv_cache.store_kv_row(job.cache, slot, kv, job.FP8_CASTS)
+    elif job.q_ptr is not None:
+        head = part * _BLOCK_H + tl.arange(0, _BLOCK_H)[:, None]
+        q_ptrs = job.q_ptr + token * job.q_stride + head * HEAD_DIM + channel
+        q = tl.load(q_ptrs, head < job.num_heads, 0.0).to(tl.float32)
+        q *= tl.rsqrt(tl.sum(q * q, 1) / HEAD_DIM + job.eps)[:, None]
+        tl.store(q_ptrs, rope.rotate_tile(q, cos_sin_ptr, position), head < job.num_heads)
+
+
 @triton.jit(
     do_not_specialize=["num_slots"],
     do_not_specialize_on_alignment=["slot_mapping_ptr", "positions_ptr"],
 )
-def _insert_kernel(
-    q_ptr,
-    q_stride,
-    kv_ptr,
-    kv_stride,
-    positions_ptr,
-    cos_sin_ptr,
-    cache,
-    slot_mapping_ptr,
-    num_slots,
-    num_heads,
-    eps,
-    FP8_CASTS: tl.constexpr,
-):
-    """q [tokens, heads, 512] and kv [tokens, 512]. Grid: (tokens * (blocks of heads + 1),).
-
-    A token's programs are neighbours: one for each block of heads, and a last for its KV row.
-    """
-    num_jobs = tl.cdiv(num_heads, _BLOCK_H) + 1
-    token = (tl.program_id(0) // num_jobs).to(tl.int64)
-    job = tl.program_id(0) % num_jobs
-    position = tl.load(positions_ptr + token)
-    channel = tl.arange(0, HEAD_DIM)[None, :]
-    if job == num_jobs - 1:
-        slot = tl.load(slot_mapping_ptr + token, token < num_slots, -1)
-        kv = tl.load(kv_ptr + token * kv_stride + channel).to(tl.float32)
-        kv = rope.rotate_tile(kv, cos_sin_ptr, position)
-        if slot >= 0:
-            kv_cache.store_kv_row(cache, slot, kv, FP8_CASTS)
-    elif q_ptr is not None:
-        head = job * _BLOCK_H + tl.arange(0, _BLOCK_H)[:, None]
-        q_ptrs = q_ptr + token * q_stride + head * HEAD_DIM + channel
-        q = tl.load(q_ptrs, head < num_heads, 0.0).to(tl.float32)
-        q *= tl.rsqrt(tl.sum(q * q, 1) / HEAD_DIM + eps)[:, None]
-        tl.store(q_ptrs, rope.rotate_tile(q, cos_sin_ptr, position), head < num_heads)
+def _insert_kernel(job, positions_ptr, cos_sin_ptr, slot_mapping_ptr, num_slots):
+    """Grid: (tokens * (blocks of heads + 1),)."""
+    insert(job, tl.program_id(0), positions_ptr, cos_sin_ptr, slot_mapping_ptr, num_slots)
 
 
 def check_arguments(
@@ -83,6 +88,30 @@ def check_arguments(
         checks.shaped("q", q, torch.bfloat16, len(kv), None, dims.HEAD_DIM)
 
 
+def insert_job(
+    gpu: Gpu,
+    q: torch.Tensor | None,
+    kv: torch.Tensor,
+    positions: torch.Tensor,
+    cache: PagedCache,
+    eps: float,
+) -> tuple[InsertJob, int]:
+    """With its number of programs."""
+    check_arguments(q, kv, positions, cache)
+    checks.contiguous(positions=positions, slot_mapping=cache.slot_mapping)
+    job = InsertJob(
+        q_ptr=q,
+        q_stride=0 if q is None else q.stride(0),
+        kv_ptr=kv,
+        kv_stride=kv.stride(0),
+        cache=cache.pages,
+        num_heads=0 if q is None else q.shape[1],
+        eps=eps,
+        FP8_CASTS=constant(gpu.fp8_casts),
+    )
+    return job, len(kv) * (dims.cdiv(job.num_heads, _BLOCK_H.value) + 1)
+
+
 def kv_insert_triton(
     gpu: Gpu,
     q: torch.Tensor | None,
@@ -93,22 +122,7 @@ def kv_insert_triton(
     eps: float,
 ) -> None:
     """q [tokens, heads, 512] and kv [tokens, 512] are BF16, and their rows may be strided."""
-    check_arguments(q, kv, positions, cache)
-    checks.contiguous(positions=positions, cos_sin_cache=cos_sin_cache)
-    checks.contiguous(slot_mapping=cache.slot_mapping)
-    num_heads = 0 if q is None else q.shape[1]
-    _insert_kernel[(len(kv) * (dims.cdiv(num_heads, _BLOCK_H.value) + 1),)](
-        q_ptr=q,
-        q_stride=0 if q is None else q.stride(0),
-        kv_ptr=kv,
-        kv_stride=kv.stride(0),
-        positions_ptr=positions,
-        cos_sin_ptr=cos_sin_cache,
-        cache=cache.pages,
-        slot_mapping_ptr=cache.slot_mapping,
-        num_slots=len(cache.slot_mapping),
-        num_heads=num_heads,
-        eps=eps,
-        FP8_CASTS=gpu.fp8_casts,
-        num_warps=2,
-    )
+    checks.contiguous(cos_sin_cache=cos_sin_cache)
+    job, programs = insert_job(gpu, q, kv, positions, cache, eps)
+    slots = cache.slot_mapping
+    _insert_kernel[(programs,)](job, positions, cos_sin_cache, slots, len(slots), num_warps=2)

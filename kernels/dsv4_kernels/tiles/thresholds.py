@@ -13,6 +13,8 @@ class Thresholds:
     """Up to here the experts skip their sort. At Pro's TP8 it breaks even at two tokens."""
     max_tokens_unpooled: int = 8
     """Above it, a launch of 2 us shares out the pooling of C128 rows, which takes 22 us a row."""
+    max_tokens_joined: int = 128
+    """Up to here a serial step joins its cache writes, and its sum with the shared expert."""
     max_tokens_in_bf16: int = 1024
     """Shorter steps are graphs, or wait for the host, which FP8's extra launches only slow."""
     min_fp8_outputs: int = 1536

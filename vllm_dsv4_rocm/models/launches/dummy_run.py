@@ -5,7 +5,6 @@ The steps are made only of padding, so they write nothing to the caches and read
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -109,11 +108,16 @@ class DummyRun:
     def run(self, num_tokens: int) -> None:
         """Every kind of step of this size. Only the first has tokens that reach the experts."""
         runs, sharing = self._runs(num_tokens), self._runtime.collectives.sharing
-        # Start-up may yet time which of the two ways serves.
-        ways = [False] * len(runs) + [True] * sharing.may_share_tokens(num_tokens)
-        for number, (run, is_shared) in enumerate(zip(itertools.cycle(runs), ways)):
+        # Start-up may yet time whether to overlap, and whether to share.
+        ways = [(run, False, False) for run in runs]
+        if num_tokens <= self._runtime.gpu.tiles.thresholds.max_tokens_joined:
+            ways.append((runs[0], True, False))
+        if sharing.may_share_tokens(num_tokens):
+            ways += [(runs[0], is_apart, True) for is_apart in {way[1] for way in ways}]
+        for number, (run, is_apart, is_shared) in enumerate(ways):
             metadata, is_padding = self.metadata(num_tokens, run), True if number else None
             with (
+                self._runtime.streams.rehearsing(is_apart),
                 sharing.tokens_forced(is_shared),
                 self.step(num_tokens, metadata, is_padding=is_padding) as forward,
             ):

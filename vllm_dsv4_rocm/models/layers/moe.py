@@ -118,16 +118,21 @@ class MoE(nn.Module):
     def _by_expert(
         self, x: torch.Tensor, token_ids: torch.Tensor | None, weights: ExpertWeights
     ) -> torch.Tensor:
-        (logits, shared), shared_output = self._project(x), None
-        with self.streams.fork(x.shape[0]) as fork:
+        logits, shared = self._project(x)
+        addend, shared_w2 = None, None
+        with self.streams.fork(len(x)) as fork:
             if self.shared_experts is not None and shared is not None:
-                with fork.side(0):
-                    shared_output = self.shared_experts.down_proj(shared())
+                down_proj = self.shared_experts.down_proj
+                if self.runtime.joins(len(x), "moe", "linear"):
+                    addend, shared_w2 = shared(), linear.projection(down_proj).weight
+                else:
+                    with fork.side(0):
+                        addend = down_proj(shared())
             # Through vLLM's router, which records the choices if it was asked to.
             router = self.experts.router
             topk_weights, topk_ids = router.select_experts(x, logits(), input_ids=token_ids)
             outputs = run_experts(self.runtime, x, topk_ids, weights)
-        return self.ops.combine(outputs, topk_weights, topk_ids, weights, shared_output)
+        return self.ops.combine(outputs, topk_weights, topk_ids, weights, addend, shared_w2)
 
     def _project(self, x: torch.Tensor) -> tuple[linear.Output, linear.Output | None]:
         """The router logits, and the shared expert's gate and up projections."""

@@ -12,6 +12,7 @@ from vllm.model_executor.model_loader.weight_utils import make_attention_sink
 from dsv4_kernels.batch import Batch
 from dsv4_kernels.dims import HEAD_DIM, ROPE_DIM
 from dsv4_kernels.ops.sparse_mla import CompressedKeys, Keys, Queries
+from dsv4_kernels.ops.write_caches import Insertion
 from dsv4_kernels.scratch import scratch_bytes
 from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
 from vllm_dsv4_rocm.compat.vllm_names import build_deepseek_v4_rope
@@ -29,6 +30,9 @@ from vllm_dsv4_rocm.models.layers.tokens import Tokens
 from vllm_dsv4_rocm.models.v4.compressor import Compressor
 from vllm_dsv4_rocm.models.v4.indexer import Indexer
 from vllm_dsv4_rocm.runtime.state import Runtime
+
+_Outputs = dict[nn.Module, linear.Output]
+"""Of the projections of x."""
 
 
 def _rotary_embedding(config: VllmConfig, layer: LayerSpec) -> Any:
@@ -70,7 +74,7 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         self.ops, self.streams, self.spec = runtime.ops, runtime.streams, spec
-        self.fused = linear.FusedLinear(runtime)
+        self.runtime, self.fused = runtime, linear.FusedLinear(runtime)
         self.layer_spec, self.model_config, self.shared = layer, config.model_config, shared
         self._lends_top_k = spec.lends_top_k(layer)
         self.tp_size = get_tensor_model_parallel_world_size()
@@ -131,17 +135,51 @@ class Attention(nn.Module):
         A short batch has one launch for all projections of x, and one for the low-rank query's.
         Otherwise each runs on the stream that needs it.
         """
-        step, rotary, eps = step_metadata(), self.rotary_emb, self.spec.rms_norm_eps
-        compressor, indexer = self.compressor, self.indexer
+        of_x = [self.fused_wqa_wkv]
+        if self.compressor is not None:
+            of_x.append(self.compressor.fused_wkv_wgate)
+        if self.indexer is not None:
+            of_x += [self.indexer.compressor.fused_wkv_wgate, self.indexer.weights_proj]
+        from_x = dict(zip(of_x, tokens.gather_outputs(self.fused.project(x, *of_x)), strict=True))
+        if (step := step_metadata()) is not None and self._joins_writes(len(positions)):
+            return self._write_joined(from_x, positions, step)
+        return self._write_apart(from_x, positions, step)
+
+    def _joins_writes(self, num_tokens: int) -> bool:
+        runtime, families = self.runtime, ["kv_insert", "compressor"]
+        # With FP8 keys, AITER's indexer leaves the query to Triton.
+        if self.indexer is not None and runtime.backend("indexer", num_tokens) != "aiter":
+            families.append("indexer")
+        is_ours = self.indexer is None or runtime.index_format == "fp8"
+        return self.compressor is not None and is_ours and runtime.joins(num_tokens, *families)
+
+    def _queries_and_kv(self, from_x: _Outputs) -> tuple[list[linear.Output], torch.Tensor]:
+        of_qr = [self.wq_b] if self.indexer is None else [self.wq_b, self.indexer.wq_b]
+        qr_kv = from_x[self.fused_wqa_wkv]()
+        return self.fused.norm_and_project(qr_kv, self._norms, self.spec.rms_norm_eps, *of_qr)
+
+    def _write_joined(
+        self, from_x: _Outputs, positions: torch.Tensor, step: Step
+    ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
+        compressor, indexer, indexing = self.compressor, self.indexer, None
+        assert compressor is not None and self.compressed is not None
+        queries, kv = self._queries_and_kv(from_x)
+        q = queries[0]().unflatten(1, (-1, HEAD_DIM))
+        window = Insertion(q, kv, self.window.paged(step), self.spec.rms_norm_eps)
+        rows = compressor.job(from_x[compressor.fused_wkv_wgate](), self.compressed, step)
+        if indexer is not None:
+            key_score = from_x[indexer.compressor.fused_wkv_wgate]()
+            indexing = indexer.job(key_score, from_x[indexer.weights_proj](), queries[1](), step)
+        spans = step[self.window.prefix].batch.spans
+        query = self.ops.write_caches(window, rows, indexing, spans, positions, self.cos_sin_cache)
+        return q, query or ()
+
+    def _write_apart(
+        self, from_x: _Outputs, positions: torch.Tensor, step: Step | None
+    ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
+        compressor, indexer, rotary = self.compressor, self.indexer, self.rotary_emb
         index_query: tuple[torch.Tensor, ...] = ()
         spans = None if step is None else step[self.window.prefix].batch.spans
-        of_x, of_qr = [self.fused_wqa_wkv], [self.wq_b]
-        if compressor is not None:
-            of_x.append(compressor.fused_wkv_wgate)
-        if indexer is not None:
-            of_x += [indexer.compressor.fused_wkv_wgate, indexer.weights_proj]
-            of_qr.append(indexer.wq_b)
-        from_x = dict(zip(of_x, tokens.gather_outputs(self.fused.project(x, *of_x)), strict=True))
         with self.streams.fork(len(positions)) as fork:
             if compressor is not None:
                 with fork.side(0):
@@ -153,14 +191,13 @@ class Attention(nn.Module):
                     indexer.write_keys(key_score, positions, rotary, spans, step)
                 with fork.side(2):
                     head_weights = from_x[indexer.weights_proj]().contiguous()
-            qr_kv = from_x[self.fused_wqa_wkv]()
-            queries, kv = self.fused.norm_and_project(qr_kv, self._norms, eps, *of_qr)
+            queries, kv = self._queries_and_kv(from_x)
             if indexer is not None:
                 with fork.side(2):
                     index_query = indexer.query(head_weights, queries[1](), positions, rotary)
             q = queries[0]().unflatten(1, (-1, HEAD_DIM))
             if step is not None:
-                window = self.window.paged(step)
+                window, eps = self.window.paged(step), self.spec.rms_norm_eps
                 self.ops.kv_insert(q, kv, positions, self.cos_sin_cache, window, eps)
         return q, index_query
 

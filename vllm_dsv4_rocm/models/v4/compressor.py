@@ -5,6 +5,7 @@ from torch import nn
 
 from dsv4_kernels.dims import state_dim
 from dsv4_kernels.ops.compress import CompressorWeights
+from dsv4_kernels.ops.write_caches import Compression
 from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
 from vllm_dsv4_rocm.models.layers import linear
 from vllm_dsv4_rocm.models.layers.caches import Paged, StateCache, Step
@@ -30,6 +31,10 @@ class Compressor(nn.Module):
         )
         self.ops, self.eps = runtime.ops, spec.rms_norm_eps
 
+    def job(self, kv_score: torch.Tensor, cache: Paged, step: Step) -> Compression:
+        weights = CompressorWeights(self.ape, self.norm.weight, self.eps)
+        return Compression(kv_score, weights, self.state_cache.paged(step), cache.paged(step))
+
     def forward(
         self,
         kv_score: torch.Tensor,
@@ -40,6 +45,5 @@ class Compressor(nn.Module):
     ) -> None:
         """`kv_score` is the output of `fused_wkv_wgate`, which attention fuses with others."""
         if step is not None and spans is not None:
-            weights = CompressorWeights(self.ape, self.norm.weight, self.eps)
-            state = self.state_cache.paged(step)
-            self.ops.compress(kv_score, weights, spans, cos_sin_cache, state, cache.paged(step))
+            job = self.job(kv_score, cache, step)
+            self.ops.compress(kv_score, job.weights, spans, cos_sin_cache, job.state, job.cache)

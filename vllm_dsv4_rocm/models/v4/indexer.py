@@ -10,6 +10,7 @@ from dsv4_kernels.batch import Batch
 from dsv4_kernels.dims import INDEX_HEAD_DIM
 from dsv4_kernels.indexer import select_rows
 from dsv4_kernels.ops.index_query import IndexQuery
+from dsv4_kernels.ops.write_caches import Indexing
 from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
 from vllm_dsv4_rocm.models.layers import linear
 from vllm_dsv4_rocm.models.layers.caches import IndexCache, Step
@@ -36,6 +37,13 @@ class Indexer(nn.Module):
         self.compressor = Compressor(spec, layer, runtime, INDEX_HEAD_DIM, f"{prefix}.compressor")
         self.ops, self.index_topk = runtime.ops, spec.index_topk
         self._collectives = runtime.collectives
+
+    def job(
+        self, kv_score: torch.Tensor, weights: torch.Tensor, q: torch.Tensor, step: Step
+    ) -> Indexing:
+        """The work of `write_keys` and `query`, for a launch that attention shares."""
+        keys = self.compressor.job(kv_score, self.k_cache, step)
+        return Indexing(keys, q.unflatten(1, (-1, INDEX_HEAD_DIM)), weights.contiguous())
 
     def write_keys(
         self,

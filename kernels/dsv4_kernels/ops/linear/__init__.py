@@ -27,6 +27,7 @@ from dsv4_kernels.weights import Weight
 
 __all__ = [
     "Projection",
+    "check_arguments",
     "fuses",
     "linear_reference",
     "linear_triton",
@@ -34,10 +35,11 @@ __all__ = [
     "linears_triton",
     "normed_linears_reference",
     "normed_linears_triton",
+    "tile_for",
 ]
 
 
-def _check(x: torch.Tensor, weight: Weight, groups: int = 1) -> None:
+def check_arguments(x: torch.Tensor, weight: Weight, groups: int = 1) -> None:
     n, k = weight.values.shape
     checks.shaped("x", x, torch.bfloat16, None, groups * k)
     checks.contiguous_rows(x=x)
@@ -64,6 +66,10 @@ def _table(gpu: Gpu, *weights: Weight) -> tiles.Table[LinearTile | None]:
     return gpu.tiles.linear_wide if n <= 8192 else gpu.tiles.linear_widest
 
 
+def tile_for(gpu: Gpu, num_tokens: int, *weights: Weight) -> LinearTile | None:
+    return tiles.pick(_table(gpu, *weights), num_tokens)
+
+
 def fuses(gpu: Gpu, num_tokens: int) -> bool:
     """Whether `linears` fuses the GEMMs of such a batch. If not, streams can overlap them."""
     return tiles.pick(gpu.tiles.linear_joined, num_tokens) is not None
@@ -83,7 +89,7 @@ def linear_triton(
     A short batch is one launch, a middling one adds split-K, and a long one goes to BLAS.
     FP8 activations need an FP8 weight with one group, and a BF16 result.
     """
-    _check(x, weight, groups)
+    check_arguments(x, weight, groups)
     projection = Projection(weight, swiglu_limit, out_dtype)
     if fp8_activations:
         if (weight.format, groups, out_dtype) != ("fp8", 1, torch.bfloat16):
@@ -92,7 +98,7 @@ def linear_triton(
         if gpu.fp8_gemm is not None:
             return fp8.multiply(gpu, x, weight, swiglu_limit)
         x = fp8.rounded(gpu, x)
-    tile = tiles.pick(_table(gpu, weight), x.shape[0])
+    tile = tile_for(gpu, len(x), weight)
     if tile is None:
         y = blas.multiply(gpu, x, weight, groups, out_dtype)
         return y if swiglu_limit is None else swiglu(y, swiglu_limit)
@@ -106,14 +112,14 @@ def linears_triton(
 
     They are fused, and share their launches, if `fuses` says so for this batch.
     """
-    tile = tiles.pick(_table(gpu, *(each.weight for each in projections)), x.shape[0])
+    tile = tile_for(gpu, len(x), *(each.weight for each in projections))
     if tile is None:
         return tuple(
             linear_triton(gpu, x, weight, 1, swiglu_limit, out_dtype)
             for weight, swiglu_limit, out_dtype in projections
         )
     for projection in projections:
-        _check(x, projection.weight)
+        check_arguments(x, projection.weight)
     return streamed.multiply(gpu, tile, x, projections)
 
 
@@ -136,7 +142,7 @@ def normed_linears_triton(
     checks.shaped("x", x, torch.bfloat16, None, k + second_size)
     checks.contiguous(first_norm=norms[0], second_norm=norms[1])
     for projection in projections:
-        _check(x[:, :k], projection.weight)
+        check_arguments(x[:, :k], projection.weight)
     second = x.new_empty(len(x), second_size)
     block = tl.constexpr(dims.next_power_of_2(max(k, second_size)))
     both = streamed.Norms(*norms, second, second_size, eps, block)

@@ -22,6 +22,7 @@ from dsv4_kernels.ops.linear.reference import Projection
 from dsv4_kernels.ops.rms_norm import norm_row
 from dsv4_kernels.swiglu import swiglu_tile
 from dsv4_kernels.tiles.linear import LinearTile
+from dsv4_kernels.weights import Weight
 
 _SUM_BLOCK = 512  # Untuned.
 
@@ -109,13 +110,16 @@ def _offsets(tile):
 
 
 @triton.jit
-def _run_job(job, tile, block, x_ptr, x_stride, norms, M, K):
-    """One tile of w @ x.T, since matrix units want a long first operand and tokens are few."""
+def multiply_tile(job, tile, start_n, x_ptr, x_stride, norms, M, K):
+    """[BLOCK_N, BLOCK_M] of w @ x.T: matrix units want a long first operand, and tokens are few.
+
+    The grid's first axis chooses the tokens, and its last the part of K.
+    """
     BLOCK_M: tl.constexpr = tile.BLOCK_M
     BLOCK_N: tl.constexpr = tile.BLOCK_N
     BLOCK_K: tl.constexpr = tile.BLOCK_K
     SLICES: tl.constexpr = tile.SLICES
-    start_m, start_n = tl.program_id(0).to(tl.int64) * BLOCK_M, block * BLOCK_N
+    start_m = tl.program_id(0).to(tl.int64) * BLOCK_M
     offs_m = start_m + tl.arange(0, BLOCK_M)
     of_w, of_x = _offsets(tile)
     row, w_slice, w_channel = of_w
@@ -168,11 +172,18 @@ def _run_job(job, tile, block, x_ptr, x_stride, norms, M, K):
             acc = tl.where(w_slice == x_slice, acc, 0.0).reshape(SLICES * BLOCK_N, SLICES, BLOCK_M)
             acc = tl.sum(acc, 1).reshape(SLICES, BLOCK_N, BLOCK_M)
         acc = tl.sum(acc, 0)
+    return acc
 
+
+@triton.jit
+def _run_job(job, tile, block, x_ptr, x_stride, norms, M, K):
+    start_n, split = block * tile.BLOCK_N, tl.program_id(2)
+    offs_m = tl.program_id(0).to(tl.int64) * tile.BLOCK_M + tl.arange(0, tile.BLOCK_M)
+    acc = multiply_tile(job, tile, start_n, x_ptr, x_stride, norms, M, K)
     if job.partials_ptr is None:
         _finish(job, tl.trans(acc), offs_m[:, None], start_n, M)
     else:
-        offs_n = start_n + tl.arange(0, BLOCK_N)[:, None]
+        offs_n = start_n + tl.arange(0, tile.BLOCK_N)[:, None]
         partials_ptrs = job.partials_ptr + (split * M + offs_m[None, :]) * job.N + offs_n
         tl.store(partials_ptrs, acc, (offs_m[None, :] < M) & (offs_n < job.N))
 
@@ -226,9 +237,7 @@ def _num_splits(gpu: Gpu, tile: LinearTile, m: int, k: int, num_blocks: int) -> 
         return 1
     programs = next_power_of_2(cdiv(m, tile.block_m)) * num_blocks
     most = min(tile.split_k, k // (tile.warp_split_k * tile.block_k))
-    if tile.programs_per_cu is None:
-        return min(most, cdiv(gpu.compute_units, max(programs, 1)))
-    return max(1, min(most, gpu.compute_units * tile.programs_per_cu // programs))
+    return max(1, min(most, gpu.compute_units * (tile.programs_per_cu or 1) // max(programs, 1)))
 
 
 @functools.cache
@@ -275,6 +284,27 @@ def _job(x: torch.Tensor, projection: Projection, groups: int, num_splits: int) 
         swiglu_limit=swiglu_limit,
         SCALE_BLOCK=constant(weight.scale_block),
     )
+
+
+class Unsplit(NamedTuple):
+    """What another kernel needs to call `multiply_tile` for one weight."""
+
+    job: _Job
+    constants: _Constants
+    grid: tuple[int, int]
+
+
+def unsplit(gpu: Gpu, tile: LinearTile, x: torch.Tensor, weight: Weight) -> Unsplit | None:
+    """None if this GEMM is better off with split-K."""
+    m, (n, k) = len(x), weight.values.shape
+    tile = _fitted(tile, k, weight.scale_block)
+    if _num_splits(gpu, tile, m, k, num_blocks := cdiv(n, tile.block_n)) > 1:
+        return None
+    job, constants = (
+        _job(x, Projection(weight), 1, 1),
+        _constants(tile, gpu.fp8_casts, gpu.fnuz_casts),
+    )
+    return Unsplit(job, constants, (cdiv(m, tile.block_m), num_blocks))
 
 
 def multiply(
