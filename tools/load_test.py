@@ -5,7 +5,8 @@
 
 Requests of mixed lengths share prefixes, some are aborted, and the cache is small enough to
 force preemption. The weights are random: the tiny model, or a slice of Flash. `--full` sends
-10,000 requests to four layers of Flash, under graphs, with DSpark and steps of 2,048 tokens.
+10,000 requests to four layers of Flash, under graphs, with DSpark, steps of 2,048 tokens, and
+some conversations that share a prefix of 40,000.
 """
 
 import argparse
@@ -30,7 +31,7 @@ from vllm_dsv4_rocm.cli.support import positive, use_best_device
 from vllm_dsv4_rocm.compat import vllm_bench
 
 _ABORT_EVERY, _SOLO_RUNS, _IDLE_STEPS, _STALL_SECONDS = 5, 24, 200, 120
-_MAX_MODEL_LEN = 6400
+_MAX_MODEL_LEN, _LONG_EVERY = 6400, 197
 # Between runs in different batches, whose tiles add in different orders. Flash's slice picks
 # 6 experts of 32, so a last bit often flips one; the tiny model picks 6 of 8.
 TINY_DIFFERENCE, FLASH_DIFFERENCE = 0.025, 0.2
@@ -48,6 +49,8 @@ class Load(NamedTuple):
     longest: int = 6000
     """The tokens in the longest prompt."""
     reply: int = 96
+    long_prefix: int = 0
+    """The tokens that a few requests share in front of their prompts."""
 
 
 USUAL = Load()
@@ -60,6 +63,7 @@ FULL = Load(
     sequences=128,
     longest=4000,
     reply=24,
+    long_prefix=40_000,
 )
 
 
@@ -69,6 +73,8 @@ class Report:
     aborted: int = 0
     preemptions: int = 0
     cached_tokens: int = 0
+    long_hits: int | None = None
+    """The requests that found a long prefix in the cache, if any had one."""
     steps: int = 0
     graph_steps: int = 0
     long_steps: int = 0
@@ -88,6 +94,7 @@ class Report:
             "no request was aborted": self.aborted,
             "no request was preempted": self.preemptions,
             "no prefix was found in the cache": self.cached_tokens,
+            "no long prefix was found in the cache": self.long_hits != 0,
             "no step replayed a whole graph": self.graph_steps or not graphs,
             "no drafted token was verified": self.drafted_tokens or not drafts,
             f"no step had {LONG_STEP} tokens": self.long_steps or not long_steps,
@@ -100,13 +107,16 @@ class Report:
         return [problem for problem, passed in checks.items() if not passed]
 
 
-def _prompts(count: int, longest: int, source: random.Random) -> list[list[int]]:
+def _prompts(count: int, longest: int, long_prefix: int, source: random.Random) -> list[list[int]]:
     def tokens(length: int) -> list[int]:
         return source.choices(range(8, 380), k=length)
 
     prefixes = [tokens(256), tokens(longest // 2), []]
     lengths = (int((longest // 2) ** source.random()) for _ in range(count))
-    return [prefixes[i % 3] + tokens(length) for i, length in enumerate(lengths)]
+    prompts = [prefixes[i % 3] + tokens(length) for i, length in enumerate(lengths)]
+    shared = tokens(long_prefix)
+    # Three in a row, so that they meet in one step.
+    return [shared * (i % _LONG_EVERY < 3) + prompt for i, prompt in enumerate(prompts)]
 
 
 def _serve(llm: Any, prompts: list[list[int]], reply: int, report: Report) -> list[Any]:
@@ -187,7 +197,7 @@ def _counting(llm: Any, report: Report) -> Iterator[None]:
         yield
 
 
-def run(llm: Any, requests: int, longest: int, reply: int) -> Report:
+def run(llm: Any, requests: int, longest: int, reply: int, long_prefix: int = 0) -> Report:
     """`llm` must run in this process."""
     import torch
 
@@ -195,7 +205,7 @@ def run(llm: Any, requests: int, longest: int, reply: int) -> Report:
 
     report, source, began = Report(), random.Random(0), time.monotonic()
     _watch_compilation(report)
-    prompts, outputs, held = _prompts(requests, longest, source), [], []
+    prompts, outputs, held = _prompts(requests, longest, long_prefix, source), [], []
     for half in (prompts[: requests // 2], prompts[requests // 2 :]):
         with _counting(llm, report):
             outputs += _serve(llm, half, reply, report)
@@ -205,10 +215,14 @@ def run(llm: Any, requests: int, longest: int, reply: int) -> Report:
         held.append(torch.cuda.memory_allocated())
     report.finished, report.grown_bytes = len(outputs), held[1] - held[0]
     report.cached_tokens = sum(output.num_cached_tokens for output in outputs)
+    if long_prefix:
+        long = [output for output in outputs if len(output.prompt_token_ids) > long_prefix]
+        report.long_hits = sum(output.num_cached_tokens > long_prefix // 2 for output in long)
     report.not_finite = sum(not math.isfinite(x) for output in outputs for x in _logprobs(output))
 
     differences = []
-    for output in source.sample(outputs, min(_SOLO_RUNS, requests // 4)):
+    longest_one = max(outputs, key=lambda output: len(output.prompt_token_ids))
+    for output in [longest_one, *source.sample(outputs, min(_SOLO_RUNS, requests // 4))]:
         loaded = torch.tensor(_logprobs(output))
         (solo,) = score(llm, [[*output.prompt_token_ids, *output.outputs[0].token_ids]], 1)
         differences.append((solo.logprobs[-len(loaded) - 1 : -1] - loaded).abs())
@@ -226,7 +240,7 @@ def run(llm: Any, requests: int, longest: int, reply: int) -> Report:
 def engine_options(load: Load) -> dict[str, Any]:
     options: dict[str, Any] = {
         "skip_tokenizer_init": True,
-        "max_model_len": _MAX_MODEL_LEN,
+        "max_model_len": _MAX_MODEL_LEN + load.long_prefix,
         "max_num_seqs": load.sequences,
         "max_num_batched_tokens": load.batched_tokens,
         "num_gpu_blocks_override": load.blocks,
@@ -269,15 +283,12 @@ def main() -> int:
     is_full = given.pop("full")
     chosen = {name: value for name, value in given.items() if value is not None}
     load = (FULL if is_full else USUAL)._replace(**chosen)
-    has_gpu = use_best_device() != "cpu"
+    use_best_device()
     os.environ.update(cpu.LOCAL_ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     os.environ.setdefault("VLLM_DSV4_ROCM_MULTI_STREAM", "1")
-    if is_full and has_gpu:
-        # Without it, ROCm runs mixed batches with no graph.
-        os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
     with tempfile.TemporaryDirectory() as folder:
         llm = _start(load, Path(folder))
-        report = run(llm, max(load.requests, 8), load.longest, load.reply)
+        report = run(llm, max(load.requests, 8), load.longest, load.reply, load.long_prefix)
     tolerance = FLASH_DIFFERENCE if load.flash_layers else TINY_DIFFERENCE
     problems = report.problems(
         tolerance, graphs=is_full, drafts=load.drafted > 0, long_steps=is_full

@@ -73,7 +73,7 @@ def serve(llm, prompts):
 
 
 def start(architecture, folder, streams, prompts=PROMPTS, env=None, **options):
-    flags = {"VLLM_DSV4_ROCM_MULTI_STREAM": streams, "VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
+    flags = {"VLLM_DSV4_ROCM_MULTI_STREAM": streams}
     return Engine(
         serve, folder, prompts, emulate=architecture, env=flags | (env or {}), **OPTIONS | options
     )

@@ -11,10 +11,11 @@ import pytest
 from tests.amd.served import SHORT, assert_sound, grown, start
 from tests.emulated import WITH_AITER
 from tests.harness import ROOT, TIMEOUT
+from tests.models.test_sharing import SHARED
 
 pytestmark = pytest.mark.cpu
 
-AITER_ON_GFX942 = {"indexer", "mhc", "linear"}
+AITER_ON_GFX942 = {"indexer", "mhc"}
 AITER_ON_GFX950 = AITER_ON_GFX942 | {"sparse_mla", "moe"}
 
 
@@ -85,9 +86,36 @@ def test_dspark(checkpoint):
 @pytest.mark.full
 def test_tensor_parallel(checkpoint):
     folder = checkpoint(**SHORT)
-    outcome = start("gfx950", folder, "0", tensor_parallel_size=2).result()
-    assert_sound(folder, outcome)
+    engine = start("gfx950", folder, "0", tensor_parallel_size=2)
+    assert_sound(folder, outcome := engine.result())
     assert len(outcome[1]) == 2 and replayed(outcome) == {"serial"}
+    assert "mHC and its collectives at 72 tokens" in engine.log and "Gathering its" in engine.log
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", ["gfx942", "gfx950"])
+def test_ranks_share_drafted_and_long_steps_under_graphs(checkpoint, architecture):
+    """On gfx950, with AITER's experts and MXFP4 keys."""
+    has_aiter = architecture == "gfx950"
+    sizes = {"index_n_heads": 64, "index_topk": 16} if has_aiter else {}
+    folder = checkpoint(draft="dspark", **SHORT | sizes)
+    outcome = start(
+        architecture,
+        folder,
+        "0",
+        env=SHARED | (WITH_AITER if has_aiter else {}),
+        tensor_parallel_size=2,
+        max_num_batched_tokens=79,
+        speculative_config={"method": "dspark", "num_speculative_tokens": 2},
+        compilation_config={
+            "cudagraph_mode": "FULL_AND_PIECEWISE",
+            "cudagraph_capture_sizes": [6, 79],
+        },
+    ).result()
+    assert_sound(folder, outcome, AITER_ON_GFX950 if has_aiter else ())
+    before, after = outcome[1][1]
+    assert replayed(outcome) == {"serial"}
+    assert ("paged_mxfp4_mqa_logits" in grown(before.aiter_calls, after.aiter_calls)) == has_aiter
 
 
 @pytest.mark.parametrize("streams", [pytest.param("auto", marks=pytest.mark.full), "1"])
@@ -107,6 +135,7 @@ def test_aiter_experts_and_mxfp4_keys_on_gfx950(checkpoint, streams):
 @pytest.mark.full
 def test_aiter_on_gfx942(checkpoint):
     folder = checkpoint(**SHORT)
-    outcome = start("gfx942", folder, "1", env=WITH_AITER).result()
-    assert_sound(folder, outcome, AITER_ON_GFX942)
+    env = WITH_AITER | {"VLLM_DSV4_ROCM_LINEAR": "aiter"}
+    outcome = start("gfx942", folder, "1", env=env).result()
+    assert_sound(folder, outcome, AITER_ON_GFX942 | {"linear"})
     assert "overlapped" in replayed(outcome)

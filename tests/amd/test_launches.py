@@ -52,7 +52,8 @@ def test_cases_run_the_binaries_of_a_cache_over_2_gib():
     content, gpu = tiny.config(), detect(GPU)
     small = self_check.binaries_of(launches(content, 1 << 30, **SMALL))
     large = [x for x in launches(content, **SMALL) if not x.binaries <= small]
-    assert {x.op for x in large} == {"kv_insert", "compress", "index_logits", "sparse_mla"}
+    writers = {"kv_insert", "compress", "write_caches"}
+    assert {x.op for x in large} == writers | {"index_logits", "gather_index_keys", "sparse_mla"}
     for launch in large:
         case = served.case_for(launch)
         with triton_jit.watching() as ran:

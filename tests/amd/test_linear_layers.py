@@ -38,6 +38,7 @@ def test_short_batches_are_fused_and_large_gemms_rounded():
 
 @on("gfx942")
 def test_the_flags_leave_activations_and_aiters_gemms_alone():
-    recorded = launches({settings.variable("fp8_activations"): "0", "VLLM_ROCM_USE_AITER": "1"})
+    flags = {settings.variable("fp8_activations"): "0", settings.variable("linear"): "aiter"}
+    recorded = launches(flags | {"VLLM_ROCM_USE_AITER": "1"})
     assert not in_fp8(recorded)
     assert {x.op for x in recorded if "linear" in x.op} == {"linear"}

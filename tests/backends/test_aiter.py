@@ -11,6 +11,7 @@ from dsv4_kernels.cases import Rng, attention, batch_case, check, dense, indexer
 from dsv4_kernels.device import detect
 from dsv4_kernels.gpus import AMD_GPUS
 from dsv4_kernels.registry import OPS
+from dsv4_kernels.tiles import ANY
 from tests.emulated import on
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.backends.aiter import AITER
@@ -63,7 +64,7 @@ def test_every_op_that_aiter_replaces_is_checked():
     replaced = {
         "linear": {"linear"},
         "mhc": {"mhc_step", "mhc_post"},
-        "indexer": {"index_logits", "top_k"},
+        "indexer": {"prefill_logits", "top_k"},
         "sparse_mla": {"sparse_mla"},
         # Its experts are a whole layer, with a check of their own.
         "moe": set(),
@@ -73,7 +74,8 @@ def test_every_op_that_aiter_replaces_is_checked():
     for family, names in replaced.items():
         assert {case.op for case, _ in AITER.own_checks(family, gpu, ())} == names, family
         # A layer calls the GEMM itself, on a weight that it has prepared.
-        assert set(AITER.ops(family, gpu)) == names - {"linear"}, family
+        # Its decode logits are Triton's, for all rows.
+        assert set(AITER.ops(family, gpu)) - {"index_logits"} == names - {"linear"}, family
 
 
 @on("gfx942", "gfx950")
@@ -116,8 +118,8 @@ def test_connections_that_aiter_would_abort_on_stay_with_triton():
 
 @on("gfx942")
 def test_top_k_reads_the_logits_where_aiter_left_them():
-    scored = batch_case(indexer.index_logits, "", [(500, 67)], 16).make(Rng(CPU))
-    logits, spans = aiter_op("indexer", "index_logits")(*scored.args), scored.args[2]
+    scored = batch_case(indexer.prefill_logits, "", [(500, 67)], 16).make(Rng(CPU))
+    logits, spans = aiter_op("indexer", "prefill_logits")(*scored.args), scored.args[2]
     assert (logits.shape, logits.stride()) == ((67, 144), (256, 1)), logits.stride()
     got, wanted = torch.empty(2, 67, 64, dtype=torch.int32)
     aiter_op("indexer", "top_k")(logits, spans, got, 4)
@@ -180,10 +182,33 @@ def test_the_linears_are_fused_again_when_aiter_fails_its_check(monkeypatch):
     flags, listed = settings.load(variables | {"VLLM_ROCM_USE_AITER": "1"}), []
     monkeypatch.setattr(linear, "gemm", lambda *args, gemm=linear.gemm: 2 * gemm(*args))
     runtime = selection.build_runtime(
-        flags, CPU, detect(GPU), lambda runtime: listed.append(runtime.fuses("linear")) or ()
+        *(flags, CPU, detect(GPU)),
+        lambda runtime: listed.append(runtime.fuses(8, "linear")) or (),
+        faster={"linear": "aiter"},
     )
     # The launches that are checked and warmed up are those of the fused layers.
-    assert listed == [False, True] and runtime.fuses("linear")
+    assert listed == [False, True] and runtime.fuses(8, "linear")
+
+
+@on("gfx942")
+def test_a_tuning_divides_a_family_by_size_and_linears_are_tritons_without_one():
+    from aiter._gpu import CALLS
+
+    from vllm_dsv4_rocm.runtime import selection
+
+    given = dict.fromkeys(settings.BACKEND_CHOICES, "reference")
+    given |= {"linear": "auto", "mhc": "auto", "self_check": "0"}
+    variables = {settings.variable(flag): value for flag, value in given.items()}
+    flags = settings.load(variables | {"VLLM_ROCM_USE_AITER": "1"})
+    runtime = selection.build_runtime(
+        flags, CPU, detect(GPU), faster={"mhc": {8: "triton", ANY: "aiter"}}
+    )
+    assert runtime.choices["linear"].backend == "triton"
+    assert "triton up to 8, aiter above" in runtime.choices["mhc"].reason
+    for num_tokens, is_aiters in ((8, False), (9, True)):
+        CALLS.clear()
+        assert_pass([(tensor_case(dense.mhc_post, "", num_tokens, 1280), runtime.ops.mhc_post)])
+        assert bool(CALLS) == is_aiters
 
 
 def test_a_missing_aiter_gives_a_reason():

@@ -62,7 +62,7 @@ def host_work(requests):
     index_keys, work = cache(dims.INDEX_ROW_BYTES, CacheFormat.INDEX_KEYS), HostWork()
 
     def launcher(kernel, grid):
-        return lambda **_: work.kernels.append(kernel.fn.__name__)
+        return lambda *_, **__: work.kernels.append(kernel.fn.__name__)
 
     with mock.patch.object(KernelInterface, "__getitem__", launcher), work:
         indices = select_rows(ops, query, index_keys, batch, TOP_K)
@@ -70,7 +70,7 @@ def host_work(requests):
     return work
 
 
-@pytest.mark.parametrize(("cached", "launches"), [(0, 3), (3000, 5), (6000, 4)])
+@pytest.mark.parametrize(("cached", "launches"), [(0, 3), (3000, 6), (6000, 5)])
 def test_2_and_32_prefills_cost_the_host_the_same(cached, launches):
     few, many = (host_work([(cached, 200)] * count) for count in (2, 32))
     assert few.kernels == many.kernels and len(many.kernels) == launches

@@ -16,6 +16,7 @@ from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.cli import bench
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.bench import (
+    chart,
     child,
     compare,
     engine,
@@ -49,7 +50,7 @@ def figures(plan, over_floor, **changes):
     ideal = engine.ideal_figures(plan, H100)
     times = {
         name: {requests: us * over_floor for requests, us in getattr(ideal, name).items()}
-        for name in ("prefill_us", "step_us", "layers_us")
+        for name in ("prefill_us", "turn_us", "step_us", "layers_us")
     }
     usual = {"model_class": "This plugin", "drift": 0.03, "log_probabilities": [-1.0, -2.0, -3.0]}
     return Figures(**times | usual | changes)
@@ -69,6 +70,22 @@ def test_a_deployment_has_one_ranks_matrices_and_their_floors():
     floors = [row.floor_us for row in run_of(plan, Figures()).results[:5]]
     assert floors == pytest.approx([490, 1190, 4700, 7270, 135_000], rel=0.02)
     assert parse(plans.make("flash-ep8").config).n_routed_experts == 32
+
+
+def test_the_agentic_work_has_drafts_turns_and_a_curve_for_each_batch(tmp_path):
+    plan = plans.make("agentic")
+    assert (plan.drafted, plan.max_model_len) == (6, 1 << 20)
+    assert [layer.compress_ratio for layer in parse(plan.config).layers] == [128, 4] * 4
+    run = run_of(plan, figures(plan, 2), figures(plan, 3, model_class=PEER))
+    rows = {row.shape: row for row in run.results}
+    assert rows["layers, batch 16, context 131072"].floor_us == pytest.approx(4200, rel=0.1)
+    assert rows["turn, 524288 + 2048"].speed_up == rows["prefill, 1 x 524288"].speed_up == 1.5
+    assert {name: len(points) for name, points in chart.curves(run).items()} == {
+        "agentic, batch 1": 3,
+        "agentic, batch 4": 2,
+        "agentic, batch 16": 2,
+    }
+    assert chart.draw(run, tmp_path).read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_plan_that_cannot_run_is_refused():
@@ -96,7 +113,7 @@ def test_the_table_and_the_verdict_name_the_peer_and_the_losses(tmp_path):
     assert lines[-1].endswith("passed, and faster than the real peer in 7 of 8 rows.")
     assert "dsv4-rocm tune" in verdict.next_step(run, None, tmp_path)
     assert results.load(tmp_path) == run
-    assert report.chart(run, tmp_path).read_bytes().startswith(b"\x89PNG")
+    assert chart.draw(run, tmp_path).read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.cli.support import positive, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display
-from vllm_dsv4_rocm.toolkit.bench import plans, report, results, verdict
+from vllm_dsv4_rocm.toolkit.bench import chart, plans, report, results, verdict
 
 if TYPE_CHECKING:
     from vllm_dsv4_rocm.toolkit.bench.workloads import Workload
@@ -34,11 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--compare", type=Path, metavar="FOLDER", help="an earlier --output; regressions fail"
     )
     engine = parser.add_argument_group("deployments")
-    engine.add_argument("--layers", type=positive, help="(12 for a tp deployment, or else 8)")
-    engine.add_argument("--context", type=positive, nargs="+", help="(8192; 4096 at batch 256)")
-    engine.add_argument("--batch", type=positive, nargs="+", help="(1 8 64 256)")
-    engine.add_argument("--max-model-len", type=positive, help="(16384, or what the work needs)")
-    engine.add_argument("--drafted", type=positive, default=0, help="DSpark tokens a step (none)")
+    engine.add_argument("--layers", type=positive, help="(12 for a name with tp, or else 8)")
+    engine.add_argument(
+        "--context", type=positive, nargs="+", help="(8192, 4096 at batch 256; agentic: to 524288)"
+    )
+    engine.add_argument("--batch", type=positive, nargs="+", help="(1 8 64 256; agentic: 1 4 16)")
+    engine.add_argument(
+        "--max-model-len", type=positive, help="(16384 or what is needed; agentic: the model's)"
+    )
+    engine.add_argument(
+        "--drafted", type=positive, default=0, help="DSpark tokens a step (none; agentic: 6)"
+    )
     engine.add_argument("--ours-only", action="store_true", help="skip vLLM's own model class")
     engine.add_argument(
         "--timeline", action="store_true", help="save each kernel's time in a prefill and decodes"
@@ -114,7 +120,7 @@ def run(args: argparse.Namespace) -> int:
     measured = _measure(args, earlier)
     written = report.write(measured, earlier, args.output, is_finished=True)
     display.markdown(report.tables(measured, earlier))
-    if picture := report.chart(measured, args.output):
+    if picture := chart.draw(measured, args.output):
         print("Wrote", *written, picture)
     else:
         print("Wrote", *written, "\nInstall matplotlib to get a chart too.")

@@ -31,8 +31,9 @@ if TYPE_CHECKING:
     from vllm_dsv4_rocm.runtime.tuning import Tuning
     from vllm_dsv4_rocm.toolkit.tune.session import Session
 
-_BATCHES = (*(1 << shift for shift in range(10)), 8192)
-_MAX_BATCH, _MAX_CONTEXT = 1 << 16, 1 << 17
+_MAX_DECODE, _PREFILL, _MAX_BATCH = 512, 8192, 1 << 16
+_MAX_CACHED_TOKENS = 1 << 26
+"""In all requests of a timed step. One layer's caches then take 12 GB."""
 _CHECK_SECONDS, _CHECK_SHARE = 30, 0.2
 """The search leaves the lesser of these to the self-check."""
 _THRESHOLD_SHARE = 0.25
@@ -54,13 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--minutes", type=_minutes, default=10, metavar="M", help="timing AITER comes on top (10)")
     add("--max-model-len", type=positive, metavar="N", help="the server's (the model's own)")
     add("--context", type=positive, default=8192, metavar="N", help="a request's tokens (8192)")
+    add("--drafted", type=positive, default=0, metavar="N", help="draft tokens a request (none)")
     add(
         "--batch",
         type=positive,
         nargs="+",
-        default=_BATCHES,
         metavar="N",
-        help="the tokens in a step; over 512 it is a prefill (1 2 4 ... 512 8192)",
+        help="the tokens in a step; over 512 it is a prefill (1 2 4 ... requests, and 8192)",
     )
     add("--jobs", type=positive, metavar="N", help="compilers at once (all cores but two, to 24)")
     add(
@@ -70,11 +71,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _content(model: str | None) -> dict[str, Any]:
+def _content(model: str | None, drafted: int) -> dict[str, Any]:
     if model is None or (model in MODELS and not Path(model).is_dir()):
         from vllm_dsv4_rocm.checkpoint import released
 
-        return released.config(model or "flash")
+        return released.config(model or "flash", draft="dspark" if drafted else None)
     return locate.config(model)
 
 
@@ -119,13 +120,33 @@ def _start(folder: Path, gpu: gpus.Gpu, other: str | None) -> "Tuning":
     return tuning.Tuning(gpu.tiles)
 
 
+def _batches(given: list[int] | None, query_len: int, context: int) -> list[int]:
+    most = min(_MAX_DECODE // query_len, _MAX_CACHED_TOKENS // context) * query_len
+    if not most:
+        raise SetupError("No decode step holds one such request. Lower --drafted or --context.")
+    if not given:
+        return [
+            *(query_len << shift for shift in range((most // query_len).bit_length())),
+            _PREFILL,
+        ]
+    if max(given) > _MAX_BATCH:
+        raise SetupError(f"--batch goes up to {_MAX_BATCH}.")
+    if any(most < size <= _MAX_DECODE for size in given) and most + query_len <= _MAX_DECODE:
+        raise SetupError(f"At a context of {context}, a decode step's --batch goes up to {most}.")
+    return sorted(set(given))
+
+
 def _engine(args: argparse.Namespace, content: dict[str, Any], tp_size: int) -> "UnstartedEngine":
     import torch
 
     from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 
-    options = {"tensor_parallel_size": tp_size, "max_num_batched_tokens": max(512, *args.batch)}
+    options: dict[str, Any] = {"tensor_parallel_size": tp_size}
+    options["max_num_batched_tokens"] = max(_MAX_DECODE, *args.batch)
     options |= {"max_model_len": args.max_model_len} if args.max_model_len else {}
+    if args.drafted:
+        method = "dspark" if generations.parse(content).dspark_layers else "mtp"
+        options["speculative_config"] = {"method": method, "num_speculative_tokens": args.drafted}
     engine = UnstartedEngine(content, options, torch.cuda.get_device_properties(0).total_memory)
     try:
         _ = engine.config
@@ -168,10 +189,9 @@ def _tp_size(args: argparse.Namespace, described: spec.ModelSpec) -> int:
 def run(args: argparse.Namespace) -> int:
     seconds = 60 * args.minutes
     deadline = time.monotonic() + seconds - min(_CHECK_SECONDS, _CHECK_SHARE * seconds)
-    if max(args.batch) > _MAX_BATCH or args.context > _MAX_CONTEXT:
-        raise SetupError(f"--batch goes up to {_MAX_BATCH}, and --context to {_MAX_CONTEXT}.")
+    args.batch = _batches(args.batch, 1 + args.drafted, args.context)
     settings.require_supported_vllm()
-    content, folder = _content(args.model), settings.load().tuning_folder
+    content, folder = _content(args.model, args.drafted), settings.load().tuning_folder
     tp_size = _tp_size(args, generations.parse(content))
     device, gpu = hardware()
     _claim(folder)
@@ -193,7 +213,7 @@ def run(args: argparse.Namespace) -> int:
 
         engine = _engine(args, content, tp_size)
         list_works = functools.partial(
-            deployment.works, engine, batches=sorted(set(args.batch)), context=args.context
+            deployment.works, engine, batches=args.batch, context=args.context
         )
         until = time.monotonic() + _THRESHOLD_SHARE * seconds
         with display.progress("Timing the thresholds between methods."):

@@ -34,7 +34,7 @@ def combine_reference(
     is_local = (local_ids >= 0) & (local_ids < weights.num_local_experts)
     total = torch.where(is_local[:, :, None], expert_outputs * topk_weights[:, :, None], 0).sum(1)
     if shared is not None:
-        total += shared if shared_w2 is None else shared.float() @ shared_w2.dequantize().T
+        total += shared if shared_w2 is None else linear.linear_reference(shared, shared_w2)
     return total.to(expert_outputs.dtype)
 
 
@@ -81,7 +81,9 @@ def _project_combine_kernel(routed, first_expert, x_ptr, x_stride, job, tile, M,
     channel = start_n + tl.arange(0, tile.BLOCK_N)[None, :]
     mask = (token < M) & (channel < job.N)
     acc = _weighted_sum(routed, first_expert, tl.minimum(token, M - 1), channel, mask)
-    acc += tl.trans(streamed.multiply_tile(job, tile, start_n, x_ptr, x_stride, None, M, K))
+    shared = streamed.multiply_tile(job, tile, start_n, x_ptr, x_stride, None, M, K)
+    # Rounded as by a launch of its own, so that the race of the streams changes no bit.
+    acc += tl.trans(shared).to(tl.bfloat16).to(tl.float32)
     tl.store(job.out_ptr + token * job.N + channel, acc, mask)
 
 

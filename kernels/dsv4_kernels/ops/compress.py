@@ -330,7 +330,7 @@ def compress_triton(
     """float32 kv_score [tokens, 2 * state dim], whose rows may be strided."""
     checks.contiguous(cos_sin_cache=cos_sin_cache)
     job, programs = compress_job(gpu, kv_score, weights, spans, state, cache)
-    num_warps = 2 if cache.format is CacheFormat.INDEX_KEYS else 4
+    num_warps = gpu.tiles.thresholds.writer_warps(len(kv_score)) if job.INDEX_KEYS else 4
     _compress_kernel[(programs,)](
         job, spans, cos_sin_cache, *step_tables(state, cache), num_warps=num_warps
     )

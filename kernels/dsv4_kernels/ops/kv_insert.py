@@ -124,5 +124,5 @@ def kv_insert_triton(
     """q [tokens, heads, 512] and kv [tokens, 512] are BF16, and their rows may be strided."""
     checks.contiguous(cos_sin_cache=cos_sin_cache)
     job, programs = insert_job(gpu, q, kv, positions, cache, eps)
-    slots = cache.slot_mapping
-    _insert_kernel[(programs,)](job, positions, cos_sin_cache, slots, len(slots), num_warps=2)
+    slots, warps = cache.slot_mapping, gpu.tiles.thresholds.writer_warps(len(kv))
+    _insert_kernel[(programs,)](job, positions, cos_sin_cache, slots, len(slots), num_warps=warps)

@@ -29,6 +29,10 @@ class Thresholds:
     merge_cost: int = 2
     """Merging split-KV's results takes as long as this many blocks: 64 tokens of 64 heads."""
 
+    def writer_warps(self, num_tokens: int) -> int:
+        """A sum's order follows the warps, so a launch that may be joined has the joined one's."""
+        return 4 if num_tokens <= self.max_tokens_joined else 2
+
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value < 1:

@@ -198,6 +198,8 @@ def test_aiters_side_of_each_comparison_can_be_captured(monkeypatch):
         ("pro -tp 3", "tensor"),
         ("nowhere", "neither a folder nor a hub id"),
         ("--batch 100000", "--batch goes up to"),
+        ("--drafted 600", "No decode step holds"),
+        ("--context 1000000 --batch 128", "--batch goes up to 67"),
         pytest.param("", "Tuning needs a GPU", marks=pytest.mark.cpu),
     ],
 )

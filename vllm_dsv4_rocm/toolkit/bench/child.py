@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING
 
 from vllm_dsv4_rocm.errors import SetupError, one_line
 from vllm_dsv4_rocm.toolkit.bench.jobs import Figures, Job
-from vllm_dsv4_rocm.toolkit.bench.plans import Plan, Requests
+from vllm_dsv4_rocm.toolkit.bench.plans import REPEATS, Plan, Requests
 
 if TYPE_CHECKING:
     from vllm_dsv4_rocm.toolkit.bench.driver import Driver
 
-_PREFILL_REPEATS, _TIMELINE_STEPS = 5, 4
+_TIMELINE_STEPS = 4
 
 
 def _warm_up(driver: "Driver", plan: Plan) -> None:
@@ -51,9 +51,12 @@ def _time(driver: "Driver", job: Job, figures: Figures) -> None:
             job.timeline.write_text(json.dumps(timeline))
 
     for requests in plan.prefills:
-        repeats = _PREFILL_REPEATS if requests.length <= 4 * plan.chunk else 1
+        repeats = REPEATS if requests.length <= 4 * plan.chunk else 1
         times = [driver.prefill_us(requests) for _ in range(repeats)]
         figures.prefill_us[requests] = statistics.median(times)
+        job.save(figures)
+    for turn in plan.turns:
+        figures.turn_us[turn] = driver.turn_us(turn)
         job.save(figures)
     # The profiler slows whatever follows it, so it starts after the last time is taken.
     *earlier, last = plan.decodes

@@ -19,10 +19,12 @@ from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.compat import vllm_bench
 from vllm_dsv4_rocm.toolkit.bench.plans import (
     AGREEMENT_REPLY,
+    REPEATS,
     SETTLING_STEPS,
     TIMED_STEPS,
     Plan,
     Requests,
+    Turn,
 )
 from vllm_dsv4_rocm.toolkit.bench.tracing import Kernel, recording
 from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
@@ -32,6 +34,13 @@ _SPARE_FILL_STEPS = 1000
 
 
 def _engine_options(plan: Plan, is_ours: bool) -> dict[str, Any]:
+    graphs: dict[str, Any] = {"cudagraph_mode": "FULL_AND_PIECEWISE"}
+    # vLLM's NVIDIA class compiles for minutes for each size.
+    compiles = not is_ours and current_platform.is_cuda()
+    if compiles or not plan.turns:
+        graphs["cudagraph_capture_sizes"] = sorted(
+            {n * (1 + plan.drafted) for n, _ in plan.decodes}
+        )
     options = {
         "skip_tokenizer_init": True,
         "kv_cache_dtype": "fp8",
@@ -42,15 +51,12 @@ def _engine_options(plan: Plan, is_ours: bool) -> dict[str, Any]:
         "kv_cache_memory_bytes": plan.cache_bytes,
         # Only vLLM's check for free memory reads it, and other engines share this GPU.
         "gpu_memory_utilization": 0.05,
-        "enable_prefix_caching": False,
-        "compilation_config": {
-            "cudagraph_mode": "FULL_AND_PIECEWISE",
-            "cudagraph_capture_sizes": sorted({n * (1 + plan.drafted) for n, _ in plan.decodes}),
-        },
+        "enable_prefix_caching": bool(plan.turns),
+        "compilation_config": graphs,
     }
     if plan.drafted:
         options["speculative_config"] = {"method": "dspark", "num_speculative_tokens": plan.drafted}
-    if not is_ours and current_platform.is_cuda():
+    if compiles:
         # That warm-up compiles for minutes. Our untimed passes compile only what is needed.
         options["kernel_config"] = {"enable_jit_warmup": False}
     return options
@@ -105,6 +111,21 @@ class Driver:
         start = time.perf_counter()
         self._llm.generate(prompts, params, use_tqdm=False)
         return (time.perf_counter() - start) * 1e6
+
+    def turn_us(self, turn: Turn) -> float:
+        """The median time to a turn's first token. It leaves out vLLM's hashing of the prompt."""
+        history, times = self._tokens(turn.cached, self._random), []
+        for _ in range(1 + REPEATS):
+            history = history + self._tokens(turn.new, self._random)
+            request_id = f"turn-{next(self._numbers)}"
+            self._engine.add_request(request_id, {"prompt_token_ids": history}, self._greedy(1))
+            start, outputs = time.perf_counter(), []
+            while self._engine.has_unfinished_requests():
+                outputs += self._engine.step()
+            times.append((time.perf_counter() - start) * 1e6)
+        if outputs[-1].num_cached_tokens < turn.cached:
+            raise RuntimeError(f"The prefix cache does not hold {turn}.")
+        return statistics.median(times[1:])
 
     def step(self, count: int) -> None:
         for _ in range(count):

@@ -35,6 +35,8 @@ def _times(plan: Plan, figures: Figures) -> dict[str, float]:
             times[f"layers, {where}"] = figures.layers_us[requests]
     for (number, length), time_us in figures.prefill_us.items():
         times[f"prefill, {number} x {length}"] = time_us
+    for (cached, new), time_us in figures.turn_us.items():
+        times[f"turn, {cached} + {new}"] = time_us
     return times
 
 
@@ -42,11 +44,12 @@ def ideal_figures(plan: Plan, ceilings: Ceilings) -> Figures:
     """What a perfect engine would measure."""
     spec, ideal = parse(plan.config), Figures()
     for requests in plan.decodes:
-        tokens = requests.number * (1 + plan.drafted)
-        ideal.layers_us[requests] = floors.decode(spec, tokens, requests.length, ceilings)
+        ideal.layers_us[requests] = floors.decode(spec, *requests, ceilings, plan.drafted)
         ideal.step_us[requests] = ideal.layers_us[requests] + floors.head(spec, ceilings)
     for requests in plan.prefills:
         ideal.prefill_us[requests] = floors.prefill(spec, *requests, ceilings)
+    for turn in plan.turns:
+        ideal.turn_us[turn] = floors.prefill(spec, 1, turn.new, ceilings, turn.cached)
     return ideal
 
 

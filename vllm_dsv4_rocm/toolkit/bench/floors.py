@@ -39,11 +39,13 @@ def _weight_bytes(spec: ModelSpec, tokens: int) -> float:
     return _weights(spec, spec.n_routed_experts * (1 - unchosen))[0]
 
 
-def decode(spec: ModelSpec, tokens: int, context: int, ceilings: Ceilings) -> float:
-    """Microseconds to read one step's weights and keys."""
+def decode(
+    spec: ModelSpec, requests: int, context: int, ceilings: Ceilings, drafted: int = 0
+) -> float:
+    """Microseconds to read one step's weights and keys. A request's drafts share its keys."""
     rows, keys = _keys(spec, context)
-    cached = tokens * (KV_ROW_BYTES * rows + INDEX_ROW_BYTES * keys)
-    return ceilings.roofline(_weight_bytes(spec, tokens) + cached, 0)
+    cached = requests * (KV_ROW_BYTES * rows + INDEX_ROW_BYTES * keys)
+    return ceilings.roofline(_weight_bytes(spec, requests * (1 + drafted)) + cached, 0)
 
 
 def head(spec: ModelSpec, ceilings: Ceilings) -> float:
@@ -51,9 +53,11 @@ def head(spec: ModelSpec, ceilings: Ceilings) -> float:
     return ceilings.roofline(2 * spec.vocab_size * spec.hidden_size, 0)
 
 
-def prefill(spec: ModelSpec, requests: int, length: int, ceilings: Ceilings) -> float:
+def prefill(
+    spec: ModelSpec, requests: int, length: int, ceilings: Ceilings, cached: int = 0
+) -> float:
     """Microseconds for the arithmetic of these prompts, or to read their weights once."""
-    rows, keys = _keys(spec, length / 2)
+    rows, keys = _keys(spec, cached + length / 2)
     attention = 4 * spec.num_heads * HEAD_DIM * rows + spec.index_n_heads * INDEX_HEAD_DIM * keys
     flop = 2 * _weights(spec, spec.num_experts_per_tok)[1] + attention
     return ceilings.roofline(_weight_bytes(spec, requests * length), requests * length * flop)

@@ -6,7 +6,7 @@ from dataclasses import field
 from pathlib import Path
 from typing import ClassVar
 
-from vllm_dsv4_rocm.toolkit.bench.plans import Plan, Requests
+from vllm_dsv4_rocm.toolkit.bench.plans import Plan, Requests, Turn
 
 
 @dataclasses.dataclass
@@ -19,6 +19,7 @@ class Figures:
     drift: float | None = None
     """The median difference of log-probabilities between decoding and prefilling."""
     prefill_us: dict[Requests, float] = field(default_factory=dict)
+    turn_us: dict[Turn, float] = field(default_factory=dict)
     step_us: dict[Requests, float] = field(default_factory=dict)
     layers_us: dict[Requests, float] = field(default_factory=dict)
     launches: dict[Requests, float] = field(default_factory=dict)

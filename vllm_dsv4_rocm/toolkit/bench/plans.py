@@ -10,6 +10,7 @@ from vllm_dsv4_rocm.errors import SetupError
 
 TIMED_STEPS, SETTLING_STEPS = 48, 6
 AGREEMENT_REPLY = 64
+REPEATS = 5
 
 _CHUNK = 8192
 # It holds 256 requests of 4,096 tokens, in our class and in vLLM's.
@@ -38,6 +39,7 @@ class Layout(NamedTuple):
 
 DEPLOYMENTS = {
     "pro-tp8": Layout("pro", 8, 1, layers=12),
+    "agentic": Layout("pro", 8, 1, layers=8),
     "pro-ep8": Layout("pro", 1, 8, layers=8),
     "flash-tp4": Layout("flash", 4, 1, layers=12),
     "flash-tp8": Layout("flash", 8, 1, layers=12),
@@ -53,6 +55,19 @@ class Requests(NamedTuple):
     """The tokens in each prompt."""
 
 
+class Turn(NamedTuple):
+    """One more prompt of a conversation."""
+
+    cached: int
+    new: int
+
+
+_SHORT, _USUAL, _LONG = 1 << 13, 1 << 17, 1 << 19
+_AGENTIC_DECODES = (
+    *(Requests(batch, context) for context in (_SHORT, _USUAL) for batch in (1, 4, 16)),
+    Requests(1, _LONG),
+)
+_AGENTIC_DRAFTS, _TURN_TOKENS = 6, (256, 2048)
 _DECODES = (Requests(1, 8192), Requests(8, 8192), Requests(64, 8192), Requests(256, 4096))
 _PREFILLS = (Requests(4, 8192), Requests(1, 1024), Requests(1, 200), Requests(32, 200))
 _MAX_MODEL_LEN = 16384
@@ -72,6 +87,8 @@ class Plan:
     """Tokens that a DSpark draft proposes in each step. Random weights get none accepted."""
     chunk: int = _CHUNK
     """vLLM's --max-num-batched-tokens."""
+    turns: tuple[Turn, ...] = ()
+    """With any, the engine caches prefixes and captures the graphs of its own choice."""
 
     @property
     def layers(self) -> int:
@@ -89,6 +106,37 @@ class Plan:
         return waiting + SETTLING_STEPS + TIMED_STEPS + _SPARE_TOKENS
 
 
+def _decodes(
+    name: str, contexts: Sequence[int] | None, batches: Sequence[int] | None
+) -> tuple[Requests, ...]:
+    if name == "agentic" and not (contexts or batches):
+        return _AGENTIC_DECODES
+    usual = (
+        {batch: _USUAL for batch, _ in _AGENTIC_DECODES} if name == "agentic" else dict(_DECODES)
+    )
+    decodes = {
+        Requests(batch, context)
+        for batch in batches or usual
+        for context in contexts or [usual.get(batch, usual[1])]
+    }
+    return tuple(sorted(decodes, key=lambda requests: requests[::-1] if contexts else requests))
+
+
+def _agentic(plan: Plan) -> Plan:
+    """Cold prompts and further turns at each long context, with the whole model's share of C4."""
+    ratios = [(128, 4)[index % 2] for index in range(plan.layers)]
+    ratios += plan.config["compress_ratios"][plan.layers :]
+    lengths = {length for _, length in plan.decodes}
+    contexts = sorted(lengths - {_SHORT} or lengths)
+    return dataclasses.replace(
+        plan,
+        config=plan.config | {"compress_ratios": ratios},
+        prefills=tuple(Requests(1, context) for context in contexts),
+        turns=tuple(Turn(context, new) for context in contexts for new in _TURN_TOKENS),
+        max_model_len=plan.config["max_position_embeddings"],
+    )
+
+
 def make(
     name: str,
     layers: int | None = None,
@@ -98,27 +146,20 @@ def make(
     drafted: int = 0,
 ) -> Plan:
     """The plan of a deployment. None leaves a choice to its default."""
-    deployment = DEPLOYMENTS[name]
+    deployment, decodes = DEPLOYMENTS[name], _decodes(name, contexts, batches)
+    drafted = drafted or _AGENTIC_DRAFTS * (name == "agentic")
     config = deployment.config(layers or deployment.layers, "dspark" if drafted else None)
-    usual = dict(_DECODES)
-    decodes = sorted(
-        {
-            Requests(batch, context)
-            for batch in batches or usual
-            for context in contexts or [usual.get(batch, _CHUNK)]
-        },
-        key=lambda requests: requests[::-1] if contexts else requests,
-    )
     if (rows := max(decodes).number * (1 + drafted)) > _CHUNK // 2:
         raise SetupError(f"A step of {rows} rows leaves prefills no room. Lower --batch.")
     tokens = max(_CACHE_TOKENS, *(number * length for number, length in decodes))
     cache_bytes = len(config["compress_ratios"]) * _CACHE_BYTES_A_LAYER * tokens // _CACHE_TOKENS
-    plan = Plan(name, config, tuple(decodes), _PREFILLS, _MAX_MODEL_LEN, cache_bytes, drafted)
+    plan = Plan(name, config, decodes, _PREFILLS, _MAX_MODEL_LEN, cache_bytes, drafted)
+    plan = _agentic(plan) if name == "agentic" else plan
     needed = max(
         *(requests.length + plan.reply_tokens(requests) for requests in decodes),
-        *(requests.length + 1 for requests in _PREFILLS),
+        *(requests.length + 1 for requests in plan.prefills),
+        *(turn.cached + (1 + REPEATS) * turn.new + 1 for turn in plan.turns),
     )
     if max_model_len is not None and max_model_len < needed:
         raise SetupError(f"{name} needs a --max-model-len of at least {needed}.")
-    usual_len = max(needed, _MAX_MODEL_LEN)
-    return dataclasses.replace(plan, max_model_len=max_model_len or usual_len)
+    return dataclasses.replace(plan, max_model_len=max_model_len or max(needed, plan.max_model_len))

@@ -1,4 +1,4 @@
-"""A run as Markdown tables and as a chart, and the folder that holds them."""
+"""A run as Markdown tables and the folder that holds them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,13 +44,9 @@ def _cells(result: Result, unit: str) -> list[str]:
     return [_time(ours, unit), _time(result.vllm_us, unit), gain, _time(floor, unit), over]
 
 
-def _peer(result: Result) -> str:
-    return result.peer + (result.stands_in_for and f", standing in for {result.stands_in_for}")
-
-
 def _op_table(ops: Sequence[Result]) -> str:
     headings = ("Work", "Shape", "Ours, µs", "Peer, µs", "Speed-up", "Floor, µs", "Over floor")
-    rows = [[op.group, op.shape, *_cells(op, "µs"), _peer(op)] for op in ops]
+    rows = [[op.group, op.shape, *_cells(op, "µs"), op.named_peer] for op in ops]
     return _table([[*headings, "Peer"], *rows], (0, 1, len(headings)))
 
 
@@ -98,34 +94,6 @@ def tables(run: Run, earlier: Run | None = None) -> str:
     if notes := [f"- {result}: {result.note}" for result in run.results if result.note]:
         parts.append("\n".join(notes))
     return "\n\n".join(parts) + "\n"
-
-
-def chart(run: Run, folder: Path) -> Path | None:
-    """One bar for each row that has a peer. None where matplotlib is not installed."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        return None
-    bars = [(result, result.speed_up) for result in reversed(run.results) if result.speed_up]
-    ticks = [0.5, 1, 2, 5]
-    ticks += [10, 20, 50] if any(gain > ticks[-1] for _, gain in bars) else []
-    figure = Figure(figsize=(11, 1.5 + 0.24 * len(bars)), layout="constrained")
-    axes = figure.subplots(subplot_kw={"xscale": "log", "title": str(run.machine["device"])})
-    for row, (result, gain) in enumerate(bars):
-        color = "#2a7ab0" if gain >= 1 else "#c0504d"
-        axes.barh(row, gain - 1, left=1, color=color, alpha=0.35 if result.stands_in_for else 1)
-        axes.plot((result.vllm_us or 0) / result.floor_us, row, "|", color="black")
-        axes.text(0.41, row, f"{gain:.2f}x", va="center", fontsize=8)
-    axes.axvline(1, color="grey", linewidth=0.8)
-    labels = [f"{result.group}, {result.shape}: over {_peer(result)}" for result, _ in bars]
-    axes.set_yticks(range(len(bars)), labels, fontsize=8)
-    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
-    axes.minorticks_off()
-    axes.set_xlim(0.4, 2 * ticks[-1])
-    axes.set_xlabel("Speed-up over the named peer. A black mark is the floor.")
-    axes.margins(y=0.01)
-    figure.savefig(folder / PICTURE, dpi=110)
-    return folder / PICTURE
 
 
 def claim(folder: Path) -> None:

@@ -39,6 +39,10 @@ class Result:
         return self.vllm_us / self.ours_us if self.ours_us and self.vllm_us else None
 
     @property
+    def named_peer(self) -> str:
+        return self.peer + (self.stands_in_for and f", standing in for {self.stands_in_for}")
+
+    @property
     def has_failed(self) -> bool:
         return self.ours_us is None and not self.note.startswith("skipped")
 

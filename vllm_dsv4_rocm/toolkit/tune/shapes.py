@@ -144,7 +144,9 @@ def _mhcs(gpu: Gpu, tokens: int) -> Iterator[Fields]:
 
 def _logits(gpu: Gpu, slot: Slot) -> Iterator[Fields]:
     shape = {"block_m": 1 if slot.table == "decode_logits" else 2, "block_n": 64}
-    for programs in (2, 4):
+    if slot.table == "drafted_logits":
+        shape |= {"block_m": 4, "dots": 2}
+    for programs in (4, 12) if slot.table == "prefill_logits" else (2, 4):
         yield shape | {"num_stages": 2 * _stages(gpu) - 1, "programs_per_cu": programs}
 
 
