@@ -53,19 +53,31 @@ class _Libraries(TorchDispatchMode):
     def __init__(self, collector: _Collector) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._collector, self._card = collector, CARDS[collector.gpu.architecture]
+        self.scratch: list[torch.Tensor] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if not (func.is_view or "empty" in func.__name__ or "view" in func.__name__):
+        if "empty" in func.__name__:
+            self.scratch.append(result)
+        elif not (func.is_view or "view" in func.__name__):
             memory = self._card.streaming(sum(x.nbytes for x in _tensors((args, result))))
             self._collector.launches.append(Estimate(func.__name__, self._card.launch_us, memory))
         return result
 
 
+def _split_evenly(num_heads: int, splits: torch.Tensor, partials: torch.Tensor) -> None:
+    """Where attention splits by length, it tells the merge how. Running it whole takes minutes."""
+    if splits.dtype == torch.int32:
+        each = len(partials) // num_heads // len(splits) - 1
+        splits[:, 0], splits[:, 1] = each * torch.arange(len(splits)), each
+
+
 def _estimates(gpu: Gpu, collector: _Collector, workload: Workload) -> Iterator[Estimate]:
     args, collector.launches = workload.arguments(), []
-    with _Libraries(collector):
+    with _Libraries(collector) as libraries:
         OPS[workload.launch.op].triton(gpu, *args)
+    if workload.launch.op == "sparse_mla" and libraries.scratch[:1]:
+        _split_evenly(args[0].q.shape[1], *libraries.scratch[:2])
     tensor_bytes = {x.untyped_storage().data_ptr(): x.nbytes for x in _tensors(args)}
     for launch in collector.launches:
         if isinstance(launch, Estimate):

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import amdsim
-from dsv4_kernels.cases import CASES, check
+from dsv4_kernels.cases import CASES, Rng, check
+from dsv4_kernels.cases.case import EXACT, Observed
+from dsv4_kernels.cases.case import differences as compare
 from dsv4_kernels.gpus import AMD_GPUS
-from dsv4_kernels.registry import OPS
+from dsv4_kernels.registry import OPS, triton_ops
 from tests.amd.real_cases import REAL_CASES
 from tests.emulator.child import in_child
 from tests.marks import CI_GPU, full_unless
@@ -50,3 +52,38 @@ def test_assembly_matches_reference(architecture, index):
 @pytest.mark.parametrize(("architecture", "index"), on(("gfx942", "gfx950"), REAL_CASES))
 def test_assembly_matches_reference_at_real_widths(architecture, index):
     assert not in_child(differences, architecture, "together", True, index)
+
+
+def joined_and_apart(architecture):
+    """How the results of joined launches differ from those of their parts."""
+    gpu, cpu = AMD_GPUS[architecture], torch.device("cpu")
+    ops = triton_ops(gpu)
+
+    def write_apart(window, rows, indexing, spans, positions, cos_sin):
+        ops.kv_insert(window.q, window.kv, positions, cos_sin, window.cache, window.eps)
+        for each in (rows, indexing.keys):
+            ops.compress(each.kv_score, each.weights, spans, cos_sin, each.state, each.cache)
+        return ops.index_query(indexing.q, indexing.weights, positions, cos_sin)
+
+    def combine_apart(*args):
+        return ops.combine(*args[:-2], ops.linear(*args[-2:]))
+
+    def bits(name, function):
+        inputs = next(case for case in CASES if str(case) == name).make(Rng(cpu, gpu.fnuz_window))
+        observed = inputs.observe(function(*inputs.args))
+        return {key: Observed(each.values, EXACT) for key, each in observed.items()}
+
+    pairs = (
+        ("write_caches: C4", ops.write_caches, write_apart),
+        ("combine: with its down projection", ops.combine, combine_apart),
+    )
+    with amdsim.emulating(architecture):
+        return [x for name, a, b in pairs for x in compare(bits(name, a), bits(name, b))]
+
+
+@pytest.mark.parametrize(
+    "architecture", [pytest.param(name, marks=full_unless(name == CI_GPU)) for name in AMD_GPUS]
+)
+def test_joined_launches_give_the_bits_of_their_parts(architecture):
+    """So the race between one stream and several decides only the speed."""
+    assert not in_child(joined_and_apart, architecture)

@@ -10,7 +10,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from dsv4_kernels import dims
+from dsv4_kernels.device import detect
 from dsv4_kernels.gpus import AMD_GPUS
 from dsv4_kernels.tiles import ANY
 from dsv4_kernels.tiles.linear import LinearTile
@@ -21,6 +24,7 @@ from tests.marks import CI_GPU, full_unless
 pytestmark = pytest.mark.cpu
 
 STORED = Path(__file__).with_name("times.json")
+GPU = torch.device("cuda", 0)
 DRAFTED = "drafted, at 128K"
 
 
@@ -85,6 +89,47 @@ def test_the_model_sees_a_few_compute_units_with_double_work():
     few, many = (wo_a_on_gfx942(split_k=count, **split) for count in (2, 4))
     assert (few.workgroups, many.workgroups) == (256, 512)
     assert many.matrix == pytest.approx(few.matrix)
+
+
+@pytest.mark.parametrize(("batch", "most"), [(7, 18), (28, 21.5), (112, 21.5)])
+@emulated.on("gfx942", "gfx950")
+def test_launches_a_layer_in_drafted_steps(batch, most):
+    from amdcost.workloads import STEPS, workloads
+    from dsv4_kernels.registry import OPS
+    from vllm_dsv4_rocm.compat import triton_jit
+
+    gpu, steps, count = detect(GPU), STEPS[0]._replace(batches=(batch,)), 0
+    for each in workloads(gpu, (steps,)):
+        with triton_jit.held_back() as launches:
+            OPS[each.launch.op].triton(gpu, *each.launch.args)
+        assert launches or each.launch.op != "linear", "it has gone to BLAS"
+        count += each.times * len(launches)
+    # The spans, the draft's input and the head's mHC belong to no layer.
+    assert (count - 4) / steps.engine.spec.num_layers <= most
+
+
+@pytest.mark.parametrize("name", ["index_logits: decode", "sparse_mla: C128 decode"])
+@emulated.on("gfx942")
+def test_a_million_tokens_among_255_short_requests_fill_the_gpu(name, monkeypatch):
+    """The step takes about as long as one whose requests share those tokens evenly."""
+    from amdcost import survey
+    from amdcost.workloads import STEPS, Workload, workloads
+
+    gpu, steer = detect(GPU), Workload._steer
+    steps = next(x for x in STEPS if x.name == "Pro TP8")._replace(batches=(256,), context=1 << 20)
+    chosen = [each for each in workloads(gpu, (steps,)) if each.name == name]
+
+    def microseconds(first, others):
+        def with_lengths(self, field, tensor):
+            steer(self, field, tensor)
+            if field == "spans":
+                tensor[:, dims.SPAN_END], tensor[0, dims.SPAN_END] = others, first
+                tensor[:, dims.SPAN_FIRST] = tensor[:, dims.SPAN_END] - 128
+
+        monkeypatch.setattr(Workload, "_steer", with_lengths)
+        return next(survey(gpu, chosen)).launches[0].summed
+
+    assert microseconds(1 << 20, 8192) < 2 * microseconds(12288, 12288)
 
 
 if __name__ == "__main__":

@@ -23,15 +23,17 @@ class Tiles(linear.LinearTables, experts.ExpertTables, attention.AttentionTables
     thresholds: Thresholds = field(default_factory=Thresholds)
 
 
-def _of_family(family: str) -> Tiles:
+def _of_family(family: str, **thresholds: int) -> Tiles:
     parts = (getattr(module, family) for module in (linear, experts, attention, mhc))
-    return Tiles(**{name: table for part in parts for name, table in vars(part).items()})
+    tables = {name: table for part in parts for name, table in vars(part).items()}
+    return Tiles(**tables, thresholds=Thresholds(**thresholds))
 
 
 HOPPER = _of_family("HOPPER")
 GFX90A = _of_family("GFX90A")
-GFX942 = _of_family("GFX942")
-GFX950 = _of_family("GFX950")
+# A launch costs these twice what it costs an H100. At seven tokens, gfx942's two ways are level.
+GFX942 = _of_family("GFX942", max_tokens_by_token=4)
+GFX950 = _of_family("GFX950", max_tokens_by_token=8)
 GFX11 = _of_family("GFX11")
 GFX12 = _of_family("GFX12")
 INTERPRETER = _of_family("INTERPRETER")

@@ -111,6 +111,9 @@ _INSTINCT_DECODE = DecodeTile(
     block_h=16, block_n=32, prefetch=True, programs_per_cu=2, num_warps=2, num_stages=1
 )
 _INSTINCT_WIDE = replace(_INSTINCT_DECODE, block_h=64, block_d=128, programs_per_cu=1, num_warps=4)
+# One wave sums a key's heads with no barrier. With three stages, the block table is read a step
+# before the keys.
+_ONE_WAVE = LogitsTile(block_m=1, block_n=32, num_warps=1, num_stages=3, programs_per_cu=8)
 GFX950 = AttentionTables(
     paged_few_heads={ANY: _INSTINCT_DECODE},
     paged_many_heads={8: _INSTINCT_DECODE, ANY: _INSTINCT_WIDE},
@@ -119,19 +122,30 @@ GFX950 = AttentionTables(
         32: AttentionTile(block_h=32, block_n=32, block_d=256, num_stages=1),
         ANY: AttentionTile(block_h=64, block_n=32, num_warps=8, num_stages=1, joined_cost=3),
     },
-    # With three stages, the block table is read a step before the keys.
-    decode_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=3)},
-    drafted_logits={ANY: LogitsTile(block_m=4, dots=4, block_n=64, num_stages=3)},
-    prefill_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=2)},
+    decode_logits={ANY: _ONE_WAVE},
+    drafted_logits={ANY: replace(_ONE_WAVE, block_m=4, dots=4, programs_per_cu=4)},
+    prefill_logits={ANY: replace(_ONE_WAVE, block_m=4, dots=4, num_stages=2)},
     top_k={ANY: Tile(num_warps=8)},
     short_top_k={ANY: Tile(num_warps=8)},
 )
-GFX90A = with_options(GFX950, kpack=2)
+_BEFORE_GFX950 = replace(
+    GFX950,
+    drafted_logits={
+        ANY: LogitsTile(block_m=4, dots=4, block_n=64, num_stages=3, programs_per_cu=2)
+    },
+    prefill_logits={ANY: LogitsTile(block_m=4, dots=4, block_n=128, num_stages=2)},
+)
+GFX90A = with_options(
+    replace(_BEFORE_GFX950, prefill_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=2)}),
+    kpack=2,
+)
 # Triton leaves the values unswizzled in gfx942's LDS, where only a 32 x 32 MFMA reads them without
 # conflicts. Four waves then need 64 keys a block, which shares a small batch out less evenly.
 _MFMA_32 = replace(_INSTINCT_WIDE, block_n=64, matrix_instr_nonkdim=32, short_loads=True)
 GFX942 = with_options(
-    replace(GFX950, paged_many_heads={8: _INSTINCT_DECODE, 64: _INSTINCT_WIDE, ANY: _MFMA_32}),
+    replace(
+        _BEFORE_GFX950, paged_many_heads={8: _INSTINCT_DECODE, 64: _INSTINCT_WIDE, ANY: _MFMA_32}
+    ),
     kpack=2,
 )
 

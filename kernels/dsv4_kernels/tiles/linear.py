@@ -1,6 +1,8 @@
 """The tiles of the dense GEMMs."""
 
+import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dsv4_kernels import dims
 from dsv4_kernels.tiles.base import ANY, StreamingTile, Table, Tables, Tile, with_options
@@ -16,10 +18,12 @@ class LinearTile(StreamingTile):
     """The slices of K that one program multiplies side by side."""
     diagonal: bool = False
     """Whether those slices are the diagonal blocks of a 2-D dot, or the batch of a 3-D one."""
+    unroll: int = 1
+    """The steps in a pass of the loop. Before gfx950, only one pass's loads are ever in flight."""
     split_k: int = 1
     """The most programs that share K. A second launch adds their results."""
     programs_per_cu: int | None = 2
-    """K is split only as far as this allows. With None, until each compute unit has a program."""
+    """K is split only as far as this allows. Tuning files may hold None, which means 1."""
     min_k_to_split: int = 4096
     """On an H100, with a smaller K the launch that adds the splits costs more than they save."""
     fnuz_casts: bool = False
@@ -36,6 +40,7 @@ class LinearTile(StreamingTile):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._require(1 <= self.unroll <= 8, "unroll must be 1 to 8")
         # The kernel picks one group of inputs for the whole tile, and groups are whole FP8 blocks.
         self._require(self.block_n <= dims.GEMM_BLOCK, "a tile may not span two of wo_a's groups")
         self._require(self.block_k <= dims.GEMM_BLOCK, "a slice of K may not span two scales")
@@ -76,7 +81,7 @@ class LinearTables(Tables):
 
 
 # Timed on an H100 80GB, at one rank's shapes of Pro at TP8, and of Flash at TP4 and TP1.
-# A step of 513 to 1,024 tokens has no graph and waits for the host, so it gets the fewest launches.
+# Steps of 513 to 1,024 tokens get the fewest launches, for engines that leave them no graph.
 _PAIR = LinearTile(block_m=2, block_n=8, warp_split_k=4, diagonal=True, num_warps=2, num_stages=5)
 _SQUARE = LinearTile(
     block_m=128, block_n=128, split_k=8, programs_per_cu=1, num_warps=8, num_stages=4
@@ -161,70 +166,109 @@ HOPPER = LinearTables(
 )
 
 
-def _thin(
-    block_m: int, block_n: int, slices: int, num_warps: int = 1, num_stages: int = 2
-) -> LinearTile:
-    """Few rows, so that a small matrix still gives every compute unit a program."""
-    return LinearTile(
-        block_m=block_m,
-        block_n=block_n,
-        warp_split_k=slices,
+def _amd(block_m: int, block_n: int, slices: int = 1, **fields: Any) -> LinearTile:
+    """Few rows and several slices of K give a small matrix many programs, with no second launch."""
+    usual = {
         # Before gfx950, Triton leaves a 3-D dot's operands unswizzled, and LDS banks conflict.
-        diagonal=slices > 1,
-        split_k=8,
-        programs_per_cu=None,
-        min_k_to_split=1024,
-        non_temporal=True,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+        "diagonal": slices > 1,
+        "split_k": 16,
+        "programs_per_cu": 1,
+        "min_k_to_split": 1024,
+        "non_temporal": True,
+        "num_stages": 2,
+    }
+    return LinearTile(block_m=block_m, block_n=block_n, warp_split_k=slices, **usual | fields)
 
 
-def _amd_tables(thin: Table[LinearTile], narrow: LinearTile, square: LinearTile) -> LinearTables:
-    """`thin` serves up to 16 tokens. `narrow` and `square` serve more, by the weight's rows."""
-    broad = LinearTile(block_m=16, block_n=64, non_temporal=True, num_stages=2)
-    normed = replace(broad, block_m=8, block_n=32, warp_split_k=2, diagonal=True, fnuz_casts=True)
-    bf16 = {**thin, ANY: BLAS}
+def _amd_tables(
+    thin: Table[LinearTile],
+    narrow: Table[LinearTile],
+    medium: LinearTile,
+    wide: Table[LinearTile],
+    widest: Table[LinearTile],
+    joined: Table[LinearTile],
+    normed: LinearTile,
+) -> LinearTables:
+    """`thin` serves up to 16 tokens of the matrices with few rows, and `narrow` more.
+
+    `medium` replaces it for up to 8 tokens, where a matrix has 2,049 to 4,096 rows.
+    """
     return LinearTables(
-        linear_bf16_thin=bf16,
-        linear_bf16=bf16,
-        linear_narrow={**thin, 256: narrow, ANY: BLAS},
-        linear_medium={**thin, 256: square, ANY: BLAS},
-        linear_small={**thin, 256: narrow, ANY: BLAS},
-        linear_wide={16: thin[16], 256: square, ANY: BLAS},
-        linear_widest={16: broad, 256: square, ANY: BLAS},
-        linear_joined={**thin, ANY: APART},
+        linear_bf16_thin={**thin, ANY: BLAS},
+        linear_bf16={**thin, ANY: BLAS},
+        linear_narrow={**thin, **narrow, ANY: BLAS},
+        linear_medium={**thin, 8: medium, 256: _AMD_SQUARE, ANY: BLAS},
+        linear_small={**thin, **narrow, ANY: BLAS},
+        linear_wide={**wide, 256: _AMD_SQUARE, ANY: BLAS},
+        linear_widest={**widest, 256: _AMD_SQUARE, ANY: BLAS},
+        linear_joined={**thin, **joined, ANY: APART},
         linear_normed={8: normed, ANY: APART},
         linear_fp8={ANY: Fp8LinearTile(block_m=128, num_warps=8, num_stages=2)},
     )
 
 
-_AMD_SQUARE = LinearTile(
-    block_m=64,
-    block_n=64,
-    split_k=16,
-    programs_per_cu=None,
-    min_k_to_split=1024,
-    fnuz_casts=True,
-    num_stages=2,
-)
+# The tiles for 8, 32 and 128 tokens were modelled at Pro's TP8, with six drafts a request.
+_cast = functools.partial(_amd, fnuz_casts=True)
+_AMD_SQUARE = _cast(64, 64, non_temporal=False)
+_AMD_BROAD = _amd(16, 64, split_k=1)
 _BEFORE_GFX950 = _amd_tables(
-    thin={2: _thin(2, 2, 8), 8: _thin(8, 4, 4), 16: _thin(16, 16, 1)},
-    narrow=replace(_AMD_SQUARE, block_n=32, num_warps=2),
-    square=_AMD_SQUARE,
+    thin={2: _amd(2, 2, 8, num_warps=1), 8: _amd(8, 8, 8, split_k=1), 16: _amd(16, 16, 4)},
+    narrow={
+        32: _amd(16, 16, 4, num_stages=3, non_temporal=False),
+        64: replace(_AMD_SQUARE, block_n=32),
+        128: _cast(32, 32, unroll=4, non_temporal=False),
+        256: replace(_AMD_SQUARE, block_n=32, num_warps=2),
+    },
+    medium=_amd(8, 4, 4, num_warps=1),
+    wide={
+        8: _amd(8, 16, 4, num_stages=3),
+        32: _cast(32, 32, 2, num_warps=8),
+        128: replace(_AMD_SQUARE, num_warps=8, unroll=2),
+    },
+    widest={
+        16: _AMD_BROAD,
+        32: _cast(32, 64, unroll=2),
+        64: _AMD_SQUARE,
+        128: _cast(128, 64, num_warps=8),
+    },
+    joined={32: _cast(32, 32, unroll=2), 64: _cast(64, 64), 128: _cast(128, 64, num_warps=8)},
+    normed=_cast(8, 64, 2, num_warps=8),
 )
 GFX90A = GFX942 = with_options(_BEFORE_GFX950, kpack=2)
-# It copies weights straight into LDS, but only four bytes a lane unless a tile has 64 rows.
+# It copies straight into LDS, so a third stage is a second step in flight.
+_deep = functools.partial(_amd, num_stages=3)
 GFX950 = _amd_tables(
-    thin={2: _thin(2, 8, 8, 4, num_stages=3), 8: _thin(8, 8, 8, 4), 16: _thin(16, 64, 1, 4)},
-    narrow=replace(_AMD_SQUARE, block_m=32, num_warps=2),
-    square=_AMD_SQUARE,
+    thin={2: _deep(2, 8, 8), 8: _amd(8, 8, 8, split_k=1), 16: _deep(16, 16, 4)},
+    narrow={
+        32: _amd(16, 16, 8, diagonal=False, num_warps=8, non_temporal=False),
+        128: _deep(32, 32, 4, diagonal=False, non_temporal=False),
+        256: replace(_AMD_SQUARE, block_m=32, num_warps=2),
+    },
+    medium=_amd(8, 8, 8),
+    wide={
+        8: _deep(8, 32, 4),
+        32: _deep(32, 32, 4, diagonal=False),
+        128: _deep(64, 64, unroll=2, non_temporal=False),
+    },
+    widest={
+        16: _AMD_BROAD,
+        32: _deep(32, 64, 2),
+        64: _AMD_SQUARE,
+        128: _deep(128, 64, num_warps=8),
+    },
+    joined={32: _deep(32, 32, 2), 64: _deep(64, 64), 128: _deep(128, 64, num_warps=8)},
+    normed=_deep(8, 64, 2, num_warps=8),
 )
 # With two stages, a Radeon's loads come too late in a step to overlap with it.
+_RADEON_THIN = {8: _deep(8, 8, 2, num_warps=1), 16: _deep(16, 16, num_warps=1)}
 GFX11 = GFX12 = _amd_tables(
-    thin={8: _thin(8, 8, 2, num_stages=3), 16: _thin(16, 16, 1, num_stages=3)},
-    narrow=_AMD_SQUARE,
-    square=_AMD_SQUARE,
+    thin=_RADEON_THIN,
+    narrow={256: _AMD_SQUARE},
+    medium=_RADEON_THIN[8],
+    wide={16: _RADEON_THIN[16]},
+    widest={16: _AMD_BROAD},
+    joined={},
+    normed=_cast(8, 32, 2),
 )
 
 

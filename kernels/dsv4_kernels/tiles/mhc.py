@@ -54,8 +54,14 @@ HOPPER = MhcTables(
 )
 
 
+# In the second launch, two waves on a SIMD would repeat each other's Sinkhorn.
 GFX90A = GFX942 = GFX950 = MhcTables(
-    mhc={4: _TOKEN, 2048: _BLOCK, ANY: replace(_BLOCK, max_splits=8, block_sinkhorn=16)},
+    mhc={
+        4: replace(_TOKEN, gate_num_warps=4),
+        256: replace(_BLOCK, gate_num_warps=4),
+        2048: _BLOCK,
+        ANY: replace(_BLOCK, max_splits=8, block_sinkhorn=16),
+    },
 )
 
 

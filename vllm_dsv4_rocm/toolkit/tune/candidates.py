@@ -18,7 +18,7 @@ _hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints
 _MAX_STAGES, _MAX_THREADS, _MAX_SIZE = 8, 1024, 512
 _MAX_SUMS_A_LANE = 256
 """A larger accumulator fits no GPU's registers, and takes minutes to compile."""
-_MAX_NORMED_TOKENS = 128
+_MAX_NORMED_TOKENS = 16
 """Each program of `linear_normed` normalises its tokens for itself, which more cannot repay."""
 _SCALED_TOGETHER = (
     ("block_n", "num_warps"),

@@ -68,7 +68,7 @@ def _linears(gpu: Gpu, slot: Slot) -> Iterator[Fields]:
     if gpu.amd_compiler:
         # Two to three times an H100's compute units want more splits, and AMD's loads a shorter
         # pipeline. Weights are read once only if one tile holds all tokens.
-        usual = {"num_stages": 2, "split_k": 8, "programs_per_cu": None, "min_k_to_split": 1024}
+        usual = {"num_stages": 2, "split_k": 8, "programs_per_cu": 1, "min_k_to_split": 1024}
         usual |= {"non_temporal": tokens <= 64, "fnuz_casts": gpu.fnuz_casts and tokens > 16}
     thin, broad = _thin_linears(gpu, tokens), _broad_linears(gpu, tokens)
     for shape in (*broad, *thin) if slot.table in _LONG_TABLES else (*thin, *broad):
@@ -146,6 +146,8 @@ def _logits(gpu: Gpu, slot: Slot) -> Iterator[Fields]:
     shape = {"block_m": 1 if slot.table == "decode_logits" else 2, "block_n": 64}
     if slot.table == "drafted_logits":
         shape |= {"block_m": 4, "dots": 2}
+    if gpu.is_instinct:
+        yield shape | {"block_n": 32, "num_warps": 1, "num_stages": 3, "programs_per_cu": 8}
     for programs in (4, 12) if slot.table == "prefill_logits" else (2, 4):
         yield shape | {"num_stages": 2 * _stages(gpu) - 1, "programs_per_cu": programs}
 

@@ -50,6 +50,7 @@ class _Constants(NamedTuple):
     SLICES: tl.constexpr
     DIAGONAL: tl.constexpr
     NUM_STAGES: tl.constexpr
+    UNROLL: tl.constexpr
     SCALES_FIRST: tl.constexpr
     FP8_CASTS: tl.constexpr
     FNUZ_CASTS: tl.constexpr
@@ -141,7 +142,7 @@ def multiply_tile(job, tile, start_n, x_ptr, x_stride, norms, M, K):
     split, num_splits, num_steps = tl.program_id(2), tl.num_programs(2), K // (SLICES * BLOCK_K)
     first, end = split * num_steps // num_splits, (split + 1) * num_steps // num_splits
     # Triton 3.6 and 3.8 prefetch only a dot's operands, unless the loop itself names its stages.
-    for step in tl.range(first, end, num_stages=tile.NUM_STAGES):
+    for step in tl.range(first, end, num_stages=tile.NUM_STAGES, loop_unroll_factor=tile.UNROLL):
         k = step * (SLICES * BLOCK_K)
         if tile.FNUZ_CASTS and job.scale_ptr is not None:
             w = quant.words_as_fnuz(quant.load_words(row_ptrs + k, BLOCK_K, tile.CACHE))
@@ -232,7 +233,10 @@ def _sum_kernel(
 
 
 def _num_splits(gpu: Gpu, tile: LinearTile, m: int, k: int, num_blocks: int) -> int:
-    """As many as the GPU can run at once. They change only where m passes a power of two."""
+    """As many as the GPU runs at once: one more would double some compute units' work.
+
+    They change only where m passes a power of two.
+    """
     if k < tile.min_k_to_split:
         return 1
     programs = next_power_of_2(cdiv(m, tile.block_m)) * num_blocks
@@ -263,6 +267,7 @@ def _constants(tile: LinearTile, fp8_casts: bool, fnuz_casts: bool) -> _Constant
         SLICES=tl.constexpr(tile.warp_split_k),
         DIAGONAL=tl.constexpr(tile.diagonal),
         NUM_STAGES=tl.constexpr(tile.num_stages),
+        UNROLL=constant(tile.unroll if tile.unroll > 1 else None),
         SCALES_FIRST=tl.constexpr(tile.scales_first),
         FP8_CASTS=tl.constexpr(fp8_casts),
         FNUZ_CASTS=tl.constexpr(fnuz_casts and tile.fnuz_casts),

@@ -23,7 +23,7 @@ from dsv4_kernels.tl_dims import HEAD_DIM, SPAN_END, SPAN_FIRST, SPAN_REQUEST, S
 
 _MAX_TOKENS_BY_LENGTH = tl.constexpr(512)
 """A program reads all of their spans."""
-_MIN_KEYS_A_SPLIT, _MAX_SPLITS = tl.constexpr(128), tl.constexpr(MAX_SPLITS)
+_MAX_SPLITS = tl.constexpr(MAX_SPLITS)
 _MAX_KEYS_EVENLY, _MIN_SPLITS_EVENLY = 1024, 8
 """Beyond both, even splits would leave one program far more keys than the others."""
 MAX_ROWS_BY_LENGTH = 1 << 15
@@ -189,7 +189,7 @@ def _attend(q, head_mask, key_range, lookups, window, compressed, tile, SECOND_P
 
 
 @triton.jit
-def _split_by_length(slot, num_slots, spans_ptr, num_tokens, RATIO: tl.constexpr):
+def _split_by_length(slot, num_slots, spans_ptr, num_tokens, RATIO: tl.constexpr, tile):
     """The token that a slot serves, that token's first slot, and its number of slots.
 
     Each token has one, and `num_slots - num_tokens` are shared out by the tokens' keys. A slot
@@ -199,7 +199,7 @@ def _split_by_length(slot, num_slots, spans_ptr, num_tokens, RATIO: tl.constexpr
     span_ptrs, exists = spans_ptr + token * SPAN_SIZE, token < num_tokens
     end = tl.load(span_ptrs + SPAN_END, exists, 0)
     num_keys = end - tl.load(span_ptrs + SPAN_FIRST, exists, 0) + end // RATIO
-    share = tl.maximum(tl.cdiv(tl.sum(num_keys), num_slots - num_tokens), _MIN_KEYS_A_SPLIT)
+    share = tl.maximum(tl.cdiv(tl.sum(num_keys), num_slots - num_tokens), tile.BLOCK_N)
     counts = tl.where(exists, tl.minimum(tl.maximum(num_keys // share, 1), _MAX_SPLITS), 0)
     ends = tl.cumsum(counts, 0)
     own = tl.sum((exists & (ends <= slot)).to(tl.int32))
@@ -248,7 +248,7 @@ def _paged_kernel(
         slot, num_slots = program // head_blocks, tl.num_programs(0) // head_blocks
         spans_ptr = visible.spans_ptr + first_token * SPAN_SIZE
         own, first_slot, num_splits = _split_by_length(
-            slot, num_slots, spans_ptr, num_tokens, visible.COMPRESS_RATIO
+            slot, num_slots, spans_ptr, num_tokens, visible.COMPRESS_RATIO, tile
         )
         if own == num_tokens:
             return
@@ -292,7 +292,7 @@ def _paged_kernel(
 
     q_ptrs = queries.ptr + token * queries.stride + head * HEAD_DIM
     q = softmax.load_q(q_ptrs, head_mask, tile.BLOCK_D, tile.HOLDS_Q)
-    if out.partial_out_ptr is None or out.splits_ptr is not None:
+    if out.partial_out_ptr is None:
         sinks = tl.load(queries.sinks_ptr + head, head_mask, 0.0)
         positions = tl.load(positions_ptr + token + tl.arange(0, 1)).to(tl.int64)
     key_range = _KeyRange(first, end, window_size, num_visible, start, stop)
@@ -310,6 +310,10 @@ def _paged_kernel(
         )
 
     if out.partial_out_ptr is None or (out.splits_ptr is not None and num_splits == 1):
+        if out.splits_ptr is not None:
+            # Most programs then end the other way, so these take no registers in the loop.
+            sinks = tl.load(queries.sinks_ptr + head, head_mask, 0.0)
+            positions = tl.load(positions_ptr + token + tl.arange(0, 1)).to(tl.int64)
         scale = softmax.output_scale(m_i, l_i, sinks)
         out_ptrs = out_ptr + head * HEAD_DIM
         softmax.store_output(out_ptrs, head_mask, acc, scale, cos_sin_ptr, positions)
@@ -345,17 +349,22 @@ def attend_paged(
 ) -> None:
     """One launch for a run's tokens. If they leave the GPU idle, split-KV and a merge."""
     num_tokens, num_heads = run.stop - run.start, len(queries.sinks)
+    may_be_uneven = _may_split_by_length(keys, run, num_heads)
     if num_heads < 64:
         tile = tiles.pick(gpu.tiles.paged_few_heads, num_tokens)
     else:
-        tile = tiles.pick(gpu.tiles.paged_many_heads, num_tokens * (num_heads // 64))
+        # The tiles of larger batches have no registers left for splits by length, on gfx942.
+        batch_size = num_tokens * (num_heads // 64)
+        tile = tiles.pick(
+            gpu.tiles.paged_many_heads, min(batch_size, 64) if may_be_uneven else batch_size
+        )
     head_blocks = cdiv(num_heads, tile.block_h)
     num_programs = num_tokens * head_blocks
     key_blocks = cdiv(batch.window + keys.max_compressed(run), tile.block_n)
     to_fill_gpu = gpu.compute_units * tile.programs_per_cu // num_programs
     num_splits, splits = _num_splits(gpu, key_blocks, to_fill_gpu), None
     num_slots, grid = num_tokens * num_splits, (num_programs, num_splits)
-    if to_fill_gpu < _MIN_SPLITS_EVENLY and _may_split_by_length(keys, run, num_heads):
+    if to_fill_gpu < _MIN_SPLITS_EVENLY and may_be_uneven:
         num_slots = num_tokens + max(1, gpu.compute_units * tile.programs_per_cu // head_blocks)
         splits, grid = batch.spans.new_empty(num_tokens, 2), (num_slots * head_blocks, 1)
     partial_out = partial_stats = None
