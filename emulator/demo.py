@@ -3,7 +3,6 @@
 `make emulate ARCH=gfx942` runs this through tools/emulate.py.
 """
 
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -20,14 +19,13 @@ _REPLY = 6
 
 
 def main() -> int:
-    # As in the `tp` recipe.
-    os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
     from vllm import LLM
     from vllm.platforms import current_platform
 
     with tempfile.TemporaryDirectory() as folder:
         tiny.write(Path(folder), tiny.config("fp4"))
-        llm = LLM(folder, max_model_len=512, max_num_seqs=1, kv_cache_memory_bytes=1 << 26)
+        sizes = {"max_model_len": 512, "max_num_seqs": 1, "max_cudagraph_capture_size": 2}
+        llm = LLM(folder, kv_cache_memory_bytes=1 << 26, **sizes)
         (scored,) = score(llm, [llm.get_tokenizer().encode(_PROMPT)], _REPLY)
         expected = oracle.Oracle(Path(folder)).logprobs(scored.tokens)
     error = float((scored.logprobs - expected).abs().mean())

@@ -95,6 +95,8 @@ class Engine:
         self._job, self._log = Path(self._scratch.name, "job"), Path(self._scratch.name, "log")
         job = (before, scenario, str(folder), args, DEFAULTS | options)
         self._job.write_bytes(pickle.dumps(job))
+        # Emulated ranks take turns on the same cores.
+        self._timeout = TIMEOUT * (options.get("tensor_parallel_size", 1) if emulate else 1)
         environment = os.environ | _VARIABLES | (env or {})
         # vLLM settles its platform, and which libraries it has, as it is imported.
         if not (emulate or torch.cuda.is_available() or "PYTHONPATH" in (env or {})):
@@ -118,7 +120,7 @@ class Engine:
     def result(self):
         with self._scratch:
             try:
-                status = self.process.wait(TIMEOUT)
+                status = self.process.wait(self._timeout)
             except subprocess.TimeoutExpired:
                 status = "a time-out"
             finally:

@@ -57,7 +57,7 @@ USUAL = Load()
 FULL = Load(
     requests=10_000,
     flash_layers=4,
-    blocks=2100,
+    blocks=2300,
     drafted=5,
     batched_tokens=2048,
     sequences=128,
@@ -249,10 +249,6 @@ def engine_options(load: Load) -> dict[str, Any]:
     }
     if load.drafted:
         options["speculative_config"] = {"method": "dspark", "num_speculative_tokens": load.drafted}
-        # Few sizes are quick to capture, and leave most steps with padding.
-        batches = (1 << power for power in range(load.sequences.bit_length()))
-        sizes = [batch * (1 + load.drafted) for batch in batches]
-        options["compilation_config"] = {"cudagraph_capture_sizes": sizes}
     return options
 
 

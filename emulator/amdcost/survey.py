@@ -51,7 +51,7 @@ class _Libraries(TorchDispatchMode):
     """PyTorch's kernels and BLAS get the benefit of the doubt: a launch, and each byte once."""
 
     def __init__(self, collector: _Collector) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._collector, self._card = collector, CARDS[collector.gpu.architecture]
         self.scratch: list[torch.Tensor] = []
 

@@ -108,7 +108,8 @@ class Workload(NamedTuple):
         """Fill the few tensors whose values decide what a kernel does."""
         generator, query_len = torch.Generator().manual_seed(0), self.steps.query_len
         if name == "spans":
-            request, offset = np.divmod(torch.arange(len(tensor)), query_len)
+            token = torch.arange(len(tensor))
+            request, offset = token // query_len, token % query_len
             end = self.steps.context - request % 16 * _STAGGER - query_len + 1 + offset
             tensor[:, dims.SPAN_REQUEST], tensor[:, dims.SPAN_OFFSET] = request, offset
             tensor[:, dims.SPAN_FIRST] = end - self.steps.engine.spec.sliding_window

@@ -29,6 +29,8 @@ from dsv4_kernels.ops.kv_insert import kv_insert_reference, kv_insert_triton
 from dsv4_kernels.ops.linear import (
     linear_reference,
     linear_triton,
+    linears_and_norm_reference,
+    linears_and_norm_triton,
     linears_reference,
     linears_triton,
     normed_linears_reference,
@@ -86,6 +88,7 @@ class Ops:
     mhc_post = Op("mhc", mhc_post_reference, mhc_post_triton)
     linear = Op("linear", linear_reference, linear_triton)
     linears = Op("linear", linears_reference, linears_triton)
+    linears_and_norm = Op("linear", linears_and_norm_reference, linears_and_norm_triton)
     normed_linears = Op("linear", normed_linears_reference, normed_linears_triton)
     route = Op("moe", route_reference, route_triton)
     experts = Op("moe", experts_reference, experts_triton)

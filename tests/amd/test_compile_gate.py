@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from dsv4_kernels.gpus import AMD_GPUS
-from tests.marks import CI_GPU, full_unless
 
 MATRIX_KERNELS = {
     "_linear",
@@ -15,7 +14,9 @@ MATRIX_KERNELS = {
     "_down",
     "_route_up",
     "_down_combine",
+    "_project_combine",
     "_logits",
+    "_prefill_logits",
     "_paged",
     "_gathered",
     "_mix",
@@ -23,9 +24,8 @@ MATRIX_KERNELS = {
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize(
-    "architecture", [pytest.param(name, marks=full_unless(name == CI_GPU)) for name in AMD_GPUS]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", AMD_GPUS)
 def test_everything_builds_and_fits(architecture):
     command = ["-m", "vllm_dsv4_rocm", "doctor", "--compile-for", architecture, "--json"]
     done = subprocess.run([sys.executable, *command], text=True, capture_output=True)

@@ -41,6 +41,7 @@ def test_deepep_high_throughput_stays_out_of_breakable_graphs(checkpoint):
     assert not replayed(outcome)
 
 
+@pytest.mark.full
 def test_deepep_low_latency_with_fp8_rows_under_graphs(checkpoint):
     folder = checkpoint("fp8", **SHORT)
     outcome = two_ranks(folder, LOW_LATENCY, WITH_STAND_IN)

@@ -91,7 +91,7 @@ def test_the_model_sees_a_few_compute_units_with_double_work():
     assert many.matrix == pytest.approx(few.matrix)
 
 
-@pytest.mark.parametrize(("batch", "most"), [(7, 18), (28, 21.5), (112, 21.5)])
+@pytest.mark.parametrize(("batch", "most"), [(7, 18), (28, 21), (112, 21)])
 @emulated.on("gfx942", "gfx950")
 def test_launches_a_layer_in_drafted_steps(batch, most):
     from amdcost.workloads import STEPS, workloads

@@ -43,8 +43,7 @@ def as_the_model_sees(words, folder):
     """vLLM parses the flags. Its own checks would refuse some of them on a CPU."""
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_dsv4_rocm.deployment import rules
-    from vllm_dsv4_rocm.models import handover
+    from vllm_dsv4_rocm.deployment import features, rules
 
     args = EngineArgs.add_cli_args(argparse.ArgumentParser()).parse_args(words)
     config = EngineArgs(str(folder), skip_tokenizer_init=True).create_engine_config()
@@ -53,7 +52,7 @@ def as_the_model_sees(words, folder):
     config.cache_config.cache_dtype = args.kv_cache_dtype
     config.cache_config.user_specified_block_size = args.block_size is not None
     config.cache_config.block_size = args.block_size
-    return rules.decide(handover._options(config))
+    return rules.decide(features.options(config))
 
 
 @pytest.mark.parametrize("flags", VERDICTS)

@@ -48,7 +48,7 @@ def make_exact(model):
 def _feed(layer, table):
     step = {}
     layer.register_forward_pre_hook(lambda _, args: step.update(token_ids=args[3]))
-    layer.attn.register_forward_pre_hook(lambda _, args: (table[step["token_ids"]], args[1]))
+    layer.attn.register_forward_pre_hook(lambda _, args: (table[step["token_ids"]], *args[1:]))
 
 
 def traffic(seed, shared_blocks):

@@ -56,8 +56,13 @@ def test_a_step_counts_only_the_work_that_its_layers_do(engine):
     counts = dict.fromkeys(OPS, 0)
     for launch, count in engine.calls(runtime(), [8], 1024):
         counts[launch.op] += count
-    # One layer compresses rows, and two compress index keys.
-    assert [counts[op] for op in ("sparse_mla", "top_k", "compress")] == [4, 2, 3]
+    # One layer writes rows and index keys, and another index keys alone.
+    assert [counts[op] for op in ("sparse_mla", "top_k", "write_caches", "compress")] == [
+        4,
+        2,
+        1,
+        1,
+    ]
 
 
 def test_plan_counts_only_the_caches_that_layers_own(engine):

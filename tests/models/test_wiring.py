@@ -38,8 +38,10 @@ WATCHED = (
     "mhc_step",
     "rms_norm",
     "normed_linears",
+    "linears_and_norm",
     "kv_insert",
     "compress",
+    "write_caches",
     "sparse_mla",
     "route",
     "experts",
@@ -62,9 +64,12 @@ def copied(value):
     return value
 
 
-def as_the_sorted_ops(name, call):
-    """A lone token's two ops do the work of three, and must be wired as those are."""
-    if name == "route_up":
+def as_the_separate_ops(name, call):
+    """A short step's ops do the work of several, and must be wired as those are."""
+    if name == "write_caches":
+        CALLS["kv_insert"].append(SimpleNamespace(positions=call.positions, eps=call.window.eps))
+        CALLS["compress"] += [call.rows, call.indexer.keys] if call.indexer else [call.rows]
+    elif name == "route_up":
         routed = call.result
         CALLS["route"].append(SimpleNamespace(gate=call.gate, result=routed[1:]))
         CALLS["experts"].append(
@@ -92,11 +97,11 @@ def recorded(name, function):
         given = {key: copied(value) for key, value in bound.arguments.items()}
         result = function(*args, **kwargs)
         # Attention's norms are an op of their own only in long batches.
-        if name == "normed_linears":
+        if name in ("normed_linears", "linears_and_norm"):
             CALLS["rms_norm"].append(SimpleNamespace(weights=given["norms"], eps=given["eps"]))
         record = SimpleNamespace(**given, result=copied(result))
         CALLS[name].append(record)
-        as_the_sorted_ops(name, record)
+        as_the_separate_ops(name, record)
         return result
 
     return call

@@ -183,4 +183,5 @@ def test_top_k_reads_a_row_of_equal_scores_only_a_few_times(score, ops, device, 
     ).args
     ops.top_k(logits.fill_(score), spans, out, ratio)
     assert sorted(out[0].tolist()) == list(range(512))
-    assert len(blocks_read) == 4 * num_blocks
+    # A sample, a filter that keeps all or none, and two passes by rank.
+    assert len(blocks_read) == 1 + 3 * num_blocks

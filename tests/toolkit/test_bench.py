@@ -79,7 +79,8 @@ def test_the_agentic_work_has_drafts_turns_and_a_curve_for_each_batch(tmp_path):
     run = run_of(plan, figures(plan, 2), figures(plan, 3, model_class=PEER))
     rows = {row.shape: row for row in run.results}
     assert rows["layers, batch 16, context 131072"].floor_us == pytest.approx(4200, rel=0.1)
-    assert rows["turn, 524288 + 2048"].speed_up == rows["prefill, 1 x 524288"].speed_up == 1.5
+    for shape in ("turn, 524288 + 2048", "prefill, 1 x 524288"):
+        assert rows[shape].speed_up == pytest.approx(1.5)
     assert {name: len(points) for name, points in chart.curves(run).items()} == {
         "agentic, batch 1": 3,
         "agentic, batch 4": 2,

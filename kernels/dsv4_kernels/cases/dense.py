@@ -125,6 +125,18 @@ def linears(rng: Rng, m: int, k: int, *matrices: Matrix, past_4_gib: bool = Fals
     return Inputs((x, projections), lambda results: _observe_results(matrices, results))
 
 
+def linears_and_norm(rng: Rng, m: int, k: int, second_size: int, *matrices: Matrix) -> Inputs:
+    x = rng.strided(rng.normal(m, k) * rng.normal(m, 1).exp(), False)
+    norms = (rng.normal(matrices[0].n - second_size), rng.normal(second_size))
+
+    def observe(results: tuple[torch.Tensor, ...]) -> dict[str, Observed]:
+        # The parts are rounded before their norm and again after it.
+        parts = {f"part {i}": Observed(part, 2 * BF16) for i, part in enumerate(results[:2])}
+        return parts | _observe_results(matrices[1:], results[2:])
+
+    return Inputs((x, norms, EPS, tuple(matrix.projection(rng, k) for matrix in matrices)), observe)
+
+
 def normed_linears(
     rng: Rng, m: int, k: int, second_size: int, *matrices: Matrix, past_4_gib: bool = False
 ) -> Inputs:
@@ -253,6 +265,11 @@ CASES = [
     tensor_case(linears, "the MoE's, shared inputs", 40, 4096, *_OF_MOE),
     tensor_case(linears, "long", 1100, 128, *_OF_MOE),
     tensor_case(linears, "empty", 0, 128, *_OF_MOE),
+    tensor_case(linears_and_norm, "split", 3, 4096, 64, *_OF_ATTENTION, quick=True),
+    tensor_case(linears_and_norm, "split, 28 tokens", 28, 4096, 160, *_OF_ATTENTION),
+    tensor_case(linears_and_norm, "alone", 20, 256, 128, Matrix("fp8", 256)),
+    tensor_case(linears_and_norm, "long", 1100, 128, 64, *_OF_ATTENTION),
+    tensor_case(linears_and_norm, "empty", 0, 128, 64, *_OF_ATTENTION),
     tensor_case(normed_linears, "both queries", 2, 1536, 512, *_QUERIES, quick=True),
     tensor_case(normed_linears, "past 4 GiB", 7, 384, 128, Matrix("bf16", 72), past_4_gib=True),
     tensor_case(normed_linears, "long", 70, 128, 512, *_QUERIES),
@@ -324,6 +341,13 @@ def _served_linears(x: torch.Tensor, projections: tuple[Projection, ...]) -> Cas
     return tensor_case(linears, name, *x.shape, *matrices)
 
 
+def _served_linears_and_norm(
+    x: torch.Tensor, norms: tuple[torch.Tensor, ...], _: float, projections: tuple[Projection, ...]
+) -> Case:
+    name, matrices = _matrices(projections)
+    return tensor_case(linears_and_norm, name, *x.shape, len(norms[1]), *matrices)
+
+
 def _served_normed_linears(
     x: torch.Tensor, norms: tuple[torch.Tensor, ...], _: float, projections: tuple[Projection, ...]
 ) -> Case:
@@ -337,5 +361,6 @@ SERVED: Served = {
     "mhc_post": _served_mhc_post,
     "linear": _served_linear,
     "linears": _served_linears,
+    "linears_and_norm": _served_linears_and_norm,
     "normed_linears": _served_normed_linears,
 }

@@ -18,6 +18,7 @@ from dsv4_kernels.cases.dense import SWIGLU_LIMIT, weight
 from dsv4_kernels.cases.rng import Rng
 from dsv4_kernels.ops.batched_experts import ReceiveBuffer
 from dsv4_kernels.ops.experts import ExpertWeights
+from dsv4_kernels.ops.linear import linear_reference
 from dsv4_kernels.ops.route import Gate
 from dsv4_kernels.released import FLASH
 from dsv4_kernels.weights import Weight, WeightFormat, fp4_scale_range
@@ -210,7 +211,19 @@ def combine(
         w2 = weight(rng, format, hidden_size, size, scale_block=scale_block)
     x = rng.normal(num_tokens, size) if shared else None
     weights = expert_weights(rng, "bf16", num_experts, 128, 128, first_expert)
-    return one_result(BF16, outputs, rng.floats(*ids.shape), ids, weights, x, w2)
+    args = (outputs, rng.floats(*ids.shape), ids, weights, x, w2)
+    if x is None or w2 is None:
+        return one_result(BF16, *args)
+
+    def observe(y: torch.Tensor) -> dict[str, Observed]:
+        # The projection is rounded before it is added, and the sum may cancel most of it.
+        def scale() -> torch.Tensor:
+            rms = y.float().square().mean(-1, keepdim=True).sqrt()
+            return torch.maximum(rms, linear_reference(x, w2).abs())
+
+        return {"result": Observed(y, BF16, scale=scale)}
+
+    return Inputs(args, observe)
 
 
 CASES = [

@@ -102,18 +102,27 @@ def combine_triton(
     )
     num_tokens, top_k, hidden_size = expert_outputs.shape
     sizes = hidden_size, weights.num_local_experts, constant(top_k)
-    routed = _Routed(expert_outputs, topk_weights, topk_ids, *sizes), weights.first_expert
+    routed = _Routed(expert_outputs, topk_weights, topk_ids, *sizes)
     if shared is not None and shared_w2 is not None:
         linear.check_arguments(shared, shared_w2)
         tile = linear.tile_for(gpu, num_tokens, shared_w2)
         if tile and (gemm := streamed.unsplit(gpu, tile, shared, shared_w2)):
             _project_combine_kernel[gemm.grid](
-                *(*routed, shared, shared.stride(0), gemm.job, gemm.constants, *shared.shape),
+                routed=routed,
+                first_expert=weights.first_expert,
+                x_ptr=shared,
+                x_stride=shared.stride(0),
+                job=gemm.job,
+                tile=gemm.constants,
+                M=num_tokens,
+                K=shared.shape[1],
                 num_stages=tile.num_stages,
                 **gpu.launch_options(tile),
             )
             return gemm.job.out_ptr
         shared = linear.linear_triton(gpu, shared, shared_w2)
     out = expert_outputs.new_empty(num_tokens, hidden_size)
-    _combine_kernel[num_tokens, cdiv(hidden_size, _BLOCK)](*routed, shared, out, BLOCK=_BLOCK)
+    _combine_kernel[num_tokens, cdiv(hidden_size, _BLOCK)](
+        routed, weights.first_expert, shared, out, BLOCK=_BLOCK
+    )
     return out

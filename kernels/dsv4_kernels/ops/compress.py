@@ -201,7 +201,7 @@ def _pool_kernel(
 
 @triton.jit
 def compress_token(job, token, spans_ptr, cos_sin_ptr, tables):
-    """Save one token's state. `tables` is what `step_tables` gives.
+    """Save one token's state. `tables` has the values of `step_tables`.
 
     If the token completes a row, pool that row, unless `_pool_kernel` has, and then normalise,
     rotate, quantize and store it.
@@ -254,9 +254,14 @@ def _compress_kernel(
     compress_token(job, tl.program_id(0), spans_ptr, cos_sin_ptr, tables)
 
 
-def step_tables(state: PagedCache, cache: PagedCache) -> tuple[Any, ...]:
+def step_tables(state: PagedCache, cache: PagedCache, prefix: str = "") -> dict[str, Any]:
     """These change with the step, so a kernel takes them apart from the job, unspecialised."""
-    return state.block_table, state.block_table.stride(0), state.slot_mapping, cache.slot_mapping
+    return {
+        f"{prefix}table_ptr": state.block_table,
+        f"{prefix}table_stride": state.block_table.stride(0),
+        f"{prefix}state_slots_ptr": state.slot_mapping,
+        f"{prefix}slots_ptr": cache.slot_mapping,
+    }
 
 
 def compress_job(
@@ -332,5 +337,5 @@ def compress_triton(
     job, programs = compress_job(gpu, kv_score, weights, spans, state, cache)
     num_warps = gpu.tiles.thresholds.writer_warps(len(kv_score)) if job.INDEX_KEYS else 4
     _compress_kernel[(programs,)](
-        job, spans, cos_sin_cache, *step_tables(state, cache), num_warps=num_warps
+        job, spans, cos_sin_cache, **step_tables(state, cache), num_warps=num_warps
     )

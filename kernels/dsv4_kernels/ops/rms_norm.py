@@ -27,12 +27,18 @@ def rms_norm_reference(
 
 
 @triton.jit
+def store_normed(x, weight_ptr, out_ptr, size, eps):
+    """Normalise and store `size` channels. The rest of x is zeros."""
+    column, x = tl.arange(0, x.shape[0]), x.to(tl.float32)
+    weight = tl.load(weight_ptr + column, column < size, 0.0).to(tl.float32)
+    tl.store(out_ptr + column, x * tl.rsqrt(tl.sum(x * x) / size + eps) * weight, column < size)
+
+
+@triton.jit
 def norm_row(x_ptr, weight_ptr, out_ptr, size, eps, BLOCK: tl.constexpr):
     """Normalise and store `size` channels, which fit in one block."""
     column = tl.arange(0, BLOCK)
-    x = tl.load(x_ptr + column, column < size, 0.0).to(tl.float32)
-    weight = tl.load(weight_ptr + column, column < size, 0.0).to(tl.float32)
-    tl.store(out_ptr + column, x * tl.rsqrt(tl.sum(x * x) / size + eps) * weight, column < size)
+    store_normed(tl.load(x_ptr + column, column < size, 0.0), weight_ptr, out_ptr, size, eps)
 
 
 @triton.jit

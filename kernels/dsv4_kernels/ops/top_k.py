@@ -227,7 +227,8 @@ def _top_k_kernel(
             count, sparsity = 0, tl.where(num_keys >= 2 * BLOCK, _SPARSITY, 1)
             while (sparsity > 0) & ((count < K) | (count > BLOCK)):
                 count = _store_candidates(row_ptr, candidates_ptr, num_keys, K, sparsity, BLOCK)
-                sparsity //= _SPARSITY
+                # If it kept all or none, the row is ties, and reading all of it would not help.
+                sparsity = tl.where((count == 0) | (count == num_keys), 0, sparsity // _SPARSITY)
             if (count < K) | (count > BLOCK):
                 count = _store_candidates_by_rank(row_ptr, candidates_ptr, num_keys, K, BLOCK)
             # A spare lane's column lies past the row, so that it loses every tie.

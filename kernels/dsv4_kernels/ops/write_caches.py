@@ -16,8 +16,6 @@ from dsv4_kernels.ops import compress, index_query, kv_insert
 from dsv4_kernels.ops.compress import CompressorWeights
 from dsv4_kernels.ops.index_query import IndexQuery
 
-_NO_TABLES = (None,) * 4
-
 
 class Insertion(NamedTuple):
     q: torch.Tensor
@@ -99,7 +97,7 @@ def _write_kernel(
         kv_insert.insert(
             window, program, positions_ptr, cos_sin_ptr, window_slots_ptr, num_window_slots
         )
-    elif keys is not None:
+    elif keys_table_ptr is not None:  # Triton 3.6 cannot compare a group that holds None.
         if program < keys_end:
             of_keys = keys_table_ptr, keys_table_stride, keys_state_slots_ptr, keys_slots_ptr
             compress.compress_token(keys, program - rows_end, spans_ptr, cos_sin_ptr, of_keys)
@@ -128,12 +126,23 @@ def write_caches_triton(
     keys_job, keys_programs = job_of(indexer.keys) if indexer else (None, 0)
     query_job, query_programs = index_query.query_job(gpu, *indexer[1:]) if indexer else (None, 0)
     query_end = rows_end + keys_programs + query_programs
+    keys_tables = dict.fromkeys(compress.step_tables(rows.state, rows.cache, "keys_"))
+    if indexer:
+        keys_tables = compress.step_tables(indexer.keys.state, indexer.keys.cache, "keys_")
     _write_kernel[(query_end + window_programs,)](
-        *(rows_job, keys_job, query_job, window_job),
-        *(rows_end, rows_end + keys_programs, query_end),
-        *(spans, positions, cos_sin_cache),
-        *(cache.slot_mapping, len(cache.slot_mapping)),
-        *compress.step_tables(rows.state, rows.cache),
-        *(compress.step_tables(indexer.keys.state, indexer.keys.cache) if indexer else _NO_TABLES),
+        rows=rows_job,
+        keys=keys_job,
+        query=query_job,
+        window=window_job,
+        rows_end=rows_end,
+        keys_end=rows_end + keys_programs,
+        query_end=query_end,
+        spans_ptr=spans,
+        positions_ptr=positions,
+        cos_sin_ptr=cos_sin_cache,
+        window_slots_ptr=cache.slot_mapping,
+        num_window_slots=len(cache.slot_mapping),
+        **compress.step_tables(rows.state, rows.cache, "rows_"),
+        **keys_tables,
     )
     return query_job.out if query_job else None

@@ -34,6 +34,7 @@ GFX90A = _of_family("GFX90A")
 # A launch costs these twice what it costs an H100. At seven tokens, gfx942's two ways are level.
 GFX942 = _of_family("GFX942", max_tokens_by_token=4)
 GFX950 = _of_family("GFX950", max_tokens_by_token=8)
-GFX11 = _of_family("GFX11")
-GFX12 = _of_family("GFX12")
+# With the tile for more tokens, the sum that takes the shared expert's projection spills.
+GFX11 = _of_family("GFX11", max_tokens_joined=16)
+GFX12 = _of_family("GFX12", max_tokens_joined=16)
 INTERPRETER = _of_family("INTERPRETER")

@@ -87,7 +87,11 @@ _HOPPER_DECODE = DecodeTile(block_h=16, block_n=32, block_d=128, programs_per_cu
 # With few tokens a program has a block or two of keys, which do not repay the check of its sums.
 _HOPPER_SHORT = replace(_HOPPER_DECODE, fixed_shift=False)
 HOPPER = AttentionTables(
-    paged_few_heads={4: _HOPPER_SHORT, ANY: _HOPPER_DECODE},
+    paged_few_heads={
+        4: _HOPPER_SHORT,
+        8: replace(_HOPPER_DECODE, programs_per_cu=1),
+        ANY: _HOPPER_DECODE,
+    },
     paged_many_heads={
         8: _HOPPER_SHORT,
         ANY: DecodeTile(block_h=64, block_n=64, programs_per_cu=1, num_warps=8, num_stages=3),
@@ -161,20 +165,23 @@ _RADEON_DECODE = DecodeTile(
 _RADEON_PREFILL = AttentionTile(
     block_h=16, block_n=16, fixed_shift=False, num_warps=8, num_stages=1
 )
+_RADEON_LOGITS = LogitsTile(block_m=1, block_n=64, num_stages=3)
 GFX12 = replace(
     GFX950,
     paged_few_heads={ANY: _RADEON_DECODE},
     paged_many_heads={ANY: _RADEON_DECODE},
     gathered_attention={ANY: _RADEON_PREFILL},
-    decode_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=3)},
-    drafted_logits={ANY: LogitsTile(block_m=1, block_n=64, num_stages=3)},
+    decode_logits={ANY: _RADEON_LOGITS},
+    drafted_logits={ANY: _RADEON_LOGITS},
     prefill_logits={ANY: LogitsTile(block_m=1, block_n=32, num_stages=1)},
+    # Eight waves of 32 lanes spill.
+    top_k={ANY: Tile(num_warps=16)},
 )
 GFX11 = replace(
     GFX12,
     gathered_attention={ANY: replace(_RADEON_PREFILL, block_d=64, holds_q=False, num_warps=4)},
-    decode_logits={ANY: LogitsTile(block_m=1, block_n=32, num_stages=3)},
-    drafted_logits={ANY: LogitsTile(block_m=1, block_n=32, num_stages=3)},
+    decode_logits={ANY: replace(_RADEON_LOGITS, num_warps=8)},
+    drafted_logits={ANY: replace(_RADEON_LOGITS, num_warps=8)},
 )
 
 

@@ -168,7 +168,7 @@ HOPPER = LinearTables(
 
 def _amd(block_m: int, block_n: int, slices: int = 1, **fields: Any) -> LinearTile:
     """Few rows and several slices of K give a small matrix many programs, with no second launch."""
-    usual = {
+    usual: dict[str, Any] = {
         # Before gfx950, Triton leaves a 3-D dot's operands unswizzled, and LDS banks conflict.
         "diagonal": slices > 1,
         "split_k": 16,
@@ -294,6 +294,6 @@ INTERPRETER = LinearTables(
     linear_widest=_INTERPRETED_LINEAR,
     linear_small=_INTERPRETED_LINEAR,
     linear_joined=_INTERPRETED_LINEAR,
-    linear_normed=_INTERPRETED_LINEAR,
+    linear_normed={4: _INTERPRETED_LINEAR[4], 16: _INTERPRETED_LINEAR[64], ANY: APART},
     linear_fp8={ANY: Fp8LinearTile(block_m=128, num_stages=1)},
 )

@@ -39,7 +39,7 @@ _BLOCK = MhcTile(block_m=16, block_k=64, num_stages=1)
 HOPPER = MhcTables(
     mhc={
         4: replace(_TOKEN, max_splits=32, gate_num_warps=4),
-        128: replace(_BLOCK, programs_per_cu=None),
+        128: replace(_BLOCK, programs_per_cu=None, gate_num_warps=4),
         ANY: MhcTile(
             block_m=64,
             block_k=64,

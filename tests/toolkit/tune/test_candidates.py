@@ -53,7 +53,7 @@ def test_the_first_candidates_do_not_depend_on_the_tiles_in_use(gpu):
 def test_linears_begin_with_their_compilers_habits(gpu):
     tile, *_, last = candidates.starts(gpu, Slot("linear_narrow", 1))
     assert last is None, "BLAS"
-    assert tile.non_temporal == (tile.programs_per_cu is None) == gpu.is_amd
+    assert tile.non_temporal == (tile.programs_per_cu == 1) == gpu.is_amd
     assert tile.block_m * tile.warp_split_k == (16 if gpu.is_amd else 8)
     assert (tile.kpack == 2) == (gpu.name in ("gfx90a", "gfx942"))
 
@@ -87,4 +87,4 @@ def test_every_small_change_survives_the_file(tmp_path):
                 tuning.save(path, gpu, tuning.Tuning(changed), {})
                 assert tuning.read(path, gpu).tiles == changed, name
                 written.add(name)
-    assert {"ExpertTile: tail short", "LinearTile: programs_per_cu = 2"} <= written
+    assert {"ExpertTile: tail short", "LinearTile: programs_per_cu up"} <= written

@@ -31,7 +31,7 @@ MHC = Slot("mhc", 1)
 @pytest.fixture(scope="module")
 def works():
     engine = UnstartedEngine(released.config("pro"), {"tensor_parallel_size": 8}, 80 << 30)
-    return deployment.works(engine, H100, tune._BATCHES, 8192)
+    return deployment.works(engine, H100, tune._batches(None, 1, 8192), 8192)
 
 
 def of(works, op, *batches):

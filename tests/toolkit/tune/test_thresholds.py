@@ -15,7 +15,8 @@ from vllm_dsv4_rocm.toolkit.worker import Failure
 
 pytestmark = pytest.mark.xdist_group("tune")
 
-GPU = AMD_GPUS["gfx942"]
+_GFX942 = AMD_GPUS["gfx942"]
+GPU = replace(_GFX942, tiles=replace(_GFX942.tiles, thresholds=Thresholds()))
 BY_TOKEN = ("route_up", "down_combine")
 
 

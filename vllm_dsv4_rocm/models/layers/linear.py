@@ -17,7 +17,7 @@ from vllm.model_executor.parameter import BlockQuantScaleParameter, ModelWeightP
 from vllm.model_executor.utils import refill_derived
 
 from dsv4_kernels.dims import GEMM_BLOCK
-from dsv4_kernels.ops.linear import Projection, fuses
+from dsv4_kernels.ops.linear import Projection, fuses, fuses_input_norm
 from dsv4_kernels.weights import Weight, WeightFormat, are_even_fp8_scales
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.runtime.state import Runtime
@@ -199,6 +199,20 @@ class FusedLinear:
         if self._fuses(x):
             return finished(self.ops.linears(x, tuple(map(projection, linears))))
         return [functools.partial(self._alone, x, linear) for linear in linears]
+
+    def norms_results(self, x: torch.Tensor) -> bool:
+        """Whether a norm between two projections belongs with the first. If not, the second."""
+        return self._fuses(x) and not fuses_input_norm(self._runtime.gpu, len(x))
+
+    def project_and_norm(
+        self,
+        x: torch.Tensor,
+        norms: tuple[torch.Tensor, torch.Tensor],
+        eps: float,
+        *linears: Linear,
+    ) -> list[Output]:
+        """`project`, with the first result as two normalised parts. Ask `norms_results` first."""
+        return finished(self.ops.linears_and_norm(x, norms, eps, tuple(map(projection, linears))))
 
     def norm_and_project(
         self,

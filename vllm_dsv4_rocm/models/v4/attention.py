@@ -1,6 +1,7 @@
 """V4's attention: a sliding window, plus compressed rows in C4 and C128 layers."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -31,8 +32,13 @@ from vllm_dsv4_rocm.models.v4.compressor import Compressor
 from vllm_dsv4_rocm.models.v4.indexer import Indexer
 from vllm_dsv4_rocm.runtime.state import Runtime
 
-_Outputs = dict[nn.Module, linear.Output]
-"""Of the projections of x."""
+
+class _Projected(NamedTuple):
+    """The projections of x."""
+
+    low_rank: Callable[[], tuple[list[linear.Output], torch.Tensor]]
+    """Gives attention's query and the indexer's, and the normalised KV."""
+    others: dict[nn.Module, linear.Output]
 
 
 def _rotary_embedding(config: VllmConfig, layer: LayerSpec) -> Any:
@@ -135,12 +141,7 @@ class Attention(nn.Module):
         A short batch has one launch for all projections of x, and one for the low-rank query's.
         Otherwise each runs on the stream that needs it.
         """
-        of_x = [self.fused_wqa_wkv]
-        if self.compressor is not None:
-            of_x.append(self.compressor.fused_wkv_wgate)
-        if self.indexer is not None:
-            of_x += [self.indexer.compressor.fused_wkv_wgate, self.indexer.weights_proj]
-        from_x = dict(zip(of_x, tokens.gather_outputs(self.fused.project(x, *of_x)), strict=True))
+        from_x = self._project(x, tokens)
         if (step := step_metadata()) is not None and self._joins_writes(len(positions)):
             return self._write_joined(from_x, positions, step)
         return self._write_apart(from_x, positions, step)
@@ -153,29 +154,46 @@ class Attention(nn.Module):
         is_ours = self.indexer is None or runtime.index_format == "fp8"
         return self.compressor is not None and is_ours and runtime.joins(num_tokens, *families)
 
-    def _queries_and_kv(self, from_x: _Outputs) -> tuple[list[linear.Output], torch.Tensor]:
-        of_qr = [self.wq_b] if self.indexer is None else [self.wq_b, self.indexer.wq_b]
-        qr_kv = from_x[self.fused_wqa_wkv]()
-        return self.fused.norm_and_project(qr_kv, self._norms, self.spec.rms_norm_eps, *of_qr)
+    def _project(self, x: torch.Tensor, tokens: Tokens) -> _Projected:
+        fused, norms, eps = self.fused, self._norms, self.spec.rms_norm_eps
+        of_x, of_qr = [self.fused_wqa_wkv], [self.wq_b]
+        if self.compressor is not None:
+            of_x.append(self.compressor.fused_wkv_wgate)
+        if self.indexer is not None:
+            of_x += [self.indexer.compressor.fused_wkv_wgate, self.indexer.weights_proj]
+            of_qr.append(self.indexer.wq_b)
+        if fused.norms_results(x):
+            qr, kv, *others = tokens.gather_outputs(fused.project_and_norm(x, norms, eps, *of_x))
+            return _Projected(
+                lambda: (fused.project(qr(), *of_qr), kv()),
+                dict(zip(of_x[1:], others, strict=True)),
+            )
+        qr_kv, *others = tokens.gather_outputs(fused.project(x, *of_x))
+        return _Projected(
+            lambda: fused.norm_and_project(qr_kv(), norms, eps, *of_qr),
+            dict(zip(of_x[1:], others, strict=True)),
+        )
 
     def _write_joined(
-        self, from_x: _Outputs, positions: torch.Tensor, step: Step
+        self, from_x: _Projected, positions: torch.Tensor, step: Step
     ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
         compressor, indexer, indexing = self.compressor, self.indexer, None
         assert compressor is not None and self.compressed is not None
-        queries, kv = self._queries_and_kv(from_x)
+        queries, kv = from_x.low_rank()
         q = queries[0]().unflatten(1, (-1, HEAD_DIM))
         window = Insertion(q, kv, self.window.paged(step), self.spec.rms_norm_eps)
-        rows = compressor.job(from_x[compressor.fused_wkv_wgate](), self.compressed, step)
+        rows = compressor.job(from_x.others[compressor.fused_wkv_wgate](), self.compressed, step)
         if indexer is not None:
-            key_score = from_x[indexer.compressor.fused_wkv_wgate]()
-            indexing = indexer.job(key_score, from_x[indexer.weights_proj](), queries[1](), step)
+            key_score = from_x.others[indexer.compressor.fused_wkv_wgate]()
+            indexing = indexer.job(
+                key_score, from_x.others[indexer.weights_proj](), queries[1](), step
+            )
         spans = step[self.window.prefix].batch.spans
         query = self.ops.write_caches(window, rows, indexing, spans, positions, self.cos_sin_cache)
         return q, query or ()
 
     def _write_apart(
-        self, from_x: _Outputs, positions: torch.Tensor, step: Step | None
+        self, from_x: _Projected, positions: torch.Tensor, step: Step | None
     ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
         compressor, indexer, rotary = self.compressor, self.indexer, self.rotary_emb
         index_query: tuple[torch.Tensor, ...] = ()
@@ -183,15 +201,15 @@ class Attention(nn.Module):
         with self.streams.fork(len(positions)) as fork:
             if compressor is not None:
                 with fork.side(0):
-                    kv_score = from_x[compressor.fused_wkv_wgate]()
+                    kv_score = from_x.others[compressor.fused_wkv_wgate]()
                     compressor(kv_score, self.cos_sin_cache, self.compressed, spans, step)
             if indexer is not None:
                 with fork.side(1):
-                    key_score = from_x[indexer.compressor.fused_wkv_wgate]()
+                    key_score = from_x.others[indexer.compressor.fused_wkv_wgate]()
                     indexer.write_keys(key_score, positions, rotary, spans, step)
                 with fork.side(2):
-                    head_weights = from_x[indexer.weights_proj]().contiguous()
-            queries, kv = self._queries_and_kv(from_x)
+                    head_weights = from_x.others[indexer.weights_proj]().contiguous()
+            queries, kv = from_x.low_rank()
             if indexer is not None:
                 with fork.side(2):
                     index_query = indexer.query(head_weights, queries[1](), positions, rotary)

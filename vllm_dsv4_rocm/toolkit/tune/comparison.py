@@ -59,6 +59,10 @@ def _linear_rivals(gpu: Gpu) -> Rivals:
         gemms = list(map(gemm, projections))
         return lambda: [each(x) for each in gemms]
 
+    def linears_and_norm(x: torch.Tensor, norms: Any, eps: float, projections: Any) -> Call:
+        run = linears(x, projections)
+        return lambda: ops.rms_norm(run()[0], norms, eps)
+
     def normed_linears(x: torch.Tensor, norms: Any, eps: float, projections: Any) -> Call:
         gemms = list(map(gemm, projections))
 
@@ -68,7 +72,7 @@ def _linear_rivals(gpu: Gpu) -> Rivals:
 
         return run
 
-    return {"linear": linear, "linears": linears, "normed_linears": normed_linears}
+    return {each.__name__: each for each in (linear, linears, linears_and_norm, normed_linears)}
 
 
 def _expert_rivals(engine: UnstartedEngine, runtime: Runtime) -> Rivals:

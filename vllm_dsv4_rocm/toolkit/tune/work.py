@@ -80,6 +80,9 @@ def call(gpu: Gpu, op: str, args: tuple[Any, ...]) -> Any:
     """As a layer would, which takes GEMMs apart if the tiles do not fuse them."""
     if op == "linears" and not fuses(gpu, len(args[0])):
         return _apart(gpu, *args)
+    if op == "linears_and_norm" and not fuses(gpu, len(args[0])):
+        first, *others = _apart(gpu, args[0], args[3])
+        return *OPS["rms_norm"].triton(gpu, first, *args[1:3]), *others
     if op == "normed_linears" and not fuses(gpu, len(args[0])):
         first, second = OPS["rms_norm"].triton(gpu, *args[:3])
         return _apart(gpu, first, args[3]), second

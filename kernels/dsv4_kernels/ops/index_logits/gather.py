@@ -55,6 +55,7 @@ def gather_index_keys_triton(gpu: Gpu, keys: PagedCache, prefills: Prefills) -> 
     """One launch for all of the prefills."""
     checks.shaped("the keys", keys.data, torch.uint8, None, None, dims.INDEX_ROW_BYTES)
     keys.check_layout()
+    checks.contiguous(prefills=prefills.table)
     table, ratio = prefills.table, keys.compress_ratio
     rows = gathered_rows(prefills.context, ratio)
     codes = table.new_empty(rows, dims.INDEX_HEAD_DIM, dtype=torch.uint8)

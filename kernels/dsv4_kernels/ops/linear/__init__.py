@@ -1,7 +1,8 @@
 """The dense GEMMs x @ weight.T, for block-FP8 and BF16 weights.
 
-`linear` is one GEMM, with `wo_a`'s groups or a SwiGLU. `linears` is several of one input, and
-`normed_linears` normalises that input first. The batch's size chooses the method:
+`linear` is one GEMM, with `wo_a`'s groups or a SwiGLU. `linears` is several of one input.
+`normed_linears` normalises that input first, and `linears_and_norm` its first result.
+The batch's size chooses the method:
 
     streamed    short and middling batches, with the weights dequantized in registers
     blas        long batches, through a BF16 copy of the weight
@@ -9,7 +10,6 @@
 """
 
 import torch
-import triton.language as tl
 
 from dsv4_kernels import checks, dims, tiles
 from dsv4_kernels.gpus import Gpu
@@ -17,6 +17,7 @@ from dsv4_kernels.ops.linear import blas, fp8, streamed
 from dsv4_kernels.ops.linear.reference import (
     Projection,
     linear_reference,
+    linears_and_norm_reference,
     linears_reference,
     normed_linears_reference,
 )
@@ -29,8 +30,11 @@ __all__ = [
     "Projection",
     "check_arguments",
     "fuses",
+    "fuses_input_norm",
     "linear_reference",
     "linear_triton",
+    "linears_and_norm_reference",
+    "linears_and_norm_triton",
     "linears_reference",
     "linears_triton",
     "normed_linears_reference",
@@ -73,6 +77,11 @@ def tile_for(gpu: Gpu, num_tokens: int, *weights: Weight) -> LinearTile | None:
 def fuses(gpu: Gpu, num_tokens: int) -> bool:
     """Whether `linears` fuses the GEMMs of such a batch. If not, streams can overlap them."""
     return tiles.pick(gpu.tiles.linear_joined, num_tokens) is not None
+
+
+def fuses_input_norm(gpu: Gpu, num_tokens: int) -> bool:
+    """Whether `normed_linears` is one launch. If not, `linears_and_norm` may save one."""
+    return tiles.pick(gpu.tiles.linear_normed, num_tokens) is not None
 
 
 def linear_triton(
@@ -123,6 +132,26 @@ def linears_triton(
     return streamed.multiply(gpu, tile, x, projections)
 
 
+def linears_and_norm_triton(
+    gpu: Gpu,
+    x: torch.Tensor,
+    norms: tuple[torch.Tensor, torch.Tensor],
+    eps: float,
+    projections: tuple[Projection, ...],
+) -> tuple[torch.Tensor, ...]:
+    """As `linears`. With split-K, the launch that adds the splits normalises too."""
+    head, tile = projections[0], tile_for(gpu, len(x), *(each.weight for each in projections))
+    if (len(head.weight.values), *head[1:]) != (sum(map(len, norms)), None, torch.bfloat16):
+        raise ValueError("the first result must be plain BF16, and as wide as both norms")
+    if tile is None:
+        first, *others = linears_triton(gpu, x, projections)
+        return *rms_norm_triton(gpu, first, norms, eps), *others
+    checks.contiguous(first_norm=norms[0], second_norm=norms[1])
+    for projection in projections:
+        check_arguments(x, projection.weight)
+    return streamed.multiply_and_norm(gpu, tile, x, projections, norms, eps)
+
+
 def normed_linears_triton(
     gpu: Gpu,
     x: torch.Tensor,
@@ -143,7 +172,5 @@ def normed_linears_triton(
     checks.contiguous(first_norm=norms[0], second_norm=norms[1])
     for projection in projections:
         check_arguments(x[:, :k], projection.weight)
-    second = x.new_empty(len(x), second_size)
-    block = tl.constexpr(dims.next_power_of_2(max(k, second_size)))
-    both = streamed.Norms(*norms, second, second_size, eps, block)
-    return streamed.multiply(gpu, tile, x, projections, norms=both), second
+    both = streamed.Norms.of(x, norms, eps)
+    return streamed.multiply(gpu, tile, x, projections, norms=both), both.second_out_ptr

@@ -49,6 +49,17 @@ def linears_reference(
     )
 
 
+def linears_and_norm_reference(
+    x: torch.Tensor,
+    norms: tuple[torch.Tensor, torch.Tensor],
+    eps: float,
+    projections: tuple[Projection, ...],
+) -> tuple[torch.Tensor, ...]:
+    """`linears`, with `rms_norm` of the first result's two parts in its place."""
+    first, *others = linears_reference(x, projections)
+    return *rms_norm_reference(first, norms, eps), *others
+
+
 def normed_linears_reference(
     x: torch.Tensor,
     norms: tuple[torch.Tensor, torch.Tensor],

@@ -19,7 +19,7 @@ from dsv4_kernels.dims import cdiv, next_power_of_2
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.ops.linear.reference import Projection
-from dsv4_kernels.ops.rms_norm import norm_row
+from dsv4_kernels.ops.rms_norm import norm_row, rms_norm_triton, store_normed
 from dsv4_kernels.swiglu import swiglu_tile
 from dsv4_kernels.tiles.linear import LinearTile
 from dsv4_kernels.weights import Weight
@@ -58,7 +58,7 @@ class _Constants(NamedTuple):
 
 
 class Norms(NamedTuple):
-    """x has two parts to normalise. The first is the GEMMs' input, and the second is stored."""
+    """A row has two parts to normalise. The second is stored apart from the first."""
 
     first_weight_ptr: torch.Tensor
     second_weight_ptr: torch.Tensor
@@ -67,6 +67,13 @@ class Norms(NamedTuple):
     eps: float
     BLOCK: tl.constexpr
     """It holds either part."""
+
+    @classmethod
+    def of(cls, x: torch.Tensor, weights: tuple[torch.Tensor, torch.Tensor], eps: float) -> "Norms":
+        """With room for the second part of x's tokens."""
+        sizes = [len(weight) for weight in weights]
+        second, block = x.new_empty(len(x), sizes[1]), next_power_of_2(max(sizes))
+        return cls(*weights, second, sizes[1], eps, constant(block))
 
 
 @triton.jit
@@ -214,20 +221,49 @@ def _linear_kernel(x_ptr, x_stride, norms, jobs, tile, M, K, NUM_JOBS: tl.conste
             )
 
 
+@triton.jit
+def _sum_splits(job, offs_n, stop, M, num_splits, MAX_SPLITS: tl.constexpr):
+    """Of this program's token, in a fixed order. Columns from `stop` on are zeros."""
+    acc = tl.zeros(offs_n.shape, tl.float32)
+    for split in tl.static_range(MAX_SPLITS):
+        row_ptr = job.partials_ptr + (split * M + tl.program_id(0)) * job.N
+        acc += tl.load(row_ptr + offs_n, (offs_n < stop) & (split < num_splits), 0.0)
+    return acc
+
+
 @triton.jit(do_not_specialize=["M", "num_splits"])
 def _sum_kernel(
-    jobs, M, num_splits, NUM_JOBS: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr
+    jobs,
+    norms,
+    M,
+    num_splits,
+    NUM_JOBS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
-    """Add each job's partial sums in a fixed order. Grid: (M, blocks of every N)."""
+    """Add each job's partial sums. Grid: (M, blocks of every N).
+
+    With `norms`, the first job's blocks are its two parts, which are normalised too.
+    """
     token, block = tl.program_id(0), tl.program_id(1)
-    for i in tl.static_range(NUM_JOBS):
+    if norms is not None:
+        size, column = jobs[0].N - norms.second_size, tl.arange(0, norms.BLOCK)
+        if block == 0:
+            y = _sum_splits(jobs[0], column, size, M, num_splits, MAX_SPLITS)
+            out_ptr = jobs[0].out_ptr + token * size
+            store_normed(y.to(tl.bfloat16), norms.first_weight_ptr, out_ptr, size, norms.eps)
+        elif block == 1:
+            y = _sum_splits(jobs[0], size + column, jobs[0].N, M, num_splits, MAX_SPLITS)
+            out_ptr = norms.second_out_ptr + token * norms.second_size
+            store_normed(
+                y.to(tl.bfloat16), norms.second_weight_ptr, out_ptr, norms.second_size, norms.eps
+            )
+        block -= 2
+    for i in tl.static_range(0 if norms is None else 1, NUM_JOBS):
         num_blocks = tl.cdiv(jobs[i].N, BLOCK)
         if (block >= 0) & (block < num_blocks):
             offs_n = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-            acc = tl.zeros((1, BLOCK), tl.float32)
-            for split in tl.static_range(MAX_SPLITS):
-                row_ptr = jobs[i].partials_ptr + (split * M + token) * jobs[i].N
-                acc += tl.load(row_ptr + offs_n, (offs_n < jobs[i].N) & (split < num_splits), 0.0)
+            acc = _sum_splits(jobs[i], offs_n, jobs[i].N, M, num_splits, MAX_SPLITS)
             _finish(jobs[i], acc, token, block * BLOCK, M)
         block -= num_blocks
 
@@ -312,15 +348,14 @@ def unsplit(gpu: Gpu, tile: LinearTile, x: torch.Tensor, weight: Weight) -> Unsp
     return Unsplit(job, constants, (cdiv(m, tile.block_m), num_blocks))
 
 
-def multiply(
+def _launch(
     gpu: Gpu,
     tile: LinearTile,
     x: torch.Tensor,
     projections: Sequence[Projection],
-    groups: int = 1,
-    norms: Norms | None = None,
-) -> tuple[torch.Tensor, ...]:
-    """One launch, and with split-K a second that adds the splits."""
+    groups: int,
+    norms: Norms | None,
+) -> tuple[_Job, ...]:
     weights = [projection.weight for projection in projections]
     m, k = x.shape[0], weights[0].values.shape[1]
     tile = _fitted(tile, k, min(weight.scale_block for weight in weights))
@@ -342,8 +377,46 @@ def multiply(
         num_stages=tile.num_stages,
         **gpu.launch_options(tile),
     )
-    if num_splits > 1:
-        _sum_kernel[m, sum(cdiv(job.N, _SUM_BLOCK) for job in jobs)](
-            jobs, m, num_splits, NUM_JOBS=len(jobs), MAX_SPLITS=tile.split_k, BLOCK=_SUM_BLOCK
-        )
+    return jobs
+
+
+def _add_splits(tile: LinearTile, jobs: tuple[_Job, ...], norms: Norms | None = None) -> None:
+    assert jobs[0].partials_ptr is not None
+    num_splits, m, _ = jobs[0].partials_ptr.shape
+    blocks = [cdiv(job.N, _SUM_BLOCK) for job in jobs]
+    _sum_kernel[m, sum(blocks) if norms is None else 2 + sum(blocks[1:])](
+        jobs, norms, m, num_splits, NUM_JOBS=len(jobs), MAX_SPLITS=tile.split_k, BLOCK=_SUM_BLOCK
+    )
+
+
+def multiply(
+    gpu: Gpu,
+    tile: LinearTile,
+    x: torch.Tensor,
+    projections: Sequence[Projection],
+    groups: int = 1,
+    norms: Norms | None = None,
+) -> tuple[torch.Tensor, ...]:
+    """One launch, and with split-K a second that adds the splits. `norms` are those of x."""
+    jobs = _launch(gpu, tile, x, projections, groups, norms)
+    if jobs[0].partials_ptr is not None:
+        _add_splits(tile, jobs)
     return tuple(job.out_ptr for job in jobs)
+
+
+def multiply_and_norm(
+    gpu: Gpu,
+    tile: LinearTile,
+    x: torch.Tensor,
+    projections: Sequence[Projection],
+    weights: tuple[torch.Tensor, torch.Tensor],
+    eps: float,
+) -> tuple[torch.Tensor, ...]:
+    """Two launches. The second normalises the first result's parts, and adds any splits."""
+    head, *others = _launch(gpu, tile, x, projections, 1, None)
+    results = [job.out_ptr for job in others]
+    if head.partials_ptr is None:
+        return *rms_norm_triton(gpu, head.out_ptr, weights, eps), *results
+    first, norms = x.new_empty(len(x), len(weights[0])), Norms.of(x, weights, eps)
+    _add_splits(tile, (head._replace(out_ptr=first), *others), norms)
+    return first, norms.second_out_ptr, *results

@@ -11,7 +11,7 @@ from dsv4_kernels.ops.sparse_mla.reference import Queries
 from dsv4_kernels.tl_dims import HEAD_DIM
 
 MAX_SPLITS = 64
-_TILES = {4: (512, 1), 8: (512, 4), 32: (128, 4), MAX_SPLITS: (64, 4)}
+_TILES = {4: (512, 1), 8: (512, 4), 16: (512, 4), 32: (128, 4), MAX_SPLITS: (64, 4)}
 """From the most splits to a program's channels and warps. Timed on an H100, at 1 to 64 tokens."""
 _BY_LENGTH_BLOCK_S = 4
 """Most tokens then need no merge, so there must be few programs."""
