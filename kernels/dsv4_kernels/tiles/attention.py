@@ -177,11 +177,16 @@ GFX12 = replace(
     # Eight waves of 32 lanes spill.
     top_k={ANY: Tile(num_warps=16)},
 )
+# Past 32 tokens, reading the spans takes more registers, and 64 keys spill.
+_GFX11_LOGITS = {
+    32: replace(_RADEON_LOGITS, num_warps=8),
+    ANY: replace(_RADEON_LOGITS, block_n=32, num_warps=8),
+}
 GFX11 = replace(
     GFX12,
     gathered_attention={ANY: replace(_RADEON_PREFILL, block_d=64, holds_q=False, num_warps=4)},
-    decode_logits={ANY: replace(_RADEON_LOGITS, num_warps=8)},
-    drafted_logits={ANY: replace(_RADEON_LOGITS, num_warps=8)},
+    decode_logits=_GFX11_LOGITS,
+    drafted_logits=_GFX11_LOGITS,
 )
 
 
