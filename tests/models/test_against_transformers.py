@@ -115,7 +115,8 @@ FAULTS = {
 def healthy_then_broken(llm):
     (model,) = llm.apply_model(lambda model: model)
     RAN.clear()
-    healthy, ran = scores(llm), set(RAN)
+    # A step of this size has a fused op of its own.
+    healthy, ran = scores(llm) + scores(llm, [prompt(40)]), set(RAN)
     first, _, again = (score(llm, [PROMPTS[i]], REPLY, whole=False)[0] for i in (0, 1, 0))
     hits = llm.generate({"prompt_token_ids": PROMPTS[0]}, use_tqdm=False)[0].num_cached_tokens
     broken, saved = {}, {name: p.clone() for name, p in model.named_parameters()}
