@@ -87,8 +87,8 @@ def estimate(architecture: str, launch: Launch, tensor_bytes: Mapping[int, int])
     card, compute_units = CARDS[architecture], GPUS[architecture].compute_units
     count = math.prod(launch.grid)
     events = trace(launch, sample := _sample(count, launch.waves))
-    demands = workgroups.demands(architecture, events, launch.waves)
     spans = list({Span(storage.data_ptr(), storage.nbytes()) for storage in launch.storages})
+    demands = workgroups.demands(architecture, events, spans, launch.waves)
     num_bytes = sum(
         min(touched * count / len(sample), tensor_bytes.get(span.start, span.size))
         for span, touched in workgroups.distinct_bytes(events, spans).items()

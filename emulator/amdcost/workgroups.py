@@ -45,23 +45,38 @@ def _counter(architecture: str, event: Event) -> str | None:
     return None
 
 
-def _latency_us(event: Event, wave: int, seen: set[int]) -> float:
-    """An instruction misses the caches if this wave has not yet touched its first lane's line."""
+def _latency_us(
+    event: Event, wave: int, spans: Sequence[Span], seen: set[tuple[int, int]]
+) -> float:
+    """An instruction misses the caches if this wave has not yet touched its first lane's line.
+
+    Lines count from a storage's start, which a GPU's allocator aligns and the host's does not.
+    What lies in no storage is the kernel's arguments, which a launch's own cost covers.
+    """
     access = next((access for access in event.accesses if not access.is_lds), None)
     if access is None:
         return cards.LDS_LATENCY_US
-    addresses = access.addresses[wave][access.live[wave]].ravel()
-    lines = set((addresses[:1] // _LINE_BYTES).tolist())
-    # The first block reads the kernel's arguments, which a launch's own cost covers.
-    is_hit = lines <= seen or access.is_store or (event.place[0] == 0 and event.name[0] == "s")
+    lines = {
+        (span.start, (address - span.start) // _LINE_BYTES)
+        for address in access.addresses[wave][access.live[wave]].ravel()[:1].tolist()
+        for span in spans
+        if span.start <= address < span.start + span.size
+    }
+    is_hit = lines <= seen or access.is_store
     seen |= lines
     return cards.CACHE_LATENCY_US if is_hit else cards.MEMORY_LATENCY_US
 
 
-def _alone(architecture: str, events: Sequence[Event], costs: Sequence[Cycles], wave: int) -> float:
+def _alone(
+    architecture: str,
+    events: Sequence[Event],
+    costs: Sequence[Cycles],
+    spans: Sequence[Span],
+    wave: int,
+) -> float:
     card, issue = cards.CARDS[architecture], instructions.issue_cycles(architecture)
     in_flight: dict[str, list[float]] = collections.defaultdict(list)
-    seen: set[int] = set()
+    seen: set[tuple[int, int]] = set()
     clock = matrix_free = 0.0
     for event, cost in zip(events, costs, strict=True):
         if not event.running[wave]:
@@ -76,11 +91,13 @@ def _alone(architecture: str, events: Sequence[Event], costs: Sequence[Cycles], 
                 clock = max([clock, *in_flight[name][:landed]])
                 del in_flight[name][:landed]
         elif counter := _counter(architecture, event):
-            in_flight[counter].append(clock + card.cycles(_latency_us(event, wave, seen)))
+            in_flight[counter].append(clock + card.cycles(_latency_us(event, wave, spans, seen)))
     return clock
 
 
-def demands(architecture: str, events: Sequence[Event], waves: int) -> list[Demand]:
+def demands(
+    architecture: str, events: Sequence[Event], spans: Sequence[Span], waves: int
+) -> list[Demand]:
     """One for each workgroup, of `waves` waves."""
     # Each pass through a loop has the same pattern of banks.
     by_place = {event.place: event for event in reversed(events)}
@@ -90,7 +107,8 @@ def demands(architecture: str, events: Sequence[Event], waves: int) -> list[Dema
     totals = running.sum(2).T @ np.array(costs)
     paths = [running[:, group, 0].tobytes() for group in range(len(totals))]
     alone = {
-        path: _alone(architecture, events, costs, paths.index(path) * waves) for path in {*paths}
+        path: _alone(architecture, events, costs, spans, paths.index(path) * waves)
+        for path in {*paths}
     }
     return [Demand(Cycles(*total), alone[path]) for total, path in zip(totals, paths, strict=True)]
 
