@@ -18,6 +18,7 @@ from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.models.layers.tokens import SharedTokens, Tokens
 from vllm_dsv4_rocm.runtime.sharing import MIN_SHARED_TOKENS, USUAL_CONTEXT
 from vllm_dsv4_rocm.runtime.state import Runtime
+from vllm_dsv4_rocm.runtime.streams import gpu_microseconds
 
 _READINGS = 5
 _BUSY_BYTES, _BUSY_PASSES = 64 << 20, 24
@@ -37,12 +38,7 @@ def _microseconds(runtime: Runtime, calls: Sequence[Callable[[], object]]) -> li
                 busy.neg_()
             # The ranks then start together.
             runtime.collectives.all_reduce(busy[:4].clone())
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            call()
-            end.record()
-            end.synchronize()
-            readings.append(start.elapsed_time(end) * 1e3)
+            readings.append(gpu_microseconds(call))
         medians.append(statistics.median(readings))
     total = runtime.collectives.all_reduce(torch.tensor(medians, device=runtime.device))
     return (total / runtime.collectives.size).tolist()

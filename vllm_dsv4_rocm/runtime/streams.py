@@ -132,10 +132,15 @@ def _settled(readings: list[float]) -> bool:
     return steady or len(readings) >= _MAX_READINGS
 
 
-def replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+def gpu_microseconds(call: Callable[[], object]) -> float:
+    """The time of what `call` puts on the current stream."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
-    graph.replay()
+    call()
     end.record()
     end.synchronize()
     return start.elapsed_time(end) * 1e3
+
+
+def replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    return gpu_microseconds(graph.replay)

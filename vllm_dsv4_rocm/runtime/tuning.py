@@ -68,19 +68,20 @@ def path_for(folder: Path, gpu: Gpu) -> Path:
     return folder / f"{_device(gpu)}.json"
 
 
+def _key(bound: int) -> str:
+    return _LAST_BOUND if bound == ANY else str(bound)
+
+
 def _encoded(table: Table[Any] | Thresholds) -> dict[str, Any]:
     if isinstance(table, Thresholds):
         return dataclasses.asdict(table)
-    return {
-        _LAST_BOUND if bound == ANY else str(bound): tile and dataclasses.asdict(tile)
-        for bound, tile in table.items()
-    }
+    return {_key(bound): tile and dataclasses.asdict(tile) for bound, tile in table.items()}
 
 
 def _encoded_winner(winner: Winner) -> Any:
     if isinstance(winner, str):
         return winner
-    return {_LAST_BOUND if bound == ANY else str(bound): name for bound, name in winner.items()}
+    return {_key(bound): name for bound, name in winner.items()}
 
 
 def _decoded_winner(family: str, entry: Any) -> Winner:
