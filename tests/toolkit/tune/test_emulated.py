@@ -93,12 +93,12 @@ def test_every_kind_of_call_passes_the_timer_twice(monkeypatch):
     count_waves(monkeypatch.setattr)
     monkeypatch.setattr(steps, "MAX_DECODE_TOKENS", 32)  # So that 64 tokens are a prefill.
     gpu = detect(GPU)
-    # The insert changes its queries in place. No tile or threshold has it timed.
-    works = [x for x in works_of(tiny_engine(), gpu, [1, 64], 300) if x.launch.op != "kv_insert"]
+    works = works_of(tiny_engine(), gpu, [1, 64], 300)
     for work in {(work.launch.op, work.batch): work for work in works}.values():
         first, second = (timer.microseconds(CPU, gpu, work) for _ in range(2))
         assert first == second, work.name
-    assert {"sparse_mla", "experts", "route_up", "down_combine"} <= {x.launch.op for x in works}
+    ops = {work.launch.op for work in works}
+    assert {"sparse_mla", "experts", "route_up", "down_combine", "kv_insert", "write_caches"} <= ops
 
 
 @on("gfx942")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dsv4_kernels import cases
 from dsv4_kernels.cases import Inputs, Rng
 from dsv4_kernels.cases.case import Observed, differences
 from dsv4_kernels.cases.served import Launch, case_for
@@ -23,6 +24,8 @@ from vllm_dsv4_rocm.toolkit.worker import Failure
 
 _KEPT_MEMORY = 0.4
 """The part of the GPU's memory in which inputs wait for their next candidate."""
+_WRITERS = ("kv_insert", "compress", "write_caches")
+"""These change their arguments, which therefore cannot be kept for a second check."""
 
 
 class _Prepared(NamedTuple):
@@ -80,16 +83,23 @@ def time_of(
     return timing.microseconds([bind(*args) for args in copies])
 
 
-def microseconds(device: torch.device, gpu: Gpu, work: Work) -> float:
+def _mistakes(device: torch.device, gpu: Gpu, work: Work) -> list[str]:
+    op = work.launch.op
+    if op in _WRITERS:
+        return cases.check(inputs.timed_case(work), OPS[op].on(gpu), device, gpu.fnuz_window)
     (args, observe), expected = _prepare(device, gpu, work)
-    op, args = work.launch.op, inputs.Copier(work).as_served(args)
+    args = inputs.Copier(work).as_served(args)
     if (out := inspect.signature(OPS[op].reference).bind(*args).arguments.get("out")) is not None:
         _spoil(out)
     with _SpoiltMemory():
         result = call(gpu, op, args)
-    if wrong := differences(observe(result), expected):
+    return differences(observe(result), expected)
+
+
+def microseconds(device: torch.device, gpu: Gpu, work: Work) -> float:
+    if wrong := _mistakes(device, gpu, work):
         raise Failure(f"wrong result for {work.name}: {wrong[0]}")
-    del result
+    op = work.launch.op
     return time_of(device, gpu, work, lambda *copy: functools.partial(call, gpu, op, copy))
 
 
