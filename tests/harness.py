@@ -90,13 +90,23 @@ class Engine:
     `before()` runs first, in the same process. `emulate` names an AMD GPU to run on.
     """
 
-    def __init__(self, scenario, folder, *args, env=None, before=None, emulate=None, **options):
+    def __init__(
+        self,
+        scenario,
+        folder,
+        *args,
+        env=None,
+        before=None,
+        emulate=None,
+        timeout=TIMEOUT,
+        **options,
+    ):
         self._scratch = tempfile.TemporaryDirectory()
         self._job, self._log = Path(self._scratch.name, "job"), Path(self._scratch.name, "log")
         job = (before, scenario, str(folder), args, DEFAULTS | options)
         self._job.write_bytes(pickle.dumps(job))
         # Emulated ranks take turns on the same cores.
-        self._timeout = TIMEOUT * (options.get("tensor_parallel_size", 1) if emulate else 1)
+        self._timeout = timeout * (options.get("tensor_parallel_size", 1) if emulate else 1)
         environment = os.environ | _VARIABLES | (env or {})
         # vLLM settles its platform, and which libraries it has, as it is imported.
         if not (emulate or torch.cuda.is_available() or "PYTHONPATH" in (env or {})):

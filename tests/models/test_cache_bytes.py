@@ -9,7 +9,7 @@ import collections
 import pytest
 
 from tests.conftest import HAS_GPU
-from tests.harness import TWO_LAYERS, in_engine
+from tests.harness import TIMEOUT, TWO_LAYERS, in_engine
 from tests.models import cache_bytes
 from vllm_dsv4_rocm import settings
 
@@ -45,6 +45,7 @@ def run(folder, method, families, seeds):
         speculative_config={"method": method} | DRAFTS[method] | accepting,
         max_num_batched_tokens=256 * shared_blocks + 24,
         async_scheduling=False,
+        timeout=TIMEOUT * len(seeds),
     )
     assert [line for outcome in outcomes for line in outcome.differences] == []
     seen = sum((outcome.seen for outcome in outcomes), collections.Counter())
