@@ -71,9 +71,8 @@ HOPPER = ExpertTables(
     experts_fp4={
         1: replace(_DEEP, slices=2),
         4: _DEEP,
+        16: ExpertTile(block_m=16, block_n=64, block_k=256, num_stages=3),
         # Half of the experts have more rows than expected, and a second tile reads them again.
-        8: ExpertTile(block_m=16, block_n=64, block_k=256, num_stages=3),
-        16: replace(_WGMMA, block_m=32, block_n=64, block_k=256),
         32: replace(_WGMMA, tail=replace(_WGMMA, block_m=32)),
         64: _WGMMA,
         ANY: replace(_WGMMA, block_m=128, tail=replace(_WGMMA, block_m=32, num_stages=4)),

@@ -87,6 +87,8 @@ _SQUARE = LinearTile(
     block_m=128, block_n=128, split_k=8, programs_per_cu=1, num_warps=8, num_stages=4
 )
 _TALL = replace(_SQUARE, block_m=256, block_k=64, scales_first=True)
+# This and the joined tile of 128 rows were timed on an H200, at 112 rows of Pro at TP8.
+_DRAFTED = replace(_SQUARE, block_n=64, num_warps=4)
 HOPPER = LinearTables(
     linear_bf16_thin={
         8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=5),
@@ -103,7 +105,8 @@ HOPPER = LinearTables(
         8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=5),
         16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=5),
         32: LinearTile(block_m=32, block_n=64, split_k=4, num_stages=4),
-        128: LinearTile(block_m=64, block_n=64, split_k=4, num_stages=4),
+        64: LinearTile(block_m=64, block_n=64, split_k=4, num_stages=4),
+        128: _DRAFTED,
         256: _SQUARE,
         512: BLAS,
         1024: _TALL,
@@ -132,7 +135,8 @@ HOPPER = LinearTables(
     linear_wide={
         8: LinearTile(block_m=8, block_n=64, num_stages=6),
         32: LinearTile(block_m=32, block_n=64, num_stages=6),
-        128: LinearTile(block_m=64, block_n=64, num_stages=4),
+        64: LinearTile(block_m=64, block_n=64, num_stages=4),
+        128: _DRAFTED,
         256: _SQUARE,
         1024: _TALL,
         ANY: BLAS,
@@ -152,7 +156,7 @@ HOPPER = LinearTables(
         16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=3),
         32: LinearTile(block_m=32, block_n=64, split_k=8, num_stages=4),
         64: replace(_SQUARE, block_m=64),
-        128: APART,
+        128: replace(_TALL, block_m=128, num_stages=6),
         256: _TALL,
         512: APART,
         1024: _TALL,
