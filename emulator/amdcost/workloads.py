@@ -58,6 +58,11 @@ _AGENTIC = _engine(
     tensor_parallel_size=8,
     speculative_config={"method": "dspark", "num_speculative_tokens": _DRAFTS},
 )
+_V41 = _engine(
+    "v41-flash",
+    tensor_parallel_size=4,
+    speculative_config={"method": "dspark", "num_speculative_tokens": _DRAFTS},
+)
 STEPS = (
     Steps("Pro TP8, drafted, at 128K", _AGENTIC, (7, 28, 112), context=131_000),
     Steps("Pro TP8, drafted, at 512K", _AGENTIC, (7, 28, 112), context=524_200),
@@ -69,6 +74,7 @@ STEPS = (
     Steps("Flash EP8", _engine("flash", **_EP8), (341,), "moe"),
     Steps("Pro EP8", _engine("pro", **_EP8), (1, 8, 64), "sparse_mla"),
     Steps("Flash EP8 at 128K", _engine("flash", **_EP8), (8,), "indexer", 1 << 17),
+    Steps("V4.1 TP4, with drafts, at 128K", _V41, (7, 28, 112), context=131_000),
 )
 
 
@@ -149,7 +155,7 @@ class Workload(NamedTuple):
 def workloads(gpu: Gpu, steps: tuple[Steps, ...] = STEPS) -> Iterator[Workload]:
     runtime = on_triton(settings.load({}), torch.device("cpu"), gpu)
     # Pro fits no eight Radeons, whose few compute units would take long to emulate here.
-    for each in (each for each in steps if gpu.is_instinct or each.engine is not _AGENTIC):
+    for each in (each for each in steps if gpu.is_instinct or each.query_len == 1):
         found: dict[tuple[int, str], Workload] = {}
         for launch, times in each.engine.calls(runtime, each.batches, each.context):
             name = re.sub(_OF_THE_CHECK, "", str(case_for(launch)))

@@ -9,11 +9,16 @@ import torch
 MIN_PREFILL_TOKENS = 64
 """From this many tokens on, a request is a prefill, and its queries share keys."""
 MAX_LOGITS_BYTES = 128 << 20
-"""The most logits that the indexer holds at once."""
+"""The most logits that the indexer holds at once, with a key for every four tokens."""
 MAX_PREFILLS = 128
 """The most prefills in one run."""
 MAX_JOINT_CONTEXT = 1 << 18
 """The most that the lengths of several prefills in one run add up to. It bounds their rows."""
+
+
+def max_logits_bytes(compress_ratio: int) -> int:
+    """Finer keys get more, so that top-k has as many rows to fill the GPU: 128 at a million."""
+    return MAX_LOGITS_BYTES * max(1, 4 // compress_ratio)
 
 
 class Prefills(NamedTuple):
@@ -91,7 +96,7 @@ def _groups(prefills: Sequence[Request]) -> list[list[Request]]:
     for request in prefills:
         context, longest = context + request.seq_len, max(longest, request.seq_len)
         group = groups[-1] if groups else [request]
-        # A float32 for every four tokens of context. Finer keys are scored in several chunks.
+        # A float32 for every four tokens of context.
         logits_bytes = (request.stop - group[0].start) * longest
         fits = context <= MAX_JOINT_CONTEXT and logits_bytes <= MAX_LOGITS_BYTES
         if groups and fits and len(group) < MAX_PREFILLS:

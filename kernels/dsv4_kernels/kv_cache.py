@@ -5,6 +5,8 @@ A page of B rows holds all of its rows' data and then all of their scales:
     KV (`fp8_ds_mla`)  B x (448 FP8 + 64 BF16), then B x (7 UE8M0 bytes + a zero)
     index keys         B x 128 FP8,             then B x one float32
 
+In V4.1's index keys on ROCm, the codes are tiled: 16 bytes of each of 16 rows, then their next 16.
+
 So `data[block, i]` is not a row. Pages of several layers share a block: the distance
 between pages is `stride(0)`. A slot is block * B + i, and negative slots are skipped.
 """
@@ -32,8 +34,17 @@ class CacheFormat(enum.Enum):
     KV_FNUZ = enum.auto()
     """The same layout, in gfx942's FP8. vLLM uses it for the window there."""
     INDEX_KEYS = enum.auto()
+    TILED_INDEX_KEYS = enum.auto()
     STATE = enum.auto()
     """A compressor's plain float32 rows."""
+
+    @property
+    def is_index(self) -> bool:
+        return self in (CacheFormat.INDEX_KEYS, CacheFormat.TILED_INDEX_KEYS)
+
+
+_TILE = tl.constexpr(16)
+"""The rows and bytes in a tile of index keys."""
 
 
 def window_format(fnuz: bool) -> CacheFormat:
@@ -53,11 +64,13 @@ class Pages(NamedTuple):
     FNUZ: tl.constexpr
     FP8_SCALE: tl.constexpr
     """What one of its FP8 bytes is worth, against the same byte as OCP."""
+    TILED: tl.constexpr
 
 
 @functools.cache
-def _page_constants(page_size: int, fnuz: bool) -> tuple[tl.constexpr, tl.constexpr, tl.constexpr]:
-    return tl.constexpr(page_size), tl.constexpr(fnuz), tl.constexpr(0.5 if fnuz else 1.0)
+def _page_constants(page_size: int, format: CacheFormat) -> tuple[tl.constexpr, ...]:
+    fnuz, tiled = format is CacheFormat.KV_FNUZ, format is CacheFormat.TILED_INDEX_KEYS
+    return tuple(map(tl.constexpr, (page_size, fnuz, 0.5 if fnuz else 1.0, tiled)))
 
 
 class PagedCache(NamedTuple):
@@ -84,7 +97,7 @@ class PagedCache(NamedTuple):
 
     @property
     def pages(self) -> Pages:
-        return Pages(self.data, self.data.stride(0), *_page_constants(self.page_size, self.fnuz))
+        return Pages(self.data, self.data.stride(0), *_page_constants(self.page_size, self.format))
 
     def check_layout(self) -> None:
         """Kernels take the distance between pages and between requests, and no other stride."""
@@ -100,8 +113,7 @@ class PagedCache(NamedTuple):
     def data_and_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Two views [blocks, page size, bytes] of a quantized cache."""
         blocks, page_size, row_bytes = self.data.shape
-        is_index = self.format is CacheFormat.INDEX_KEYS
-        split = page_size * (dims.INDEX_HEAD_DIM if is_index else dims.KV_DATA_BYTES)
+        split = page_size * (dims.INDEX_HEAD_DIM if self.format.is_index else dims.KV_DATA_BYTES)
         pages = self.data.view(blocks, page_size * row_bytes)
         data, scales = pages[:, :split], pages[:, split:]
         return data.view(blocks, page_size, -1), scales.view(blocks, page_size, -1)
@@ -110,7 +122,20 @@ class PagedCache(NamedTuple):
         """The data bytes and the scale bytes of the rows in `slots`, which may have any shape."""
         data, scales = self.data_and_scales()
         block, row = slots // self.page_size, slots % self.page_size
-        return data[block, row], scales[block, row]
+        if self.format is not CacheFormat.TILED_INDEX_KEYS:
+            return data[block, row], scales[block, row]
+        pieces, places = _pieces(data, slots)
+        codes = pieces[places // pieces.shape[1], places % pieces.shape[1]]
+        return codes.flatten(-2), scales[block, row]
+
+
+def _pieces(codes: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Tiled codes as pages of 16-byte pieces, and the slots of the eight that make up each row."""
+    side = _TILE.value
+    count = dims.INDEX_HEAD_DIM // side
+    first = slots // side * side * count + slots % side
+    places = first[..., None] + side * torch.arange(count, device=slots.device)
+    return codes.view(len(codes), -1, side), places
 
 
 def scatter_rows(pages: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -> None:
@@ -127,7 +152,7 @@ def scatter_rows(pages: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -
 
 def write_rows(cache: PagedCache, slots: torch.Tensor, rows: torch.Tensor) -> None:
     """Quantize rotated [n, 512] KV rows or [n, 128] index keys into their slots."""
-    if cache.format is CacheFormat.INDEX_KEYS:
+    if cache.format.is_index:
         data, exponents = quant.quantize_fp8(rows)
         scales = quant.decode_ue8m0(exponents)[:, None].view(torch.uint8)
     else:
@@ -136,14 +161,18 @@ def write_rows(cache: PagedCache, slots: torch.Tensor, rows: torch.Tensor) -> No
         rope_bytes = rows[:, dims.NOPE_DIM :].bfloat16().contiguous().view(torch.uint8)
         data = torch.cat((codes.flatten(1), rope_bytes), 1)
         scales = torch.nn.functional.pad(exponents, (0, 1))
-    for pages, values in zip(cache.data_and_scales(), (data, scales), strict=True):
-        scatter_rows(pages, slots, values)
+    data_pages, scale_pages = cache.data_and_scales()
+    scatter_rows(scale_pages, slots, scales)
+    if cache.format is CacheFormat.TILED_INDEX_KEYS:
+        data_pages, places = _pieces(data_pages, slots)
+        slots, data = places.flatten(), data.reshape(-1, _TILE.value)
+    scatter_rows(data_pages, slots, data)
 
 
 def read_rows(cache: PagedCache, slots: torch.Tensor) -> torch.Tensor:
     """The float32 KV rows or index keys in `slots`, which may have any shape."""
     data, scales = cache.gather_bytes(slots)
-    if cache.format is CacheFormat.INDEX_KEYS:
+    if cache.format.is_index:
         return quant.decode_fp8(data) * scales.view(torch.float32)
     codes = quant.decode_fp8(data[..., : dims.NOPE_DIM], cache.fnuz)
     nope = codes.unflatten(-1, (-1, dims.KV_GROUP)) * quant.decode_ue8m0(scales[..., :-1, None])
@@ -160,9 +189,30 @@ def page_of(pages, block_table_ptr, rows):
 
 @triton.jit
 def index_key_ptrs(pages, page_ptrs, i):
-    """The codes and the scale of row `i` in each of these pages of index keys."""
+    """The first code and the scale of row `i` in each of these pages of index keys."""
     scale_ptrs = (page_ptrs + pages.PAGE_SIZE * INDEX_HEAD_DIM).to(tl.pointer_type(tl.float32))
-    return page_ptrs + i * INDEX_HEAD_DIM, scale_ptrs + i
+    if pages.TILED:
+        row_ptrs = page_ptrs + i // _TILE * (_TILE * INDEX_HEAD_DIM) + i % _TILE * _TILE
+    else:
+        row_ptrs = page_ptrs + i * INDEX_HEAD_DIM
+    return row_ptrs, scale_ptrs + i
+
+
+@triton.jit
+def index_key_offsets(TILED: tl.constexpr, ITEM_BYTES: tl.constexpr = 1):
+    """From a key's first code to each of its items, in items."""
+    item = tl.arange(0, INDEX_HEAD_DIM // ITEM_BYTES)
+    if TILED:
+        PIECE: tl.constexpr = _TILE // ITEM_BYTES
+        item = item // PIECE * (_TILE * PIECE) + item % PIECE
+    return item
+
+
+@triton.jit
+def load_index_words(row_ptrs, TILED: tl.constexpr):
+    """[keys, 32]: their codes, four to an int32."""
+    word_ptrs = tl.multiple_of(row_ptrs[:, None].to(tl.pointer_type(tl.int32)), (16, 16))
+    return tl.load(word_ptrs + index_key_offsets(TILED, 4))
 
 
 @triton.jit
@@ -170,11 +220,10 @@ def store_index_key(pages, slot, key, FP8_CASTS: tl.constexpr):
     """`write_rows` for one float32 [1, 128] index key."""
     PAGE_SIZE: tl.constexpr = pages.PAGE_SIZE
     page_ptr = pages.ptr + slot // PAGE_SIZE * pages.stride
-    i = slot % PAGE_SIZE
+    row_ptr, scale_ptr = index_key_ptrs(pages, page_ptr, slot % PAGE_SIZE)
     codes, exponents = quant.quantize_fp8_tile(key, False, FP8_CASTS)
-    tl.store(page_ptr + i * INDEX_HEAD_DIM + tl.arange(0, INDEX_HEAD_DIM)[None, :], codes)
-    scale_ptr = (page_ptr + PAGE_SIZE * INDEX_HEAD_DIM).to(tl.pointer_type(tl.float32))
-    tl.store(scale_ptr + i + tl.arange(0, 1), quant.ue8m0_to_fp32(exponents))
+    tl.store(row_ptr + index_key_offsets(pages.TILED)[None, :], codes)
+    tl.store(scale_ptr + tl.arange(0, 1), quant.ue8m0_to_fp32(exponents))
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops import candidates, engram, latents, mhc
 from dsv4_kernels.ops.batched_experts import batched_experts_reference, batched_experts_triton
 from dsv4_kernels.ops.combine import combine_reference, combine_triton
 from dsv4_kernels.ops.compress import compress_reference, compress_triton
@@ -35,12 +36,6 @@ from dsv4_kernels.ops.linear import (
     linears_triton,
     normed_linears_reference,
     normed_linears_triton,
-)
-from dsv4_kernels.ops.mhc import (
-    mhc_post_reference,
-    mhc_post_triton,
-    mhc_step_reference,
-    mhc_step_triton,
 )
 from dsv4_kernels.ops.rms_norm import rms_norm_reference, rms_norm_triton
 from dsv4_kernels.ops.route import route_reference, route_triton
@@ -77,15 +72,29 @@ class Ops:
     kv_insert = Op("kv_insert", kv_insert_reference, kv_insert_triton)
     compress = Op("compressor", compress_reference, compress_triton)
     write_caches = Op("compressor", write_caches_reference, write_caches_triton)
+    pool_pairs = Op("compressor", latents.pool_pairs_reference, latents.pool_pairs_triton)
+    store_latents = Op("compressor", latents.store_latents_reference, latents.store_latents_triton)
     index_query = Op("indexer", index_query_reference, index_query_triton)
     index_logits = Op("indexer", index_logits_reference, index_logits_triton)
     gather_index_keys = Op("indexer", gather_index_keys_reference, gather_index_keys_triton)
     prefill_logits = Op("indexer", prefill_logits_reference, prefill_logits_triton)
     top_k = Op("indexer", top_k_reference, top_k_triton)
+    block_maxima = Op("indexer", candidates.block_maxima_reference, candidates.block_maxima_triton)
+    candidate_logits = Op(
+        "indexer", candidates.candidate_logits_reference, candidates.candidate_logits_triton
+    )
+    candidate_rows = Op(
+        "indexer", candidates.candidate_rows_reference, candidates.candidate_rows_triton
+    )
     fill_spans = Op("sparse_mla", fill_spans_reference, fill_spans_triton)
     sparse_mla = Op("sparse_mla", sparse_mla_reference, sparse_mla_triton)
-    mhc_step = Op("mhc", mhc_step_reference, mhc_step_triton)
-    mhc_post = Op("mhc", mhc_post_reference, mhc_post_triton)
+    mhc_step = Op("mhc", mhc.mhc_step_reference, mhc.mhc_step_triton)
+    mhc_post = Op("mhc", mhc.mhc_post_reference, mhc.mhc_post_triton)
+    delayed_mhc_step = Op("mhc", mhc.delayed_mhc_step_reference, mhc.delayed_mhc_step_triton)
+    mhc_input = Op("mhc", mhc.mhc_input_reference, mhc.mhc_input_triton)
+    mhc_mixes = Op("mhc", mhc.mhc_mixes_reference, mhc.mhc_mixes_triton)
+    engram_lookup = Op("mhc", engram.engram_lookup_reference, engram.engram_lookup_triton)
+    engram_gate = Op("mhc", engram.engram_gate_reference, engram.engram_gate_triton)
     linear = Op("linear", linear_reference, linear_triton)
     linears = Op("linear", linears_reference, linears_triton)
     linears_and_norm = Op("linear", linears_and_norm_reference, linears_and_norm_triton)

@@ -49,3 +49,17 @@ PRO = Shapes(
     routed_scaling_factor=2.5,
 )
 MODELS = {"flash": FLASH, "pro": PRO}
+
+V41_FLASH = Shapes(
+    hidden_size=5120,
+    compress_ratios=(0, 0, *[2] * 18, *[1] * 20),
+    num_attention_heads=64,
+    q_lora_rank=1280,
+    o_groups=8,
+    index_topk=512,
+    n_routed_experts=384,
+    moe_intermediate_size=2304,
+    routed_scaling_factor=1.5,
+    index_n_heads=32,
+    num_hash_layers=0,
+)

@@ -1,7 +1,7 @@
 """The most scratch memory that attention and the indexer hold at once."""
 
 from dsv4_kernels import dims
-from dsv4_kernels.batch import MAX_JOINT_CONTEXT, MAX_LOGITS_BYTES, MAX_PREFILLS, MIN_PREFILL_TOKENS
+from dsv4_kernels.batch import MAX_JOINT_CONTEXT, MAX_PREFILLS, MIN_PREFILL_TOKENS, max_logits_bytes
 from dsv4_kernels.gpus import MAX_SPLIT_KV_ROWS
 from dsv4_kernels.ops.index_logits.reference import ROW_ALIGNMENT, gathered_rows
 from dsv4_kernels.ops.sparse_mla.gather import window_rows
@@ -18,7 +18,7 @@ def scratch_bytes(num_tokens: int, max_seq_len: int, window: int, top_k: int, ra
     The logits, prefill's rows and decode's partial outputs never overlap.
     """
     logits_row = 4 * (max_seq_len // ratio + ROW_ALIGNMENT.value)
-    logits = min(MAX_LOGITS_BYTES, num_tokens * logits_row)
+    logits = min(max_logits_bytes(ratio), num_tokens * logits_row)
     num_prefills = min(num_tokens // MIN_PREFILL_TOKENS, MAX_PREFILLS)
     row_bytes = 2 * dims.HEAD_DIM
     joint_rows = min(num_prefills * max_seq_len, MAX_JOINT_CONTEXT) // ratio

@@ -23,7 +23,8 @@ class Weight(NamedTuple):
     values: torch.Tensor
     """BF16, or uint8 that holds OCP FP8 or pairs of FP4."""
     scales: torch.Tensor | None = None
-    """With FP8, a float32 for each square block. With FP4, a UE8M0 byte for each 32 columns."""
+    """With FP4, a UE8M0 byte for each 32 columns. With FP8, a float32 for each square block,
+    which in blocks under 128 is a power of two."""
     max_scales: torch.Tensor | None = None
     """With FP4, each row's largest scale, from `fp4_scale_range`."""
 

@@ -16,6 +16,7 @@ MATRIX_KERNELS = {
     "_down_combine",
     "_project_combine",
     "_logits",
+    "_candidate_logits",
     "_prefill_logits",
     "_paged",
     "_gathered",

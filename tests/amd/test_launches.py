@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from dsv4_kernels.batch import MIN_PREFILL_TOKENS, Request, Run, prefill_run
 from dsv4_kernels.cases import Rng, dense, served
 from dsv4_kernels.device import detect
 from dsv4_kernels.registry import OPS
@@ -22,7 +23,7 @@ from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.runtime import deployed, selection, self_check, tuning
 from vllm_dsv4_rocm.runtime.state import on_triton
 
-CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+CPU, GPU, META = torch.device("cpu"), torch.device("cuda", 0), torch.device("meta")
 MI300X_BYTES = 192 << 30
 SMALL = {"max_model_len": 512, "max_num_batched_tokens": 64, "max_num_seqs": 4}
 
@@ -45,6 +46,32 @@ def test_no_batch_size_reaches_a_binary_that_the_list_lacks(monkeypatch):
     listed = binaries()
     monkeypatch.setattr(record, "batches", lambda most: [*range(1, 70), *range(70, most, 29)])
     assert binaries() == listed
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model", ["flash", "v41-flash"])
+@on("gfx942")
+def test_no_context_reaches_a_binary_that_the_list_lacks(model, monkeypatch):
+    from vllm_dsv4_rocm.models.launches import dummy_run, record
+
+    def binaries():
+        drafts = {"method": "dspark", "num_speculative_tokens": 5}
+        options = {"tensor_parallel_size": 4, "speculative_config": drafts}
+        return self_check.binaries_of(
+            launches(released.config(model, draft="dspark"), 1, **options)
+        )
+
+    def every_run(dummy, tokens):
+        lengths = [max(tokens, 3**power) for power in range(13)]
+        runs = [Run(0, tokens, length, None, each) for length in lengths for each in (1, 6)]
+        if tokens >= MIN_PREFILL_TOKENS and not dummy.model.draft_block:
+            runs += [prefill_run([Request(0, 0, tokens, length)], META) for length in lengths]
+        return runs
+
+    monkeypatch.setattr(record, "batches", lambda _: [6, 36, 65, 300])
+    listed = binaries()
+    monkeypatch.setattr(dummy_run.DummyRun, "_runs", every_run)
+    assert not binaries() - listed
 
 
 @on("gfx942")

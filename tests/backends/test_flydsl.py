@@ -33,36 +33,43 @@ pytestmark = [
 
 INSERTS = {case.name: case for case in CASES if case.op == "kv_insert"}
 COMPILE = """
-import os, torch
+import os, sys, torch
 from dsv4_kernels import cases, gpus
 from dsv4_kernels.ops.kv_insert_flydsl import kv_insert_flydsl
 gpu = gpus.AMD_GPUS[os.environ["FLYDSL_GPU_ARCH"]]
-scene = cases.RandomBatch(cases.Rng(torch.device("cpu"), gpu.fnuz_window), cases.random_batch.FEW)
-kv_insert_flydsl(gpu, *cases.attention.kv_insert(scene, 4).args)
+(case,) = (case for case in cases.CASES if (case.op, case.name) == ("kv_insert", sys.argv[1]))
+kv_insert_flydsl(gpu, *case.make(cases.Rng(torch.device("cpu"), gpu.fnuz_window)).args)
 """
 
 
-@pytest.fixture(scope="module", params=flydsl.ARCHITECTURES)
-def built(request, tmp_path_factory):
-    """The GPU and its ISA."""
-    folder = tmp_path_factory.mktemp("flydsl")
+def build(architecture, name, folder):
+    """The ISA that this case launches."""
     (folder / "llvm").mkdir()
     (folder / "llvm/bin").symlink_to(Path(LINKER).parent)
     variables = {
         "COMPILE_ONLY": "1",
-        "FLYDSL_GPU_ARCH": request.param,
+        "FLYDSL_GPU_ARCH": architecture,
         "FLYDSL_RUNTIME_ENABLE_CACHE": "0",
         "FLYDSL_DUMP_IR": "1",
         "FLYDSL_DUMP_DIR": str(folder),
         "ROCM_PATH": str(folder),
     }
     done = subprocess.run(
-        [sys.executable, "-c", COMPILE], env=os.environ | variables, text=True, capture_output=True
+        [sys.executable, "-c", COMPILE, name],
+        env=os.environ | variables,
+        text=True,
+        capture_output=True,
     )
     # LLVM can report an error and still return normally.
     assert done.returncode == 0 and "error" not in done.stderr, done.stderr
     (isa,) = folder.glob("insert_kernel*/*.s")
-    return AMD_GPUS[request.param], isa.read_text()
+    return isa.read_text()
+
+
+@pytest.fixture(scope="module", params=flydsl.ARCHITECTURES)
+def built(request, tmp_path_factory):
+    """The GPU and its ISA, for V4's pages and queries."""
+    return AMD_GPUS[request.param], build(request.param, "decode", tmp_path_factory.mktemp("isa"))
 
 
 def test_the_isa_is_wide_and_native(built):
@@ -122,8 +129,10 @@ def child():
 
 
 @pytest.mark.parametrize("name", INSERTS)
-def test_its_isa_matches_the_reference_in_the_emulator(built, name, child):
+def test_its_isa_matches_the_reference_in_the_emulator(built, name, child, tmp_path):
     gpu, isa = built
+    if name == "no norm":
+        isa = build(gpu.name, name, tmp_path)
     assert not child.submit(emulate, gpu.name, isa, name).result()
 
 

@@ -75,8 +75,8 @@ def test_another_models_download_does_not_count(download, doctor):
 
 
 def test_a_download_gets_the_checks_of_a_folder(download, doctor):
-    (download(FIRST, "fp4") / "config.json").write_text('{"model_type": "deepseek_v41"}')
-    assert "'deepseek_v41'" in doctor()[1][0]
+    (download(FIRST, "fp4") / "config.json").write_text('{"model_type": "deepseek_v3"}')
+    assert "'deepseek_v3'" in doctor()[1][0]
 
 
 @pytest.mark.parametrize("name", ["s3://bucket/flash", "GS://bucket/flash", "az://box/flash"])

@@ -13,7 +13,7 @@ from vllm_dsv4_rocm.deployment.deepep import HIGH_THROUGHPUT, LOW_LATENCY
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.recipes.deploy import IMAGE
 
-FLASH, PRO = (parse(released.config(name)) for name in released.NAMES)
+FLASH, PRO = (parse(released.config(name)) for name in ("flash", "pro"))
 HT = {"backend": HIGH_THROUGHPUT}
 
 

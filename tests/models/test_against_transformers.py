@@ -81,6 +81,18 @@ def test_decoding_across_the_lengths_at_which_the_indexer_starts(checkpoint):
 
 
 RAN = set()
+ONLY_IN_V41 = {
+    "pool_pairs",
+    "store_latents",
+    "block_maxima",
+    "candidate_logits",
+    "candidate_rows",
+    "delayed_mhc_step",
+    "mhc_input",
+    "mhc_mixes",
+    "engram_lookup",
+    "engram_gate",
+}
 
 
 def record_ops():
@@ -146,7 +158,7 @@ class TestFp4:
         _, (module, ran), *_, log = fp4
         assert module == "vllm_dsv4_rocm.models.v4.target"
         # The other two serve drafts, pipeline stages and DeepEP.
-        assert set(OPS) - ran == {"mhc_post", "batched_experts"}
+        assert set(OPS) - ran == {"mhc_post", "batched_experts"} | ONLY_IN_V41
         assert log.count("vllm-dsv4-rocm on ") == 1
         assert "detected: VLLM_DSV4_ROCM" not in log
 

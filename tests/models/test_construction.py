@@ -23,22 +23,29 @@ def configure(folder, **options):
     return EngineArgs(str(folder), **defaults | options).create_engine_config()
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _one_rank(checkpoint, tmp_path_factory):
+@contextlib.contextmanager
+def as_only_rank(config, store):
     from vllm import distributed
     from vllm.config import set_current_vllm_config
 
+    with set_current_vllm_config(config):
+        distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
+        distributed.initialize_model_parallel()
+    try:
+        yield
+    finally:
+        distributed.destroy_model_parallel()
+        distributed.destroy_distributed_environment()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_rank(checkpoint, tmp_path_factory):
     from vllm_dsv4_rocm.compat import vllm_cpu
 
     # No worker starts here, and on a host with AMX the weights do not load without its patches.
     vllm_cpu.patch()
-    store = tmp_path_factory.mktemp("ranks") / "store"
-    with set_current_vllm_config(configure(checkpoint())):
-        distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
-        distributed.initialize_model_parallel()
-    yield
-    distributed.destroy_model_parallel()
-    distributed.destroy_distributed_environment()
+    with as_only_rank(configure(checkpoint()), tmp_path_factory.mktemp("ranks") / "store"):
+        yield
 
 
 @pytest.fixture(scope="module")

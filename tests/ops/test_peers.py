@@ -53,6 +53,6 @@ def test_a_prefill_gathers_its_keys_once_for_all_chunks_of_logits(device, monkey
     def counted(name):
         return lambda *args: calls.update([name]) or OPS[name].reference(*args)
 
-    monkeypatch.setattr(selection, "MAX_LOGITS_BYTES", 16 * 4 * 670 // 4)
+    monkeypatch.setattr(selection, "max_logits_bytes", lambda _: 16 * 4 * 670 // 4)
     assert select_rows(Ops({name: counted(name) for name in OPS}), *args).equal(whole)
     assert (calls["gather_index_keys"], calls["prefill_logits"]) == (1, 5)

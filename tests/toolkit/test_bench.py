@@ -12,6 +12,7 @@ import pytest
 from dsv4_kernels import gpus
 from dsv4_kernels.registry import OPS
 from vllm_dsv4_rocm import cli
+from vllm_dsv4_rocm.checkpoint import released
 from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.cli import bench
 from vllm_dsv4_rocm.errors import SetupError
@@ -87,6 +88,18 @@ def test_the_agentic_work_has_drafts_turns_and_a_curve_for_each_batch(tmp_path):
         "agentic, batch 16": 2,
     }
     assert chart.draw(run, tmp_path).read_bytes().startswith(b"\x89PNG")
+
+
+def test_v41s_rank_has_every_kind_of_layer_with_replay_on_and_off():
+    replayed, exact = plans.make("v41-tp4"), plans.make("v41-tp4-exact")
+    spec, whole = parse(exact.config), parse(released.config("v41-flash"))
+    assert {layer.kind for layer in spec.layers} == {layer.kind for layer in whole.layers}
+    assert (spec.num_heads, spec.moe_intermediate_size, spec.engram.num_heads) == (16, 576, 6)
+    assert replayed.config == exact.config and replayed.replays and not exact.replays
+    less, more = (engine.ideal_figures(plan, H100).prefill_us for plan in (replayed, exact))
+    assert all(less[requests] < 0.7 * more[requests] for requests in more)
+    with pytest.raises(SetupError, match="--layers of at least 10"):
+        plans.make("v41-tp4", layers=8)
 
 
 def test_a_plan_that_cannot_run_is_refused():

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from dsv4_kernels.dims import BLOCK_SIZE
+from vllm_dsv4_rocm.checkpoint import shared_config
 from vllm_dsv4_rocm.checkpoint.config_values import shown
 from vllm_dsv4_rocm.checkpoint.schema import Schema
+from vllm_dsv4_rocm.checkpoint.shared_config import Config
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.checkpoint.v4 import config as v4_config
 from vllm_dsv4_rocm.checkpoint.v4 import samples as v4_samples
 from vllm_dsv4_rocm.checkpoint.v4 import schema as v4_schema
+from vllm_dsv4_rocm.checkpoint.v41 import config as v41_config
+from vllm_dsv4_rocm.checkpoint.v41 import samples as v41_samples
+from vllm_dsv4_rocm.checkpoint.v41 import schema as v41_schema
 from vllm_dsv4_rocm.errors import SetupError
-
-Config = Mapping[str, Any]
-"""The content of a config.json."""
 
 
 class Part(NamedTuple):
@@ -26,8 +29,13 @@ class Part(NamedTuple):
 
 
 class Generation(NamedTuple):
+    model_type: str
+    """In config.json. vLLM's tokenizer mode and parsers have the same name."""
+    title: str
     parts: Mapping[str, Part]
     """Under "target", and under each draft's method in --speculative-config."""
+    block_size: int
+    """vLLM's --block-size."""
     parse: Callable[[Config], ModelSpec]
     foreign_format: Callable[[Config], str | None]
     """What a checkpoint has that we do not read, if anything."""
@@ -43,6 +51,8 @@ class Generation(NamedTuple):
 
 GENERATIONS = {
     v4_config.MODEL_TYPE: Generation(
+        model_type=v4_config.MODEL_TYPE,
+        title="V4",
         parts={
             "target": Part(
                 "DeepseekV4ForCausalLM",
@@ -56,17 +66,43 @@ GENERATIONS = {
                 "DSparkDraftModel", "vllm_dsv4_rocm.models.v4.dspark:DSparkDraft", v4_schema.dspark
             ),
         },
+        block_size=BLOCK_SIZE,
         parse=v4_config.parse,
         foreign_format=v4_config.foreign_format,
         check_stated=v4_config.check_stated,
-        with_draft=v4_config.with_draft,
+        with_draft=shared_config.with_draft,
         tiny_config=v4_samples.tiny,
         releases=v4_samples.RELEASES,
         hub_ids=v4_samples.HUB_IDS,
     ),
+    v41_config.MODEL_TYPE: Generation(
+        model_type=v41_config.MODEL_TYPE,
+        title="V4.1",
+        parts={
+            "target": Part(
+                "DeepseekV41ForCausalLM",
+                "vllm_dsv4_rocm.models.v41.target:DeepseekV41ForCausalLM",
+                v41_schema.target,
+            ),
+            "dspark": Part(
+                "DSparkV41DraftModel",
+                "vllm_dsv4_rocm.models.v41.dspark:DSparkDraft",
+                v41_schema.dspark,
+            ),
+        },
+        block_size=v41_config.BLOCK_SIZE,
+        parse=v41_config.parse,
+        foreign_format=v41_config.foreign_format,
+        check_stated=v41_config.check_stated,
+        with_draft=v41_config.with_draft,
+        tiny_config=v41_samples.tiny,
+        releases=v41_samples.RELEASES,
+        hub_ids=v41_samples.HUB_IDS,
+    ),
 }
 DEFAULT = GENERATIONS[v4_config.MODEL_TYPE]
-"""That of `tiny` and `demo`."""
+"""That of `tiny` and `demo`, and of a model whose config cannot be read."""
+BY_TITLE = {each.title.lower(): each for each in GENERATIONS.values()}
 
 
 def is_known(config: Config) -> bool:
@@ -88,6 +124,11 @@ def parse(config: Config) -> ModelSpec:
 def foreign_format(config: Config) -> str | None:
     """Another model type is no format, and `parse` refuses it."""
     return of(config).foreign_format(config) if is_known(config) else None
+
+
+def or_default(config: Config) -> Generation:
+    """For what must go on before `parse` refuses another model type."""
+    return of(config) if is_known(config) else DEFAULT
 
 
 def model_classes() -> dict[str, str]:

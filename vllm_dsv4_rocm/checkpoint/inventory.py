@@ -25,6 +25,7 @@ DSPARK_HEAD = re.compile(r"mtp\.\d+\.(?=main_|norm\.|hc_head_|markov_head\.|conf
 _UNUSED = re.compile(
     r"rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)|^mtp\.\d+\.(emb\.tok_emb|head)\.weight$"
 )
+_VISION = re.compile(r"^(vision\.|aligner\.|image_)|\.gate\.bias_vl$")
 _BY_TRANSFORMERS = re.compile(r"hc_head\.hc_|\.attn\.norm\.|\.self_attn\.|\.mlp\.")
 _LAYER = re.compile(r"layers\.(\d{1,4})\.")
 _CONFIG_FOR = {
@@ -51,7 +52,7 @@ class Inventory:
         name = schema.canonical_name(stored_name)
         if widened:
             return name, name.removesuffix("weight") + "scale"
-        if _UNUSED.search(name):
+        if _UNUSED.search(name) or (self.spec.has_vision_tensors and _VISION.search(name)):
             return ()
         if self.spec.dspark_layers and (head := DSPARK_HEAD.match(name)):
             rest = name[head.end() :]

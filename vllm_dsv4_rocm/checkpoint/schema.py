@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dsv4_kernels.dims import FP4_BLOCK, HC_MULT
+from dsv4_kernels.dims import FP4_BLOCK, HC_MULT, HEAD_DIM, INDEX_HEAD_DIM
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 
 # The safetensors types that hold each kind of tensor, the released one first.
@@ -121,3 +121,55 @@ def moe(spec: ModelSpec, name: str, hash_routed: bool) -> Entries:
         yield from _expert(
             spec, f"{name}.experts.{expert}", spec.expert_format, spec.moe_intermediate_size
         )
+
+
+def _attention(spec: ModelSpec, name: str) -> Entries:
+    yield from linear(spec, f"{name}.wq_a", spec.q_lora_rank, spec.hidden_size)
+    yield from linear(spec, f"{name}.wkv", HEAD_DIM, spec.hidden_size)
+    yield from linear(spec, f"{name}.wq_b", spec.num_heads * HEAD_DIM, spec.q_lora_rank)
+    o_size = spec.o_groups * spec.o_lora_rank
+    yield from linear(spec, f"{name}.wo_a", o_size, spec.num_heads * HEAD_DIM // spec.o_groups)
+    yield from linear(spec, f"{name}.wo_b", spec.hidden_size, o_size)
+    yield from norm(f"{name}.q_norm", spec.q_lora_rank)
+    yield from norm(f"{name}.kv_norm", HEAD_DIM)
+    yield f"{name}.attn_sink", Entry(F32, (spec.num_heads,))
+
+
+def _index_queries(spec: ModelSpec, name: str) -> Entries:
+    yield from linear(spec, f"{name}.wq_b", spec.index_n_heads * INDEX_HEAD_DIM, spec.q_lora_rank)
+    yield from matrix(spec, f"{name}.weights_proj", "bf16", spec.index_n_heads, spec.hidden_size)
+
+
+def layer(spec: ModelSpec, name: str, index: int) -> Entries:
+    """All but what makes its compressed rows and index keys."""
+    yield from _attention(spec, f"{name}.attn")
+    if spec.layer(index).stores_indexer:
+        yield from _index_queries(spec, f"{name}.attn.indexer")
+    yield from moe(spec, f"{name}.ffn", spec.layer(index).hash_routed)
+    for part in ("attn", "ffn"):
+        yield from norm(f"{name}.{part}_norm", spec.hidden_size)
+        yield from mhc(spec, f"{name}.hc_{part}", head=False)
+
+
+def target(spec: ModelSpec) -> Entries:
+    """What every generation's has."""
+    yield from norm("norm", spec.hidden_size)
+    for name in ("embed", "head"):
+        yield from matrix(spec, name, "bf16", spec.vocab_size, spec.hidden_size)
+    for index in range(spec.num_layers):
+        yield from layer(spec, f"layers.{index}", index)
+
+
+def dspark(spec: ModelSpec, markov_names: Sequence[str]) -> Entries:
+    """What every generation's has, with its own names for the two Markov matrices."""
+    last, width = f"mtp.{spec.dspark_stages - 1}", spec.hidden_size
+    yield from norm(f"{last}.norm", width)
+    for stage in range(spec.dspark_stages):
+        yield from layer(spec.of_dspark, f"mtp.{stage}", spec.num_layers + stage)
+    yield from linear(spec, "mtp.0.main_proj", width, len(spec.dspark_layers) * width)
+    yield from norm("mtp.0.main_norm", width)
+    for name in markov_names:
+        name = f"{last}.markov_head.{name}"
+        yield from matrix(spec, name, "bf16", spec.vocab_size, spec.markov_rank)
+    if spec.has_confidence_head:
+        yield from matrix(spec, f"{last}.confidence_head.proj", "bf16", 1, width + spec.markov_rank)

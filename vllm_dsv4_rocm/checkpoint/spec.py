@@ -1,7 +1,7 @@
 """A model's shapes and the kinds of its layers, in one form for every generation."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from dsv4_kernels.dims import BLOCK_SIZE
@@ -37,6 +37,9 @@ class LayerSpec:
     """The layer whose indexer chooses among those rows. With None it reads them all."""
     hash_routed: bool = False
     """Whether token ids choose the experts."""
+    candidate_source: int | None = None
+    """The layer whose indexer keeps the blocks among which this one's chooses, or itself."""
+    has_engram: bool = False
 
     @property
     def has_compressor(self) -> bool:
@@ -47,11 +50,42 @@ class LayerSpec:
         return self.index_source == self.index
 
     @property
+    def stores_indexer(self) -> bool:
+        """A C4 layer's checkpoint has one even if IndexCache leaves it unused."""
+        return self.has_indexer or self.overlap
+
+    @property
+    def sources(self) -> dict[str, int | None]:
+        return {name: index for name, index in vars(self).items() if name.endswith("_source")}
+
+    @property
     def kind(self) -> Hashable:
         """Layers of one kind hold the same tensors, and make the same launches."""
-        sources = {"kv_source": self.kv_source, "index_source": self.index_source}
-        is_own = {name: None if i is None else i == self.index for name, i in sources.items()}
+        is_own = {name: None if i is None else i == self.index for name, i in self.sources.items()}
         return tuple((vars(self) | is_own | {"index": None}).values())
+
+
+@dataclass(frozen=True)
+class EngramSpec:
+    """The fields are those of config.json, without their prefix."""
+
+    max_ngram_size: int
+    n_heads: int
+    """For each length of n-gram."""
+    head_dim: int
+    pad_token_id: int
+    compressed_vocab_size: int
+    primes: Mapping[int, tuple[int, ...]]
+    """By layer, the rows of each head. Those of the shortest n-grams come first."""
+    num_embeddings: Mapping[int, int]
+    """By layer, the rows of its table."""
+
+    @property
+    def num_heads(self) -> int:
+        return (self.max_ngram_size - 1) * self.n_heads
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.primes.items()))
 
 
 @dataclass(frozen=True)
@@ -84,12 +118,23 @@ class ModelSpec:
     hc_sinkhorn_iters: int
     needs_gate_bias: bool
     """Otherwise the checkpoint may leave the routers' biases out."""
+    block_size: int = BLOCK_SIZE
+    """vLLM's --block-size."""
+    norms_queries: bool = True
+    has_bounded_replay: bool = False
+    has_vision_tensors: bool = False
+    """Whether the checkpoint may hold a vision tower, which the loader passes over."""
+    candidate_topk_blocks: int = 0
+    candidate_block_size: int = 0
+    engram: EngramSpec | None = None
     mtp_layers: int = 0
     dspark_layers: tuple[int, ...] = ()
     """The target layers that a DSpark draft reads. Empty when `mtp.*` holds no such draft."""
     dspark_stages: int = DSPARK_STAGES
     markov_rank: int = 0
     has_confidence_head: bool = True
+    dspark_experts: tuple[int, int] | None = None
+    """The draft's routed experts and those of a token, where they are not the target's."""
 
     @property
     def dense_format(self) -> Format:
@@ -110,6 +155,12 @@ class ModelSpec:
         return "dspark" if self.dspark_layers else "mtp" if self.mtp_layers else None
 
     @property
+    def of_dspark(self) -> "ModelSpec":
+        """The same, with the sizes of the draft's layers."""
+        count, top_k = self.dspark_experts or (self.n_routed_experts, self.num_experts_per_tok)
+        return replace(self, n_routed_experts=count, num_experts_per_tok=top_k)
+
+    @property
     def index_ratios(self) -> set[int]:
         """The tokens for each index key, in the layers that have an indexer."""
         return {layer.compress_ratio or 1 for layer in self.layers if layer.has_indexer}
@@ -124,7 +175,7 @@ class ModelSpec:
         wanted = set(indices)
         for layer in reversed(self.layers):
             if layer.index in wanted:
-                wanted |= {i for i in (layer.kv_source, layer.index_source) if i is not None}
+                wanted |= {i for i in layer.sources.values() if i is not None}
         return sorted(wanted)
 
     def one_of_each_kind(self, indices: Iterable[int]) -> list[int]:
@@ -143,3 +194,17 @@ class ModelSpec:
                 f"--tensor-parallel-size {size} does not divide the model's {groups} "
                 f"attention groups. Choose {sizes}."
             )
+        if self.engram and self.engram.num_heads % size:
+            raise SetupError(
+                f"--tensor-parallel-size {size} does not divide the {self.engram.num_heads} heads "
+                "of the model's Engram tables. Choose one that does."
+            )
+
+    def check_stage(self, start: int, end: int) -> None:
+        """For the layers of one stage of a pipeline."""
+        for layer in self.layers[start:end]:
+            if (first := self.with_sources([layer.index])[0]) < start:
+                raise SetupError(
+                    f"Layer {layer.index} reads the keys or picks of layer {first}, which is on an "
+                    "earlier stage. Set VLLM_PP_LAYER_PARTITION so that they share one."
+                )

@@ -2,6 +2,7 @@
 
 import torch
 
+from dsv4_kernels.dims import GEMM_BLOCK
 from vllm_dsv4_rocm.checkpoint import schema
 from vllm_dsv4_rocm.checkpoint.inventory import Described
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
@@ -71,7 +72,8 @@ def _damage(tensor: torch.Tensor, entry: schema.Entry, spec: ModelSpec) -> str |
     elif entry.dtypes in _SCALES:
         if not tensor.isfinite().all():
             return "holds a scale that is not finite"
-        if entry.dtypes == schema.FP4_SCALE and not _are_powers_of_two(tensor):
+        are_exponents = entry.dtypes == schema.FP4_SCALE or spec.scale_block < GEMM_BLOCK
+        if are_exponents and not _are_powers_of_two(tensor):
             return "holds a scale that is no power of two"
     elif (entry.dtypes == schema.F32 or tensor.ndim == 1) and tensor.isnan().any():
         return "holds NaN"

@@ -24,15 +24,18 @@ _MARKERS = [
 ]  # fmt: skip
 
 
-def config(kind: Format = "fp4", draft: str | None = None, **changes: Any) -> dict[str, Any]:
-    """The config of the tiny model, with an "mtp" or "dspark" draft if asked."""
-    return {_MARK: True} | generations.DEFAULT.tiny_config(kind, draft, **changes)
+def config(
+    kind: Format = "fp4", draft: str | None = None, model: str = "v4", **changes: Any
+) -> dict[str, Any]:
+    """The config of a generation's tiny model, with an "mtp" or "dspark" draft if asked."""
+    return {_MARK: True} | generations.BY_TITLE[model].tiny_config(kind, draft, **changes)
 
 
-def _write_tokenizer(folder: Path) -> None:
-    """One token for each byte, and for some pairs of letters."""
+def write_tokenizer(folder: Path, size: int = 0) -> None:
+    """One token for each byte, and for some pairs of letters. No text gives the rest of `size`."""
     pairs = [(first, second) for first in "aeiou" for second in "abcdefghijklmnopqrstuvwx"]
     pieces = [*_MARKERS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, pairs)]
+    pieces += [f"spare{token}" for token in range(len(pieces), size)]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, pairs))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -61,6 +64,6 @@ def write(folder: Path, content: dict[str, Any], seed: int = 0, device: str = "c
             raise SetupError(f"{folder} holds other files. Name a new or empty folder.")
         (folder / "config.json").write_text(json.dumps({_MARK: True} | content, indent=2))
         save_file(random_weights.generate(spec, seed, device), folder / "model.safetensors")
-        _write_tokenizer(folder)
+        write_tokenizer(folder, spec.vocab_size if spec.engram else 0)
     except OSError as error:
         raise SetupError(f"Cannot write {folder}: {error.strerror}. Name another folder.") from None

@@ -50,7 +50,7 @@ class _Version(argparse.Action):
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="dsv4-rocm", description="Serve DeepSeek-V4 through vLLM on AMD GPUs."
+        prog="dsv4-rocm", description="Serve DeepSeek-V4 and V4.1 through vLLM on AMD GPUs."
     )
     parser.add_argument(
         "--version",

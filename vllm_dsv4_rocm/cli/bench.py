@@ -13,7 +13,7 @@ from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.cli.support import positive, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display
-from vllm_dsv4_rocm.toolkit.bench import chart, plans, report, results, verdict
+from vllm_dsv4_rocm.toolkit.bench import chart, deployments, plans, report, results, verdict
 
 if TYPE_CHECKING:
     from vllm_dsv4_rocm.toolkit.bench.workloads import Workload
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "only",
         nargs="*",
         metavar="WORK",
-        help=f"a deployment ({', '.join(plans.DEPLOYMENTS)}), "
+        help=f"a deployment ({', '.join(deployments.DEPLOYMENTS)}), "
         "or the start of a row's name, such as sparse",
     )
     parser.add_argument(
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--compare", type=Path, metavar="FOLDER", help="an earlier --output; regressions fail"
     )
     engine = parser.add_argument_group("deployments")
-    engine.add_argument("--layers", type=positive, help="(12 for a name with tp, or else 8)")
+    engine.add_argument("--layers", type=positive, help="(8 to 12, by the deployment)")
     engine.add_argument(
         "--context", type=positive, nargs="+", help="(8192, 4096 at batch 256; agentic: to 524288)"
     )
@@ -55,13 +55,13 @@ def _choose(args: argparse.Namespace) -> tuple[list["Workload"], list[plans.Plan
     from vllm_dsv4_rocm.toolkit.bench.workloads import SUITE
 
     words = tuple(dict.fromkeys(word.lower() for word in args.only)) or ("",)
-    names = [word for word in words if word in plans.DEPLOYMENTS]
-    names += [] if args.only else [plans.DEFAULT]
+    names = [word for word in words if word in deployments.DEPLOYMENTS]
+    names += [] if args.only else [deployments.DEFAULT]
     chosen = [work for work in SUITE if work.name.lower().startswith(words)]
     known = [work.name.lower() for work in chosen]
     unknown = [w for w in words if w not in names and not any(n.startswith(w) for n in known)]
     if unknown:
-        choices = dict.fromkeys([*plans.DEPLOYMENTS, *(work.group for work in SUITE)])
+        choices = dict.fromkeys([*deployments.DEPLOYMENTS, *(work.group for work in SUITE)])
         message = f"No benchmark starts with {unknown}. Choose among {', '.join(choices)}."
         if not chosen and not names:
             raise SetupError(message)

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from vllm_dsv4_rocm import cpu, settings
-from vllm_dsv4_rocm.cli.support import use_best_device
+from vllm_dsv4_rocm.cli.support import add_model_option, use_best_device
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display
 
@@ -16,6 +16,7 @@ _REPLY = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_option(parser)
     parser.add_argument("--verbose", action="store_true", help="show vLLM's log")
 
 
@@ -35,7 +36,8 @@ def _prepare(verbose: bool) -> str:
 
 def run(args: argparse.Namespace) -> int:
     device = _prepare(args.verbose)
-    display.say(f"Starting vLLM on {device} with a tiny DeepSeek-V4. This takes about a minute.")
+    title = f"DeepSeek-{args.model.upper()}"
+    display.say(f"Starting vLLM on {device} with a tiny {title}. This takes about a minute.")
     from vllm import LLM
 
     from vllm_dsv4_rocm.checkpoint import tiny
@@ -43,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
 
     with display.progress("Generating.", announce=False), tempfile.TemporaryDirectory() as folder:
-        tiny.write(Path(folder), tiny.config())
+        tiny.write(Path(folder), tiny.config(model=args.model))
         llm = LLM(
             folder,
             max_model_len=1024,
@@ -55,7 +57,13 @@ def run(args: argparse.Namespace) -> int:
         )
         tokenizer = llm.get_tokenizer()
         (scored,) = score(llm, [tokenizer.encode(_PROMPT)], _REPLY)
-        expected = oracle.Oracle(Path(folder)).logprobs(scored.tokens)
+        if args.model == "v4":
+            judge, expected = "transformers", oracle.Oracle(Path(folder)).logprobs(scored.tokens)
+        else:
+            # transformers has no V4.1. The tests compare it with DeepSeek's own code.
+            judge, (whole,) = "one prefill of all tokens", score(llm, [scored.tokens], 1)
+            scored = scored._replace(logprobs=scored.logprobs[-_REPLY:])
+            expected = whole.logprobs[-_REPLY - 1 : -1]
     ((model, runtime),) = llm.apply_model(lambda model: (type(model), model.runtime))
     error = float((scored.logprobs - expected).abs().mean())
     display.say(f"Model class: {model.__module__}.{model.__name__}")
@@ -63,9 +71,9 @@ def run(args: argparse.Namespace) -> int:
     display.say("The weights are random, so the text is nonsense:")
     display.say(f"  {tokenizer.decode(scored.tokens[-_REPLY:])!a}")
     display.say(
-        f"Mean log-probability error against transformers, over {len(expected)} tokens: "
+        f"Mean log-probability error against {judge}, over {len(expected)} tokens: "
         f"{error:.4f} (limit {oracle.MEAN_ERROR}; the scores' spread is {expected.std():.2f})"
     )
     if not error < oracle.MEAN_ERROR:
-        raise SetupError("The engine disagrees with transformers. Run `dsv4-rocm doctor`.")
+        raise SetupError(f"The engine disagrees with {judge}. Run `dsv4-rocm doctor`.")
     return 0

@@ -56,3 +56,7 @@ def rocm_version() -> str | None:
     import torch
 
     return getattr(torch.version, "rocm", None) or torch.version.hip
+
+
+def add_model_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", choices=("v4", "v4.1"), default="v4", help="the generation (v4)")

@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dsv4_kernels import gpus
-from dsv4_kernels.released import MODELS
 from vllm_dsv4_rocm import settings
-from vllm_dsv4_rocm.checkpoint import generations, locate, spec
+from vllm_dsv4_rocm.checkpoint import generations, locate, released, spec
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError, one_line
 from vllm_dsv4_rocm.toolkit import display
@@ -49,7 +48,7 @@ def _minutes(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    names = " or ".join(MODELS)
+    names = ", ".join(released.NAMES)
     add("model", nargs="?", metavar="MODEL", help=f"a folder, a hub id, {names} (flash)")
     add("--tensor-parallel-size", "-tp", type=positive, metavar="N", help="(as `serve` chooses)")
     add("--minutes", type=_minutes, default=10, metavar="M", help="timing AITER comes on top (10)")
@@ -72,9 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _content(model: str | None, drafted: int) -> dict[str, Any]:
-    if model is None or (model in MODELS and not Path(model).is_dir()):
-        from vllm_dsv4_rocm.checkpoint import released
-
+    if model is None or (model in released.NAMES and not Path(model).is_dir()):
         return released.config(model or "flash", draft="dspark" if drafted else None)
     return locate.config(model)
 
@@ -224,7 +221,7 @@ def run(args: argparse.Namespace) -> int:
                 lambda: time.monotonic() > until,
             )
         start, works = replace(start, tiles=moved.tiles), list_works(moved)
-        about = {"card": card, "versions": versions(), "hidden_size": content["hidden_size"]}
+        about = {"card": card, "versions": versions(), "hidden_size": engine.spec.hidden_size}
         about |= engine.options | {"context": args.context, "started_from": args.start_from}
         session, was_stopped = Session(gpu, start, works, processes, path, about), False
         try:

@@ -52,3 +52,11 @@ def as_gpu(name: str, memory_bytes: int, models: Mapping[str, type]) -> Iterator
             yield
     finally:
         current_platform.__class__ = real
+
+
+def config_class(model_type: str) -> Any:
+    """The one through which vLLM reads such a config.json: its own, or else transformers'."""
+    from transformers import CONFIG_MAPPING
+    from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+    return (_CONFIG_REGISTRY if model_type in _CONFIG_REGISTRY else CONFIG_MAPPING)[model_type]

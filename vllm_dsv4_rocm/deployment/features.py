@@ -11,9 +11,8 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.models.expert_substitution import get_expert_substitution_spec
 
-from dsv4_kernels.dims import BLOCK_SIZE
 from vllm_dsv4_rocm.checkpoint import headers, speculation
-from vllm_dsv4_rocm.checkpoint.generations import foreign_format, is_known
+from vllm_dsv4_rocm.checkpoint.generations import foreign_format, is_known, or_default
 from vllm_dsv4_rocm.deployment import rules
 from vllm_dsv4_rocm.deployment.rules import CACHE_DTYPE
 
@@ -148,8 +147,11 @@ WITHOUT_EFFECT = (
     ),
     NoEffect(
         "indexer_sparse_logits",
-        "Our indexer scores every row.",
-        lambda config, _: config.attention_config.indexer_sparse_logits,
+        "V4 has no candidates. V4.1's later indexers score only theirs, whatever this says.",
+        lambda config, _: (
+            config.attention_config.indexer_sparse_logits
+            and not hasattr(config.model_config.hf_text_config, "candidate_topk_blocks")
+        ),
     ),
     NoEffect(
         "indexer_logits_dtype=bfloat16",
@@ -225,12 +227,15 @@ def handover_reason(config: VllmConfig) -> str | None:
 
 def options(config: VllmConfig) -> rules.Options:
     cache, parallel, kernels = config.cache_config, config.parallel_config, config.kernel_config
+    content = config.model_config.hf_config.to_dict()
+    block_size = or_default(content).block_size
     return rules.Options(
-        foreign_format=foreign_format(config.model_config.hf_config.to_dict()),
+        foreign_format=foreign_format(content),
+        model_block_size=block_size,
         monokernel=kernels.monokernel,
         moe_backend=kernels.moe_backend,
         all2all_backend=parallel.all2all_backend if dispatches(config) else "",
-        block_size=cache.block_size if cache.user_specified_block_size else BLOCK_SIZE,
+        block_size=cache.block_size if cache.user_specified_block_size else block_size,
         kv_cache_dtype=cache.cache_dtype,
         dtype=str(config.model_config.dtype).removeprefix("torch."),
         enable_eplb=parallel.enable_eplb,

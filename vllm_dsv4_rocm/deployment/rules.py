@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dsv4_kernels.dims import BLOCK_SIZE
 from vllm_dsv4_rocm.deployment.deepep import HIGH_THROUGHPUT, LOW_LATENCY
 from vllm_dsv4_rocm.errors import SetupError
 
@@ -21,6 +20,8 @@ class Options:
 
     foreign_format: str | None
     """No flag: what the checkpoint has that we do not read."""
+    model_block_size: int
+    """No flag: the --block-size of the checkpoint's generation."""
     monokernel: bool
     moe_backend: str
     all2all_backend: str
@@ -65,17 +66,20 @@ HANDED_OVER = (
         lambda given: given.enable_dbo,
     ),
     Rule(
-        f"a --block-size that is a larger multiple of {BLOCK_SIZE}",
+        "a --block-size that is a larger multiple of the model's",
         "Our kernels take one size.",
-        lambda given: given.block_size > BLOCK_SIZE and given.block_size % BLOCK_SIZE == 0,
+        lambda given: (
+            given.block_size > given.model_block_size
+            and given.block_size % given.model_block_size == 0
+        ),
     ),
 )
 
 REFUSED = (
     Rule(
         "any other --block-size",
-        f"V4's caches need --block-size {BLOCK_SIZE}.",
-        lambda given: given.block_size != BLOCK_SIZE,
+        "V4's caches need --block-size 256, and V4.1's 128.",
+        lambda given: given.block_size != given.model_block_size,
     ),
     Rule(
         "a --kv-cache-dtype that is not FP8",

@@ -10,19 +10,18 @@ from vllm.model_executor.model_loader.utils import convert_model_cls
 from vllm.model_executor.models.expert_substitution import as_expert_substitution_model
 
 from vllm_dsv4_rocm import compat
-from vllm_dsv4_rocm.compat.vllm_names import DeepseekV4Attention
 from vllm_dsv4_rocm.deployment import features, rules
 
 
-def follows_stock_target(config: VllmConfig) -> bool:
+def follows_stock_target(config: VllmConfig, stock_attention: type) -> bool:
     """A draft gets a config of its own, which may no longer show why its target was handed over."""
     layers = config.compilation_config.static_forward_context.values()
-    return any(isinstance(layer, DeepseekV4Attention) for layer in layers)
+    return any(isinstance(layer, stock_attention) for layer in layers)
 
 
-def reason(config: VllmConfig) -> str | None:
+def reason(config: VllmConfig, stock_attention: type) -> str | None:
     """What makes vLLM's class serve this engine, if anything."""
-    if follows_stock_target(config):
+    if follows_stock_target(config, stock_attention):
         return "the draft, like its target,"
     return features.handover_reason(config) or rules.decide(features.options(config))
 

@@ -16,12 +16,14 @@ class ServedModel(Model):
     part: ClassVar[str]
     """Its key among the generation's `parts`."""
     stock_package: ClassVar[ModuleType]
+    stock_attention: ClassVar[type]
+    """The layer by which a target of that package is known."""
     stock: ClassVar[str]
     """The name there of vLLM's own class, to which it yields when it must."""
 
     def __new__(cls, *, vllm_config: VllmConfig, prefix: str = "") -> Any:
         vllm_nixl.compare_cache_formats(vllm_config)
-        if (reason := handover.reason(vllm_config)) is None:
+        if (reason := handover.reason(vllm_config, cls.stock_attention)) is None:
             return super().__new__(cls)
         stock, is_derived = getattr(cls.stock_package, cls.stock), "stock" not in vars(cls)
         return handover.build(stock, is_derived, reason, vllm_config, prefix)

@@ -14,19 +14,18 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from dsv4_kernels.cases.served import Launch
 from dsv4_kernels.device import detect
-from dsv4_kernels.dims import BLOCK_SIZE
 from dsv4_kernels.gpus import Gpu
 from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.checkpoint import generations, speculation
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.compat import triton_interpreter, vllm_hooks
-from vllm_dsv4_rocm.deployment import deepep, features, mori, rules
+from vllm_dsv4_rocm.deployment import deepep, features, host_memory, mori, replay, rules
 from vllm_dsv4_rocm.models.launches.record import record
 from vllm_dsv4_rocm.models.layers.aiter.selection import choose_layer_swaps
 from vllm_dsv4_rocm.models.layers.caches import WindowCache
 from vllm_dsv4_rocm.runtime import deployed, ranks, selection, sharing
 from vllm_dsv4_rocm.runtime.collectives import Collectives
-from vllm_dsv4_rocm.runtime.state import Runtime
+from vllm_dsv4_rocm.runtime.state import Choice, Runtime
 
 
 def _hardware() -> tuple[torch.device, Gpu]:
@@ -77,8 +76,16 @@ def _check_config_file(config: VllmConfig, spec: ModelSpec) -> None:
         generations.GENERATIONS[spec.model_type].check_stated(stored | model.hf_overrides)
 
 
+def _approximations(config: VllmConfig, spec: ModelSpec) -> dict[str, Choice]:
+    found = {"replay": Choice(*replay.choose(config, spec))} if spec.has_bounded_replay else {}
+    if reusing := sum(layer.stores_indexer and not layer.has_indexer for layer in spec.layers):
+        found["index cache"] = Choice(f"{reusing} layers", "approximate; the config asks for it")
+    return found
+
+
 def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
     _check_config_file(config, spec)
+    host_memory.check(config, spec)
     flags, (device, gpu) = settings.load(), _hardware()
     if gpu.interpreted:
         triton_interpreter.patch()
@@ -99,7 +106,9 @@ def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
         runtime = deployed.build_deployed_runtime(
             flags, device, gpu, launches, ranks.any_problem, check_layers
         )
-    runtime = replace(runtime, collectives=collectives)
+    runtime = replace(
+        runtime, collectives=collectives, approximations=_approximations(config, spec)
+    )
     # The checks' memory would otherwise be cut up for weights.
     torch.cuda.empty_cache()
     rows = [("op", "backend", "reason"), *runtime.rows()]
@@ -140,7 +149,7 @@ def configure_engine(config: VllmConfig) -> tuple[ModelSpec, Runtime]:
     cache_dtype = config.cache_config.cache_dtype
     # vLLM's cache modules read these two and `indexer_kv_dtype`, as they do for its own class.
     config.cache_config.cache_dtype = rules.CACHE_DTYPE
-    config.cache_config.block_size = BLOCK_SIZE
+    config.cache_config.block_size = spec.block_size
     runtime = _targets_runtime(config) or _new_runtime(config, spec)
     chosen = features.Chosen(
         backends={family: choice.backend for family, choice in runtime.choices.items()},

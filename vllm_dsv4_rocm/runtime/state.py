@@ -45,6 +45,8 @@ class Runtime:
     """The format of the indexer's keys, where vLLM asked for another than FP8."""
     tiles: Choice | None = None
     """Whether they are tuned or shipped. The interpreter's are never tuned."""
+    approximations: dict[str, Choice] = field(default_factory=dict)
+    """Those that the model offers, and whether each is in use."""
     is_skeleton: bool = False
     """Whether its layers have no memory. AITER's cannot run so, and ours stand in for them."""
 
@@ -93,6 +95,7 @@ class Runtime:
             *([self.index_keys.row("index keys")] if self.index_keys else []),
             ("wo_a", bmm, f"{settings.variable('woa_bmm')}={self.flags.woa_bmm:d}"),
             self._activation_choice().row("activations"),
+            *(choice.row(name) for name, choice in self.approximations.items()),
             self._stream_choice().row("streams"),
             *([self.tiles.row("tiles")] if self.tiles else []),
         ]

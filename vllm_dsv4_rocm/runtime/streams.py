@@ -82,9 +82,13 @@ class Streams:
         capturing = bool(self._streams) and torch.cuda.is_current_stream_capturing()
         return capturing and (self._in_pieces or not _is_piecewise()) and self.overlaps(num_tokens)
 
-    def wants_apart(self, num_tokens: int) -> bool:
-        """Whether independent jobs need launches of their own. On one stream they can share one."""
-        return self._is_rehearsing or self._forks(num_tokens)
+    def wants_apart(self, num_tokens: int, across_breaks: bool = False) -> bool:
+        """Whether independent jobs need launches of their own. On one stream they can share one.
+
+        No fork can stay open `across_breaks` in a piecewise graph.
+        """
+        forks = self._forks(num_tokens) and not (across_breaks and _is_piecewise())
+        return self._is_rehearsing or forks
 
     @contextlib.contextmanager
     def rehearsing(self, is_on: bool) -> Iterator[None]:
@@ -99,6 +103,19 @@ class Streams:
     def fork(self, num_tokens: int) -> Iterator[Fork]:
         """Joins on exit."""
         fork = Fork(self._streams if self._forks(num_tokens) else [])
+        try:
+            yield fork
+        finally:
+            fork.join()
+
+    @contextlib.contextmanager
+    def prefetching(self) -> Iterator[Fork]:
+        """A fork that stays open while whole layers run, for reads from host memory.
+
+        So only the graph of a whole step has it. Those reads wait whatever the race found.
+        """
+        capturing = bool(self._streams) and torch.cuda.is_current_stream_capturing()
+        fork = Fork(self._streams if capturing and not _is_piecewise() else [])
         try:
             yield fork
         finally:

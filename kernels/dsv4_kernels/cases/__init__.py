@@ -1,19 +1,30 @@
 """The cases on which every implementation of an op must match its reference.
 
-Each of `attention`, `indexer`, `joined`, `dense`, `moe` and `by_token` has, for its ops:
+Each of `MODULES` has, for its ops:
 
 - a builder named after the op, which makes its inputs at any size;
 - CASES, which are small enough for Triton's interpreter;
 - SERVED, which turns the arguments of a recorded launch into a case. See `served`.
 """
 
-from dsv4_kernels.cases import attention, by_token, dense, indexer, joined, moe
+from dsv4_kernels.cases import (
+    attention,
+    by_token,
+    candidates,
+    dense,
+    engram,
+    indexer,
+    joined,
+    latents,
+    moe,
+)
 from dsv4_kernels.cases.case import Case, Inputs, check, tensor_case
 from dsv4_kernels.cases.random_batch import RandomBatch, batch_case
 from dsv4_kernels.cases.rng import Rng
 
 __all__ = [
     "CASES",
+    "MODULES",
     "QUICK_CASES",
     "Case",
     "Inputs",
@@ -24,5 +35,6 @@ __all__ = [
     "tensor_case",
 ]
 
-CASES = attention.CASES + indexer.CASES + joined.CASES + dense.CASES + moe.CASES + by_token.CASES
+MODULES = (attention, latents, indexer, candidates, joined, dense, engram, moe, by_token)
+CASES: list[Case] = [case for module in MODULES for case in module.CASES]
 QUICK_CASES = [case for case in CASES if case.quick]

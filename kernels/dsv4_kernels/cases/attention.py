@@ -14,13 +14,15 @@ from dsv4_kernels.cases.random_batch import (
     MIXED,
     NOTHING,
     PREFILLS,
+    V41_LAYOUT,
     RandomBatch,
     batch_case,
+    layout_of,
     observe_rows,
     spread,
 )
 from dsv4_kernels.cases.rng import Rng
-from dsv4_kernels.kv_cache import CacheFormat, PagedCache
+from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.compress import CompressorWeights
 from dsv4_kernels.ops.sparse_mla.reference import (
     CompressedKeys,
@@ -61,7 +63,9 @@ def fill_spans(step: RandomBatch, replay_start: int = 0) -> Inputs:
     return Inputs(args, lambda _: {"spans": Observed(spans, EXACT)})
 
 
-def kv_insert(step: RandomBatch, num_heads: int, missing_slots: int = 0) -> Inputs:
+def kv_insert(
+    step: RandomBatch, num_heads: int, missing_slots: int = 0, eps: float | None = EPS
+) -> Inputs:
     rng, num_tokens, q = step.rng, step.num_tokens, None
     if num_heads:
         q = rng.strided(rng.normal(num_tokens, num_heads, dims.HEAD_DIM), step.past_4_gib)
@@ -75,7 +79,7 @@ def kv_insert(step: RandomBatch, num_heads: int, missing_slots: int = 0) -> Inpu
         rows = observe_rows(cache, cache.slot_mapping, flips=0)
         return rows if q is None else rows | {"q": Observed(q, BF16)}
 
-    return Inputs((q, rng.strided(kv), step.positions, step.cos_sin_cache, cache, EPS), observe)
+    return Inputs((q, rng.strided(kv), step.positions, step.cos_sin_cache, cache, eps), observe)
 
 
 def compress(step: RandomBatch, kind: CompressorKind) -> Inputs:
@@ -161,6 +165,7 @@ CASES = [
     batch_case(kv_insert, "KV only", FRESH, 0),
     batch_case(kv_insert, "only padding", NOTHING, 4, padding=2),
     batch_case(kv_insert, "past 4 GiB", FEW, 4, past_4_gib=True),
+    batch_case(kv_insert, "no norm", FEW, 5, eps=None, layout=V41_LAYOUT),
     batch_case(kv_insert, "empty", NOTHING, 4),
     batch_case(compress, "C4 decode", DECODE, C4, padding=2, quick=True),
     batch_case(compress, "C4 from the start", FRESH, C4),
@@ -192,18 +197,21 @@ CASES = [
     batch_case(sparse_mla, "C4 prefill, a huge score", PREFILLS, 8, 4, 40, own_score=_HUGE),
     batch_case(sparse_mla, "only a very low score", [(9, 1), (0, 1)], 8, None, own_score=-_HUGE),
     batch_case(sparse_mla, "past 4 GiB", MIXED, 8, 4, 40, past_4_gib=True),
+    batch_case(sparse_mla, "a row for each token", MIXED, 8, 1, 32, layout=V41_LAYOUT),
+    batch_case(sparse_mla, "a row for each pair", DECODE, 16, 2, 64, layout=V41_LAYOUT),
     batch_case(sparse_mla, "empty", NOTHING, 8, 4, 32),
 ]
 
 
-def _served_kv_insert(q: torch.Tensor | None, kv: torch.Tensor, *_: Any) -> Case:
-    num_heads = 0 if q is None else q.shape[1]
-    return batch_case(kv_insert, f"{num_heads} heads", spread(len(kv)), num_heads)
+def _served_kv_insert(q: torch.Tensor | None, kv: torch.Tensor, *rest: Any) -> Case:
+    num_heads, (cache, eps) = 0 if q is None else q.shape[1], rest[-2:]
+    name, layout = f"{num_heads} heads", layout_of(cache)
+    return batch_case(kv_insert, name, spread(len(kv)), num_heads, eps=eps, layout=layout)
 
 
 def kind_of(weights: CompressorWeights, cache: PagedCache) -> CompressorKind:
     (ratio, channels), head_dim = weights.ape.shape, len(weights.norm)
-    return CompressorKind(ratio, channels > head_dim, cache.format is CacheFormat.INDEX_KEYS)
+    return CompressorKind(ratio, channels > head_dim, cache.format.is_index)
 
 
 def _served_compress(kv_score: torch.Tensor, weights: CompressorWeights, *rest: Any) -> Case:
@@ -227,8 +235,10 @@ def _served_sparse_mla(queries: Queries, keys: Keys, batch: Batch, _: torch.Tens
     else:
         phase, requests = "prefill", [(max(seq_len - num_tokens, 0), num_tokens)]
 
+    layout = layout_of(keys.window, keys.compressed and keys.compressed.cache)
+
     def make(rng: Rng) -> Inputs:
-        step = RandomBatch(rng, requests)
+        step = RandomBatch(rng, requests, layout=layout)
         own = Run(0, num_tokens, max(step.seq_lens))
         if run.prefills is not None:
             # With an indexer, the bound on the length chooses the kernel.

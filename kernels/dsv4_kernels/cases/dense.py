@@ -203,6 +203,44 @@ def mhc_step(
     return Inputs((*args, weights), observe)
 
 
+def _pre_mix(rng: Rng, num_tokens: int) -> torch.Tensor:
+    return rng.floats(num_tokens, HC_MULT).sigmoid()
+
+
+def delayed_mhc_step(
+    rng: Rng, num_tokens: int, hidden_size: int, first: bool = False, sinkhorn_iters: int = 20
+) -> Inputs:
+    plain = mhc_step(rng, num_tokens, hidden_size, first, sinkhorn_iters=sinkhorn_iters)
+    y, residual, weights = plain.args
+
+    def observe(result: tuple[torch.Tensor, Residual, torch.Tensor]) -> dict[str, Observed]:
+        return plain.observe(result[:2]) | {"pre mix": Observed(result[2], FLOAT32)}
+
+    return Inputs((y, residual, _pre_mix(rng, num_tokens), weights), observe)
+
+
+def mhc_input(
+    rng: Rng, num_tokens: int, hidden_size: int, first: bool = False, norm: bool = True
+) -> Inputs:
+    y, residual, weights = mhc_step(rng, num_tokens, hidden_size, first, norm=norm).args
+    return Inputs(
+        (y, residual, _pre_mix(rng, num_tokens), weights.norm, EPS),
+        lambda result: {"x": Observed(result[0], 2 * BF16), "states": Observed(result[1], EXACT)},
+    )
+
+
+def mhc_mixes(rng: Rng, num_tokens: int, hidden_size: int, sinkhorn_iters: int = 20) -> Inputs:
+    plain = mhc_step(rng, num_tokens, hidden_size, True, sinkhorn_iters=sinkhorn_iters)
+    _, residual, weights = plain.args
+
+    def observe(result: tuple[Residual, torch.Tensor]) -> dict[str, Observed]:
+        (_, post_mix, res_mix), pre_mix = result
+        assert post_mix is not None and res_mix is not None
+        return {"mix": Observed(torch.cat((pre_mix, post_mix, res_mix.flatten(1)), 1), FLOAT32)}
+
+    return Inputs((residual.states, weights), observe)
+
+
 _OF_ATTENTION = (
     Matrix("fp8", 256),
     Matrix("bf16", 128, out_dtype=torch.float32),
@@ -223,6 +261,18 @@ CASES = [
     tensor_case(mhc_step, "many splits", 6, 1280),
     tensor_case(mhc_step, "one token", 1, 640),
     tensor_case(mhc_step, "empty", 0, 128),
+    tensor_case(delayed_mhc_step, "between sublayers", 5, 384, quick=True),
+    tensor_case(delayed_mhc_step, "first", 18, 128, first=True),
+    tensor_case(delayed_mhc_step, "one token", 1, 640),
+    tensor_case(delayed_mhc_step, "long", 260, 256),
+    tensor_case(delayed_mhc_step, "empty", 0, 128),
+    tensor_case(mhc_input, "ragged", 19, 384, quick=True),
+    tensor_case(mhc_input, "first", 2, 128, first=True),
+    tensor_case(mhc_input, "a draft's head", 3, 640, norm=False),
+    tensor_case(mhc_input, "empty", 0, 128),
+    tensor_case(mhc_mixes, "ragged", 19, 384, quick=True),
+    tensor_case(mhc_mixes, "one token", 1, 640),
+    tensor_case(mhc_mixes, "empty", 0, 128),
     tensor_case(mhc_post, "ragged", 19, 384, quick=True),
     tensor_case(linear, "FP8", "fp8", 3, 256, 1024, quick=True),
     tensor_case(linear, "FP8, odd blocks", "fp8", 37, 128, 384),
@@ -236,6 +286,18 @@ CASES = [
     tensor_case(linear, "FP8, wide", "fp8", 20, 4224, 128),
     tensor_case(linear, "FP8, long", "fp8", 1100, 256, 256, quick=True),
     tensor_case(linear, "FP8, blocks of 32", "fp8", 3, 128, 256, scale_block=32),
+    tensor_case(linear, "FP8, blocks of 32, split", "fp8", 28, 128, 4096, scale_block=32),
+    tensor_case(linear, "FP8, blocks of 32, gated", "fp8", 1, 256, 640, gated=True, scale_block=32),
+    tensor_case(
+        linear,
+        "FP8 activations, blocks of 32",
+        "fp8",
+        60,
+        256,
+        384,
+        fp8_activations=True,
+        scale_block=32,
+    ),
     tensor_case(linear, "FP8, blocks of 32, long", "fp8", 1100, 128, 128, scale_block=32),
     tensor_case(linear, "wo_a", "fp8", 5, 256, 512, groups=2, quick=True),
     tensor_case(linear, "wo_a, long", "fp8", 1100, 256, 256, groups=2),
@@ -289,6 +351,31 @@ def _served_mhc_step(y: torch.Tensor | None, residual: Residual, weights: MhcWei
     return tensor_case(
         mhc_step, name, num_tokens, hidden_size, **traits, sinkhorn_iters=weights.sinkhorn_iters
     )
+
+
+def _served_delayed_mhc_step(
+    y: torch.Tensor | None, residual: Residual, _: torch.Tensor, weights: MhcWeights
+) -> Case:
+    (num_tokens, _copies, hidden_size), first = residual.states.shape, y is None
+    name, iterations = "first" if first else "later", weights.sinkhorn_iters
+    return tensor_case(delayed_mhc_step, name, num_tokens, hidden_size, first, iterations)
+
+
+def _served_mhc_input(
+    y: torch.Tensor | None,
+    residual: Residual,
+    _: torch.Tensor,
+    norm: torch.Tensor | None,
+    *__: object,
+) -> Case:
+    (num_tokens, _copies, hidden_size), first = residual.states.shape, y is None
+    name = ("first" if first else "later") + ("" if norm is None else ", norm")
+    return tensor_case(mhc_input, name, num_tokens, hidden_size, first, norm is not None)
+
+
+def _served_mhc_mixes(states: torch.Tensor, weights: MhcWeights) -> Case:
+    num_tokens, _, size = states.shape
+    return tensor_case(mhc_mixes, f"width {size}", num_tokens, size, weights.sinkhorn_iters)
 
 
 def _served_mhc_post(y: torch.Tensor, _: Residual) -> Case:
@@ -359,6 +446,9 @@ SERVED: Served = {
     "rms_norm": _served_rms_norm,
     "mhc_step": _served_mhc_step,
     "mhc_post": _served_mhc_post,
+    "delayed_mhc_step": _served_delayed_mhc_step,
+    "mhc_input": _served_mhc_input,
+    "mhc_mixes": _served_mhc_mixes,
     "linear": _served_linear,
     "linears": _served_linears,
     "linears_and_norm": _served_linears_and_norm,

@@ -26,8 +26,10 @@ from dsv4_kernels.cases.random_batch import (
     FRESH,
     NOTHING,
     PREFILLS,
+    V41_LAYOUT,
     RandomBatch,
     batch_case,
+    layout_of,
     spread,
 )
 from dsv4_kernels.cases.rng import Rng
@@ -141,6 +143,7 @@ def top_k(
     return Inputs((logits, spans, out, ratio), observe)
 
 
+_TILED = V41_LAYOUT._replace(tiled_keys=True)
 _DRAFTED = [(1300, 7), (2, 7), (253, 7), (0, 0), (600, 3)]
 _SKEWED = [(9, 40)] * 6 + [(70, 15), (5000, 3), (90, 2)]
 """More tokens than a program sums at a time, with a request across that bound."""
@@ -155,10 +158,12 @@ CASES = [
     batch_case(index_logits, "one long request of many", _SKEWED, 16, k=20, query_len=2),
     batch_case(index_logits, "odd heads", FRESH, 5),
     batch_case(index_logits, "a key for each token", FEW, 16, ratio=1),
+    batch_case(index_logits, "tiled", _DRAFTED, 32, ratio=2, query_len=6, layout=_TILED),
     batch_case(index_logits, "past 4 GiB", FEW, 64, past_4_gib=True),
     batch_case(index_logits, "empty", NOTHING, 64),
     batch_case(gather_index_keys, "several prefills", [*PREFILLS, (1000, 67)], quick=True),
     batch_case(gather_index_keys, "a key for each token", FRESH, 1),
+    batch_case(gather_index_keys, "tiled", PREFILLS, 1, layout=_TILED),
     batch_case(gather_index_keys, "past 4 GiB", PREFILLS, past_4_gib=True),
     batch_case(gather_index_keys, "empty", [(0, 0)]),
     batch_case(prefill_logits, "one prefill", [(1000, 67)], 64, quick=True),
@@ -167,6 +172,7 @@ CASES = [
     batch_case(prefill_logits, "empty", NOTHING, 64),
     tensor_case(top_k, "around k", [0, 1, 511, 512, 513, 4096], 512, quick=True),
     tensor_case(top_k, "long rows", [4097, 20000, 130000], 1024),
+    tensor_case(top_k, "candidate blocks", [2047, 2049, 20000], 2048, ratio=1),
     tensor_case(top_k, "odd k", [7, 300], 24),
     tensor_case(top_k, "a key for each token", [23, 25, 300], 24, ratio=1),
     tensor_case(top_k, "short rows", [512, 513, 2048, 2049, 4060], 512, "near ties"),
@@ -187,11 +193,27 @@ def _served_index_query(q: torch.Tensor, *_: Any) -> Case:
 def _served_index_logits(query: IndexQuery, keys: PagedCache, *rest: Any) -> Case:
     (num_tokens, num_heads), query_len = query.weights.shape, rest[-1]
     name, ratio = "decode" if query_len == 1 else "drafted", keys.compress_ratio
-    return batch_case(index_logits, name, spread(num_tokens), num_heads, 0, 0, ratio, query_len)
+    return batch_case(
+        index_logits,
+        name,
+        spread(num_tokens),
+        num_heads,
+        0,
+        0,
+        ratio,
+        query_len,
+        layout=layout_of(compressed=keys),
+    )
 
 
 def _served_gather_index_keys(keys: PagedCache, _: Prefills) -> Case:
-    return batch_case(gather_index_keys, "prefill", PREFILLS, keys.compress_ratio)
+    return batch_case(
+        gather_index_keys,
+        "prefill",
+        PREFILLS,
+        keys.compress_ratio,
+        layout=layout_of(compressed=keys),
+    )
 
 
 def _served_prefill_logits(query: IndexQuery, keys: GatheredKeys, *_: Any) -> Case:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,8 +26,29 @@ PREFILLS = [(0, 65), (203, 66)]
 FEW = [(255, 1), (300, 4)]
 NOTHING = [(9, 0)]
 
-_WINDOW_PAGE_SIZE = 64
 _FILL_ROWS = 1 << 16
+
+
+class Layout(NamedTuple):
+    """How a generation's caches are paged. The defaults are V4's."""
+
+    window_page_size: int = 64
+    block_size: int = dims.BLOCK_SIZE
+    tiled_keys: bool = False
+
+
+V4_LAYOUT, V41_LAYOUT = Layout(), Layout(32, 128)
+
+
+def layout_of(window: PagedCache | None = None, compressed: PagedCache | None = None) -> Layout:
+    """One in which these caches have the pages that they have."""
+    layout = V4_LAYOUT if window is None else Layout(window.page_size)
+    if compressed is None:
+        return layout
+    return layout._replace(
+        block_size=compressed.page_size * compressed.compress_ratio,
+        tiled_keys=compressed.format is CacheFormat.TILED_INDEX_KEYS,
+    )
 
 
 class RandomBatch:
@@ -38,7 +59,9 @@ class RandomBatch:
         padding: int = 0,
         causal: bool = True,
         past_4_gib: bool = False,
+        layout: Layout = V4_LAYOUT,
     ) -> None:
+        self.layout = layout
         self.rng, self.requests, self.past_4_gib = rng, requests, past_4_gib
         self.seq_lens = [cached + new for cached, new in requests]
         self.query_start_loc = [0, *itertools.accumulate(new for _, new in requests)]
@@ -97,7 +120,7 @@ class RandomBatch:
             kv_cache.write_rows(cache, slots, self.rng.heavy_tailed(len(slots), head_dim))
 
     def window(self, filled: bool = True) -> PagedCache:
-        format, size = kv_cache.window_format(self.rng.fnuz_window), _WINDOW_PAGE_SIZE
+        format, size = kv_cache.window_format(self.rng.fnuz_window), self.layout.window_page_size
         cache = self._pages(
             format, block_size=size, page_size=size, width=dims.KV_ROW_BYTES, keep=WINDOW
         )
@@ -107,10 +130,12 @@ class RandomBatch:
         return cache
 
     def compressed(self, ratio: int, index_keys: bool = False, filled: bool = True) -> PagedCache:
+        _, block_size, is_tiled = self.layout
+        key_format = CacheFormat.TILED_INDEX_KEYS if is_tiled else CacheFormat.INDEX_KEYS
         cache = self._pages(
-            CacheFormat.INDEX_KEYS if index_keys else CacheFormat.KV,
-            block_size=dims.BLOCK_SIZE,
-            page_size=dims.BLOCK_SIZE // ratio,
+            key_format if index_keys else CacheFormat.KV,
+            block_size=block_size,
+            page_size=block_size // ratio,
             width=dims.INDEX_ROW_BYTES if index_keys else dims.KV_ROW_BYTES,
             keep=max(self.seq_lens),
         )._replace(compress_ratio=ratio)
@@ -131,6 +156,13 @@ class RandomBatch:
         kv_cache.scatter_rows(cache.data, slots, self.rng.floats(len(slots), width))
         return cache
 
+    def ring(self, rows: int) -> PagedCache:
+        """The state of V4.1's compressor: a block for each request, full of earlier tokens."""
+        rng, count = self.rng, len(self.requests)
+        data = rng.strided(rng.floats(count + 1, rows, 2 * dims.HEAD_DIM), self.past_4_gib)
+        table = torch.nn.functional.pad(rng.permutation(count).int()[:, None] + 1, (0, 1))
+        return PagedCache(data, table, self.is_real.long() - 1, CacheFormat.STATE)
+
 
 def batch_case(
     builder: Callable[..., Inputs],
@@ -140,13 +172,15 @@ def batch_case(
     padding: int = 0,
     causal: bool = True,
     past_4_gib: bool = False,
+    layout: Layout = V4_LAYOUT,
     quick: bool = False,
     **options: Any,
 ) -> Case:
     """A case whose builder, named after its op, takes a `RandomBatch`."""
 
     def make(rng: Rng) -> Inputs:
-        return builder(RandomBatch(rng, requests, padding, causal, past_4_gib), *args, **options)
+        step = RandomBatch(rng, requests, padding, causal, past_4_gib, layout)
+        return builder(step, *args, **options)
 
     return Case(builder.__name__, name, make, past_4_gib, quick)
 
@@ -175,6 +209,6 @@ def observe_rows(cache: PagedCache, slots: torch.Tensor, flips: float) -> dict[s
         ),
         "other cache bytes": Observed(rest.data, EXACT),
     }
-    if cache.format is not CacheFormat.INDEX_KEYS:
+    if not cache.format.is_index:
         observed["cached rotary values"] = Observed(rows[:, dims.NOPE_DIM :], BF16)
     return observed

@@ -9,16 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from dsv4_kernels.cases import attention, by_token, dense, indexer, joined, moe
+from dsv4_kernels.cases import MODULES
 from dsv4_kernels.cases.case import Case, Inputs
 from dsv4_kernels.cases.rng import Rng
 
 MAX_SMALL_STORAGE = 2**31 - 1
 """Up to this many bytes, AMD GPUs reach a storage with other instructions."""
 
-_SERVED = (
-    attention.SERVED | indexer.SERVED | joined.SERVED | dense.SERVED | moe.SERVED | by_token.SERVED
-)
+_SERVED = {op: make for module in MODULES for op, make in module.SERVED.items()}
 
 
 class Binary(NamedTuple):

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from dsv4_kernels import checks, dims, kv_cache, rope
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.kv_cache import CacheFormat, PagedCache, Pages
+from dsv4_kernels.kv_cache import PagedCache, Pages
 from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.ops.rms_norm import unit_rms
 from dsv4_kernels.tl_dims import SPAN_END, SPAN_OFFSET, SPAN_REQUEST, SPAN_SIZE
@@ -316,7 +316,7 @@ def compress_job(
         pooled_ptr=pooled,
         norm_ptr=weights.norm,
         eps=weights.eps,
-        INDEX_KEYS=constant(cache.format is CacheFormat.INDEX_KEYS),
+        INDEX_KEYS=constant(cache.format.is_index),
         FP8_CASTS=constant(gpu.fp8_casts),
         BLOCK_T=constant(min(_BLOCK_T, pooled_tokens)),
     )

@@ -1,4 +1,4 @@
-"""Normalise and rotate the queries; rotate, quantize and cache the KV row. One launch."""
+"""Rotate the queries, which V4 first normalises; rotate, quantize and cache the KV row."""
 
 from typing import NamedTuple
 
@@ -22,14 +22,15 @@ def kv_insert_reference(
     positions: torch.Tensor,
     cos_sin_cache: torch.Tensor,
     cache: PagedCache,
-    eps: float,
+    eps: float | None,
 ) -> None:
     """Update q [tokens, heads, 512] in place, if given, and write kv [tokens, 512] to its slots.
 
-    There may be fewer slots than tokens; every query is still updated.
+    There may be fewer slots than tokens; every query is still updated. With no `eps`, the queries
+    get no norm.
     """
     if q is not None:
-        q.copy_(rope.rotate(unit_rms(q, eps), positions, cos_sin_cache))
+        q.copy_(rope.rotate(q if eps is None else unit_rms(q, eps), positions, cos_sin_cache))
     count = min(len(kv), len(cache.slot_mapping))
     rows = rope.rotate(kv[:count], positions[:count], cos_sin_cache)
     kv_cache.write_rows(cache, cache.slot_mapping[:count], rows)
@@ -44,7 +45,7 @@ class InsertJob(NamedTuple):
     kv_stride: int
     cache: Pages
     num_heads: int
-    eps: float
+    eps: float | None
     FP8_CASTS: tl.constexpr
 
 
@@ -65,7 +66,8 @@ def insert(job, program, positions_ptr, cos_sin_ptr, slot_mapping_ptr, num_slots
         head = part * _BLOCK_H + tl.arange(0, _BLOCK_H)[:, None]
         q_ptrs = job.q_ptr + token * job.q_stride + head * HEAD_DIM + channel
         q = tl.load(q_ptrs, head < job.num_heads, 0.0).to(tl.float32)
-        q *= tl.rsqrt(tl.sum(q * q, 1) / HEAD_DIM + job.eps)[:, None]
+        if job.eps is not None:
+            q *= tl.rsqrt(tl.sum(q * q, 1) / HEAD_DIM + job.eps)[:, None]
         tl.store(q_ptrs, rope.rotate_tile(q, cos_sin_ptr, position), head < job.num_heads)
 
 
@@ -94,7 +96,7 @@ def insert_job(
     kv: torch.Tensor,
     positions: torch.Tensor,
     cache: PagedCache,
-    eps: float,
+    eps: float | None,
 ) -> tuple[InsertJob, int]:
     """With its number of programs."""
     check_arguments(q, kv, positions, cache)
@@ -119,7 +121,7 @@ def kv_insert_triton(
     positions: torch.Tensor,
     cos_sin_cache: torch.Tensor,
     cache: PagedCache,
-    eps: float,
+    eps: float | None,
 ) -> None:
     """q [tokens, heads, 512] and kv [tokens, 512] are BF16, and their rows may be strided."""
     checks.contiguous(cos_sin_cache=cos_sin_cache)

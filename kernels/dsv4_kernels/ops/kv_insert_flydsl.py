@@ -72,8 +72,17 @@ def _quantized(x, fnuz):
     return words, exponent
 
 
+def _scaled(x: list[Any], eps: Any, is_normed: bool) -> list[Any]:
+    """A lane's part of a query. The choice falls as the kernel is traced."""
+    if not is_normed:
+        return x
+    squares = _all_reduce(sum(value * value for value in x), _LANES, lambda a, b: a + b)
+    rstd = fx.rsqrt(squares * (1 / HEAD_DIM) + eps)
+    return [value * rstd for value in x]
+
+
 @functools.cache
-def _launcher(page_size: int, fnuz: bool) -> Any:
+def _launcher(page_size: int, fnuz: bool, norms_queries: bool) -> Any:
     @flyc.kernel(known_block_size=[_LANES, 1, 1])
     def insert_kernel(
         q: Int64,
@@ -103,9 +112,7 @@ def _launcher(page_size: int, fnuz: bool) -> Any:
         loaded = _load(mine, fx.BFloat16, _PER_LANE).to(Float32)
         x = [loaded[i] for i in range_constexpr(_PER_LANE)]
         if is_query:
-            squares = _all_reduce(sum(value * value for value in x), _LANES, lambda a, b: a + b)
-            rstd = fx.rsqrt(squares * (1 / HEAD_DIM) + eps)
-            _store(mine, fx.BFloat16, _rotated([value * rstd for value in x], lane, cos_sin_row))
+            _store(mine, fx.BFloat16, _rotated(_scaled(x, eps, norms_queries), lane, cos_sin_row))
         elif token < num_slots:
             slot = _load(slot_mapping + token * 8, Int64)
             row = _rotated(x, lane, cos_sin_row)
@@ -175,7 +182,7 @@ def kv_insert_flydsl(
     positions: torch.Tensor,
     cos_sin_cache: torch.Tensor,
     cache: PagedCache,
-    eps: float,
+    eps: float | None,
 ) -> None:
     """q [tokens, heads, 512] and kv [tokens, 512], with rows on 16-byte boundaries. One launch."""
     check_arguments(q, kv, positions, cache)
@@ -189,7 +196,7 @@ def kv_insert_flydsl(
     kv_address, kv_stride = _address_and_stride("kv", kv)
     cos_sin_address, _ = _address_and_stride("cos_sin_cache", cos_sin_cache)
     cache_address, cache_stride = _address_and_stride("the cache", cache.data)
-    _launcher(cache.page_size, cache.fnuz)(
+    _launcher(cache.page_size, cache.fnuz, eps is not None)(
         q=q_address,
         q_stride=q_stride,
         kv=kv_address,
@@ -201,7 +208,7 @@ def kv_insert_flydsl(
         slot_mapping=slot_mapping.data_ptr(),
         num_slots=len(slot_mapping),
         num_heads=0 if q is None else q.shape[1],
-        eps=eps,
+        eps=eps or 0.0,
         num_tokens=len(kv),
         stream=fx.Stream(torch.cuda.current_stream() if kv.is_cuda else None),
     )

@@ -27,6 +27,8 @@ _SPARSITY, _STRETCH = tl.constexpr(8), tl.constexpr(16)
 """A long row is first sampled: 64 bytes of every 512. If that misleads, all of it is read."""
 _MIN_BLOCK = 4096
 """With at least 4k strided maxima, few values but those that set them reach the k-th largest."""
+_MAX_PREFETCHED = tl.constexpr(_MIN_BLOCK)
+"""A larger block has as many loads in flight with no prefetch, and on gfx942 spills with one."""
 
 
 def top_k_reference(
@@ -110,6 +112,7 @@ def _bisect(ranks, row_ptr, num_keys, k):
 @triton.jit
 def _store_columns(row_ptr, out_ptr, num_keys, threshold, capacity, BLOCK: tl.constexpr):
     """Store up to `capacity` columns that reach `threshold`, a logit or a rank. Count them all."""
+    STAGES: tl.constexpr = 3 if BLOCK <= _MAX_PREFETCHED else 1
     lane = tl.arange(0, BLOCK)
     total = 0
     for first in range(0, num_keys, _MARK_BITS * BLOCK):
@@ -117,7 +120,7 @@ def _store_columns(row_ptr, out_ptr, num_keys, threshold, capacity, BLOCK: tl.co
         marks = tl.zeros((BLOCK,), tl.int32)
         found = tl.zeros((BLOCK,), tl.int32)
         num_blocks = tl.minimum(_MARK_BITS, tl.cdiv(num_keys - first, BLOCK))
-        for block in tl.range(num_blocks, num_stages=3):
+        for block in tl.range(num_blocks, num_stages=STAGES):
             column = first + block * BLOCK + lane
             x = _load(row_ptr, column, num_keys)
             if threshold.dtype == tl.int64:
@@ -144,10 +147,11 @@ def _store_candidates(row_ptr, candidates_ptr, num_keys, k, sparsity, BLOCK: tl.
 
     The threshold comes from one of every `sparsity` stretches of the row.
     """
+    STAGES: tl.constexpr = 3 if BLOCK <= _MAX_PREFETCHED else 1
     lane = tl.arange(0, BLOCK)
     sample = lane // _STRETCH * _STRETCH * sparsity + lane % _STRETCH
     maxima = tl.full((BLOCK,), -float("inf"), tl.float32)
-    for block_start in tl.range(0, num_keys, BLOCK * sparsity, num_stages=3):
+    for block_start in tl.range(0, num_keys, BLOCK * sparsity, num_stages=STAGES):
         x = _load(row_ptr, block_start + sample, num_keys)
         maxima = tl.where(x > maxima, x, maxima)
     # A sample aims at about twice k in the whole row, which leaves room to miss on either side.

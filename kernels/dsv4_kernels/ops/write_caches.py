@@ -21,7 +21,7 @@ class Insertion(NamedTuple):
     q: torch.Tensor
     kv: torch.Tensor
     cache: PagedCache
-    eps: float
+    eps: float | None
 
 
 class Compression(NamedTuple):

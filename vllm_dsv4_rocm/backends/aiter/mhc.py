@@ -67,6 +67,7 @@ def ops(gpu: Gpu) -> Functions:
 
 
 def checks(gpu: Gpu, served: Sequence[Case] = ()) -> list[Check]:
+    served = [case for case in served if case.op in ops(gpu)]
     cases = [
         tensor_case(dense.mhc_step, "Flash, first", 5, FLASH.hidden_size, first=True),
         tensor_case(dense.mhc_step, "Flash, between sublayers", 5, FLASH.hidden_size),

@@ -1,51 +1,18 @@
 """V4's config.json as a `ModelSpec`, whether DeepSeek or transformers wrote it."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field
-
-from dsv4_kernels import dims
-from dsv4_kernels.dims import GEMM_BLOCK
-from vllm_dsv4_rocm.checkpoint.config_values import (
-    MAX_COUNT,
-    Decimal,
-    Real,
-    Section,
-    count,
-    refusal,
-    shown,
-    validated,
-)
-from vllm_dsv4_rocm.checkpoint.spec import (
-    DSPARK_STAGES,
-    MAX_EXPERTS,
-    MAX_EXPERTS_A_LAYER,
-    LayerSpec,
-    ModelSpec,
-    expert_format,
-)
+from dsv4_kernels.dims import BLOCK_SIZE, GEMM_BLOCK
+from vllm_dsv4_rocm.checkpoint import shared_config
+from vllm_dsv4_rocm.checkpoint.config_values import count, refusal, shown, validated
+from vllm_dsv4_rocm.checkpoint.shared_config import MAX_LAYERS, Config, with_draft
+from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
 
 MODEL_TYPE = "deepseek_v4"
 
-_FIXED = {
-    "head_dim": dims.HEAD_DIM,
-    "index_head_dim": dims.INDEX_HEAD_DIM,
-    "qk_rope_head_dim": dims.ROPE_DIM,
-    "hc_mult": dims.HC_MULT,
-    "num_key_value_heads": 1,
-    "scoring_func": "sqrtsoftplus",
-    "hidden_act": "silu",
-    "tie_word_embeddings": False,
-}
-_MAX_LAYERS = 512
-_MAX_POSITIONS = 1 << 26
-_MAX_SWIGLU_LIMIT = 255
-"""A SwiGLU gives up to its limit's square, which our experts hold in FP16."""
-_IN_BLOCKS = ("hidden_size", "q_lora_rank", "o_lora_rank", "moe_intermediate_size")
 _SCALE_BLOCK = 128
 _RATES = {
     "sliding_attention": 0,
@@ -54,119 +21,35 @@ _RATES = {
 }
 
 
-class _Yarn(Section):
-    factor: Real
-    original_max_position_embeddings: int = count(most=_MAX_POSITIONS)
-    beta_fast: Real | None = None
-    beta_slow: Real | None = None
-
-
-class _Scheme(Section):
-    activation_scheme: Literal["dynamic"]
-
-
-class _Stated(Section):
-    """No tensor shows these. transformers would give them Flash's values, or no release's."""
-
-    rope_parameters: dict[str, Any] | None = None
-    rope_scaling: dict[str, Any] | None = None
-    routed_scaling_factor: Decimal
-    index_topk: int = count()
+class _Stated(shared_config.Stated):
     layer_types: list[Literal[*_RATES]] | None = None  # type: ignore[valid-type]
     compress_ratios: list[Literal[0, 4, 128]] | None = None
 
 
-class _Target(_Stated):
-    vocab_size: int = count(most=1 << 22)
-    hidden_size: int = count()
-    num_hidden_layers: int = count(most=_MAX_LAYERS)
-    num_attention_heads: int = count()
-    o_groups: int = count(most=1024)
-    q_lora_rank: int = count()
-    o_lora_rank: int = count()
-    sliding_window: int = count(128)
-    index_n_heads: int = count(64)
-    n_routed_experts: int = count(most=MAX_EXPERTS_A_LAYER)
-    num_experts_per_tok: int = count()
-    moe_intermediate_size: int = count()
-    n_shared_experts: int = count(1, least=0, most=64)
-    num_hash_layers: int | None = count(None, least=0, most=_MAX_LAYERS)
+class _Target(_Stated, shared_config.Target):
+    num_hash_layers: int | None = count(None, least=0, most=MAX_LAYERS)
     mlp_layer_types: list[Literal["hash_moe", "moe"]] | None = None
-    norm_topk_prob: bool = True
-    swiglu_limit: Decimal = 10.0
-    rms_norm_eps: Decimal = 1e-6
-    hc_eps: Decimal = 1e-6
-    hc_sinkhorn_iters: int = count(20, most=1024)
-    # vLLM reads the rest, or else `foreign_format` has compared them.
-    max_position_embeddings: int = count(1 << 20, most=_MAX_POSITIONS)
-    rope_theta: Real = 1
-    compress_rope_theta: Real = 1
     compress_rates: dict[str, Any] | None = None
-    qk_rope_head_dim: Literal[64] | None = None
-    num_key_value_heads: int = 1
-    head_dim: int = dims.HEAD_DIM
-    index_head_dim: int = dims.INDEX_HEAD_DIM
-    hc_mult: int = dims.HC_MULT
-    tie_word_embeddings: bool = False
-    scoring_func: str = ""
-    hidden_act: str = ""
+    # IndexCache: some C4 layers reuse the rows that the last one chose.
+    use_index_cache: bool = True
+    index_topk_freq: int = count(1, most=MAX_LAYERS)
+    index_skip_topk_offset: int = count(1, most=MAX_LAYERS)
+    index_topk_pattern: str | None = None
 
 
-class _Draft(Section):
-    num_nextn_predict_layers: int = count(0, least=0, most=16)
-    n_mtp_layers: int | None = count(None, least=0, most=16)
-    dspark_target_layer_ids: list[Annotated[int, Field(ge=0, le=_MAX_LAYERS - 1)]] | None = None
-    dspark_markov_rank: int | None = count(None, least=0)
-
-
-def _foreign_model(config: Mapping[str, Any]) -> str | None:
-    """A value of the wrong type is no other model, and `parse` refuses it."""
+def foreign_format(config: Config) -> str | None:
     if config.get("vision_n_layers"):
         return "a vision tower"
-    for key, ours in _FIXED.items():
-        if type(value := config.get(key)) is type(ours) and value != ours:
-            return f"{key} {shown(value)}, where V4 has {ours!r}"
-    for key in _IN_BLOCKS:
-        size = config.get(key)
-        if type(size) is int and 0 < size <= MAX_COUNT and size % GEMM_BLOCK:
-            return f"{key} {size}, not a positive multiple of {GEMM_BLOCK}"
+    if model := shared_config.foreign_model(config, "V4", GEMM_BLOCK):
+        return model
     rates = config.get("compress_rates")
     if isinstance(rates, Mapping) and _RATES | dict(rates) != _RATES:
         return f"compress_rates {shown(rates)}, where V4 has 4 and 128"
-    limit = config.get("swiglu_limit")
-    if type(limit) is float and (limit == 0 or _MAX_SWIGLU_LIMIT < limit < math.inf):
-        return f"a swiglu_limit of {limit:g}"
-    return None
-
-
-def _foreign_quantization(config: Mapping[str, Any]) -> str | None:
-    def word(value: Any) -> str:
-        return shown(value).strip("'")
-
-    scheme = config.get("quantization_config")
-    if not scheme:
-        return None
-    if not isinstance(scheme, Mapping):
-        return f"the quantization_config {shown(scheme)}"
-    if (method := scheme.get("quant_method")) not in ("fp8", "deepseek_v4_fp8"):
-        return f"{word(method)} quantisation"
-    if algorithm := scheme.get("moe_quant_algo"):
-        return f"{word(algorithm)} experts"
-    if scheme.get("weight_block_size") not in ([_SCALE_BLOCK] * 2, (_SCALE_BLOCK,) * 2):
-        return f"FP8 blocks of {shown(scheme.get('weight_block_size'))}"
-    if scheme.get("ignored_layers") or scheme.get("modules_to_not_convert"):
-        return "layers left out of its quantisation"
-    if (experts := config.get("expert_dtype") or "fp4") not in ("fp4", "fp8"):
-        return f"{word(experts)} experts"
-    return None
-
-
-def foreign_format(config: Mapping[str, Any]) -> str | None:
-    return _foreign_model(config) or _foreign_quantization(config)
+    return shared_config.foreign_quantization(config, _SCALE_BLOCK)
 
 
 def _layer(index: int, compress_ratio: int, hash_routed: bool) -> LayerSpec:
-    """No layer of V4 shares its keys or its top-k. In the config, a ratio of 0 means none."""
+    """No layer of V4 shares its keys. In the config, a ratio of 0 means none."""
     is_c4 = compress_ratio == 4
     return LayerSpec(
         index,
@@ -178,80 +61,58 @@ def _layer(index: int, compress_ratio: int, hash_routed: bool) -> LayerSpec:
     )
 
 
+def _index_pattern(read: _Target, indexed: list[LayerSpec]) -> str:
+    """For each C4 layer, F if it runs its indexer, and S if it shares the last one's choice."""
+    given, places = read.index_topk_pattern, range(len(indexed))
+    if not read.use_index_cache:
+        return "F" * len(indexed)
+    if given is None:
+        since = (max(place - read.index_skip_topk_offset + 1, 0) for place in places)
+        return "".join("S" if count % read.index_topk_freq else "F" for count in since)
+    pattern = given
+    if len(given) == read.num_hidden_layers:
+        pattern = "".join(given[layer.index] for layer in indexed)
+    if len(pattern) != len(indexed) or set(given) - set("FS") or pattern.startswith("S"):
+        wanted = f"an F or S for each of the {len(indexed)} C4 layers, starting with F"
+        raise refusal("index_topk_pattern", given, wanted)
+    return pattern
+
+
 def _layers(read: _Target) -> tuple[LayerSpec, ...]:
     size = read.num_hidden_layers
     ratio_key = "compress_ratios" if read.layer_types is None else "layer_types"
-    for key in (ratio_key, "mlp_layer_types"):
-        if (entries := getattr(read, key)) is not None and len(entries) < size:
-            raise refusal(key, entries, f"a list of {size} or more entries")
+    shared_config.check_lengths(read, (ratio_key, "mlp_layer_types"))
     ratios = [_RATES.get(entry, entry) for entry in getattr(read, ratio_key)]
     num_hashed = 3 if read.num_hash_layers is None else read.num_hash_layers
     routers = read.mlp_layer_types or ["hash_moe"] * num_hashed + ["moe"] * size
-    return tuple(_layer(i, ratios[i], routers[i] == "hash_moe") for i in range(size))
+    layers = [_layer(i, ratios[i], routers[i] == "hash_moe") for i in range(size)]
+    indexed, source = [layer for layer in layers if layer.has_indexer], 0
+    for layer, letter in zip(indexed, _index_pattern(read, indexed), strict=True):
+        source = layer.index if letter == "F" else source
+        layers[layer.index] = replace(layer, index_source=source)
+    return tuple(layers)
 
 
-def _check_rope(read: _Stated) -> None:
-    """vLLM builds the tables, and without YaRN it would build other ones without a word."""
-    if (rope := read.rope_parameters or read.rope_scaling) is None:
-        raise refusal("rope_scaling", None, "")
-    if not isinstance(rope := rope.get("compress", rope), Mapping):
-        raise refusal("compress", rope, "an object")
-    if rope.get("rope_type", rope.get("type")) not in ("yarn", "deepseek_yarn"):
-        raise SetupError(
-            "The config lacks rope_scaling of the type 'yarn', without which V4 answers wrongly. "
-            "Restore the model's own config.json."
-        )
-    validated(_Yarn, rope)
-
-
-def check_stated(config: Mapping[str, Any]) -> None:
-    _check_rope(read := validated(_Stated, config))
+def check_stated(config: Config) -> None:
+    shared_config.check_rope(read := validated(_Stated, config))
     if read.layer_types is None and read.compress_ratios is None:
         raise refusal("compress_ratios", None, "")
 
 
-def with_draft(target: ModelSpec, config: Mapping[str, Any]) -> ModelSpec:
-    """The target with the draft that `config` describes. vLLM gives it the target's shapes."""
-    read = validated(_Draft, config)
-    return replace(
-        target,
-        mtp_layers=read.num_nextn_predict_layers,
-        dspark_layers=tuple(read.dspark_target_layer_ids or ()),
-        dspark_stages=read.n_mtp_layers or DSPARK_STAGES,
-        markov_rank=read.dspark_markov_rank or 0,
-        has_confidence_head=bool(config.get("enable_confidence_head", True)),
-    )
-
-
-def _check_sizes(read: _Target) -> None:
-    if (heads := read.num_attention_heads) % read.o_groups:
-        raise refusal("num_attention_heads", heads, f"a positive multiple of {read.o_groups}")
-    if read.n_routed_experts < read.num_experts_per_tok:
-        raise refusal("n_routed_experts", read.n_routed_experts, "at least num_experts_per_tok")
-    if (experts := read.num_hidden_layers * read.n_routed_experts) > MAX_EXPERTS:
-        raise SetupError(
-            f"The config's num_hidden_layers and n_routed_experts make {experts:,} experts, "
-            f"and the plugin's limit is {MAX_EXPERTS:,}."
-        )
-
-
-def parse(config: Mapping[str, Any]) -> ModelSpec:
+def parse(config: Config) -> ModelSpec:
     if foreign := foreign_format(config):
         raise SetupError(
             f"The checkpoint has {foreign}. The plugin reads V4's FP4, FP8 and BF16 checkpoints; "
             "plain `vllm serve` hands others to vLLM's own class."
         )
     check_stated(config)
-    _check_sizes(read := validated(_Target, config))
-    if scheme := config.get("quantization_config"):
-        validated(_Scheme, scheme)
-    target = ModelSpec(
+    read = validated(_Target, config)
+    target = shared_config.model_spec(
+        read,
+        config,
         model_type=MODEL_TYPE,
-        expert_format=expert_format(config),
         scale_block=_SCALE_BLOCK,
+        block_size=BLOCK_SIZE,
         layers=_layers(read),
-        num_heads=read.num_attention_heads,
-        needs_gate_bias=config.get("topk_method") == "noaux_tc",
-        **read.model_dump(include=set(ModelSpec.__dataclass_fields__)),
     )
     return with_draft(target, config)

@@ -82,23 +82,27 @@ class DummyRun:
         with override_forward_context(context), self._runtime.collectives.switched_to(mode):
             yield functools.partial(self.model.dummy_step, layers, *self._inputs(num_tokens))
 
+    def _past(self, num_rows: int, num_tokens: int) -> set[int]:
+        """For each indexer, the shortest context with more rows than that."""
+        longest = self.config.model_config.max_model_len
+        lengths = (ratio * (num_rows + 1) for ratio in self._spec.index_ratios)
+        return {min(max(length, num_tokens), longest) for length in lengths}
+
     def _runs(self, num_tokens: int) -> list[Run]:
         """Decode splits its work by the context's length. A long request has other kernels."""
-        longest = self.config.model_config.max_model_len
-        runs = [Run(0, num_tokens, length) for length in (longest, self._spec.sliding_window, 1)]
+        spec, longest = self._spec, self.config.model_config.max_model_len
+        runs = [Run(0, num_tokens, length) for length in (longest, spec.sliding_window, 1)]
         if (query_len := self.config.uniform_decode_query_len) > 1:
             runs.append(Run(0, num_tokens, longest, None, query_len))
+        if num_candidates := spec.candidate_topk_blocks * spec.candidate_block_size:
+            runs += [Run(0, num_tokens, length) for length in sorted(self._past(num_candidates, 1))]
         if MIN_PREFILL_TOKENS <= num_tokens <= longest and not self.model.draft_block:
             runs += self._prefill_runs(num_tokens, longest)
         return runs
 
     def _prefill_runs(self, num_tokens: int, longest: int) -> list[Run]:
         """Their kernel depends on whether the indexer selects all rows, most of them, or few."""
-        past_top_k = (
-            min(max(ratio * (self._spec.index_topk + 1), num_tokens), longest)
-            for ratio in self._spec.index_ratios
-        )
-        lengths = sorted({num_tokens, *past_top_k, longest})
+        lengths = sorted({num_tokens, *self._past(self._spec.index_topk, num_tokens), longest})
         steps = [[Request(0, 0, num_tokens, length)] for length in lengths]
         if (half := num_tokens // 2) >= MIN_PREFILL_TOKENS:
             # AITER's indexer leaves several prefills to Triton.

@@ -16,6 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
 from dsv4_kernels import dims
+from vllm_dsv4_rocm.checkpoint import speculation
 from vllm_dsv4_rocm.compat import triton_jit, vllm_hooks
 from vllm_dsv4_rocm.deployment.rules import CACHE_DTYPE
 from vllm_dsv4_rocm.models.launches.skeleton import Skeleton
@@ -36,9 +37,11 @@ def _rope_tables(*models: nn.Module) -> list[torch.Tensor]:
 
 
 def _own_bytes(model: nn.Module) -> int:
-    """Its parameters, and what its quantisation methods derive from them."""
-    tensors: list[Any] = list(model.parameters())
+    """Its parameters, and what its quantisation methods derive from them, on the GPU."""
+    tensors: list[Any] = []
     for module in model.modules():
+        if not vars(module).get("is_on_host"):
+            tensors += module.parameters(recurse=False)
         if method := vars(module).get("quant_method"):
             tensors += [*vars(module).values(), *vars(method).values()]
     return _bytes(filter(torch.is_tensor, tensors))
@@ -74,7 +77,7 @@ class Footprint:
         config = copy.copy(config)
         config.cache_config = copy.copy(config.cache_config)
         config.cache_config.cache_dtype = CACHE_DTYPE
-        config.cache_config.block_size = dims.BLOCK_SIZE
+        config.cache_config.block_size = speculation.engine_spec(config).block_size
         config.model_config = copy.copy(config.model_config)
         with vllm_hooks.as_first_rank(config.parallel_config):
             self._skeleton = skeleton = Skeleton(config, runtime, runtime.ops)

@@ -11,7 +11,6 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 
-from dsv4_kernels import dims
 from dsv4_kernels.cases.served import Launch
 from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
@@ -26,7 +25,6 @@ from vllm_dsv4_rocm.runtime.state import Runtime
 _DEFAULTS = {
     # What `vllm serve` chooses on an Instinct GPU.
     "max_num_batched_tokens": 8192,
-    "block_size": dims.BLOCK_SIZE,
     "kv_cache_dtype": rules.CACHE_DTYPE,
     # Keeps vLLM from counting this machine's GPUs.
     "distributed_executor_backend": "mp",
@@ -53,7 +51,8 @@ class UnstartedEngine:
     def config(self) -> VllmConfig:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(self.content))
-            return EngineArgs(folder, **_DEFAULTS | self.options).create_engine_config()
+            defaults = _DEFAULTS | {"block_size": self.spec.block_size}
+            return EngineArgs(folder, **defaults | self.options).create_engine_config()
 
     @property
     def spec(self) -> ModelSpec:

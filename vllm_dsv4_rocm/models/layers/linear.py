@@ -61,7 +61,7 @@ class Dsv4LinearMethod(LinearMethodBase):
         self.ops, self.gpu, self.format = runtime.ops, runtime.gpu, format
         self.runtime, self.device, self.scale_block = runtime, runtime.device, scale_block
         self.groups, self.swiglu_limit, self.out_dtype = groups, swiglu_limit, out_dtype
-        self.fp8_activations = fp8_activations and (format, scale_block) == ("fp8", GEMM_BLOCK)
+        self.fp8_activations = fp8_activations and format == "fp8"
 
     def create_weights(
         self,

@@ -141,7 +141,7 @@ class WindowBuilder(PageBuilder, DeepseekSparseSWAMetadataBuilder):
         metadata.fill_spans(self._ops)
 
 
-class _Pinned:
+class Pinned:
     """vLLM's backends keep their names, which KV connectors compare, and get our builders."""
 
     @staticmethod
@@ -153,21 +153,21 @@ class _Pinned:
         return True
 
 
-class WindowBackend(_Pinned, DeepseekSparseSWABackend):
+class WindowBackend(Pinned, DeepseekSparseSWABackend):
     @staticmethod
     def get_builder_cls() -> type[PageBuilder]:
         return WindowBuilder
 
 
-class CompressedBackend(_Pinned, DeepseekV4SparseMLABackend):
+class CompressedBackend(Pinned, DeepseekV4SparseMLABackend):
     @staticmethod
     def get_name() -> str:
         return "ROCM_FLASHMLA_SPARSE_DSV4"
 
 
-class IndexBackend(_Pinned, DeepseekV4IndexerBackend):
+class IndexBackend(Pinned, DeepseekV4IndexerBackend):
     pass
 
 
-class StateBackend(_Pinned, CompressorBackend):
+class StateBackend(Pinned, CompressorBackend):
     pass

@@ -1,11 +1,18 @@
 """The parameters of a hyper-connection, which checkpoints keep loose on their layer."""
 
+import torch
 from torch import nn
 
+from dsv4_kernels.dims import HC_MULT
 from dsv4_kernels.ops.mhc import MhcWeights
 from vllm_dsv4_rocm.checkpoint.schema import mhc_shapes
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.models.layers.parameters import NormWeight, parameter
+
+
+def copies(x: torch.Tensor) -> torch.Tensor:
+    """The first states, from embeddings."""
+    return x[:, None].repeat(1, HC_MULT, 1)
 
 
 class HyperConnection:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import nn
 from vllm.config import VllmConfig
 
 from dsv4_kernels.batch import Batch
@@ -12,31 +11,21 @@ from dsv4_kernels.indexer import select_rows
 from dsv4_kernels.ops.index_query import IndexQuery
 from dsv4_kernels.ops.write_caches import Indexing
 from vllm_dsv4_rocm.checkpoint.spec import LayerSpec, ModelSpec
-from vllm_dsv4_rocm.models.layers import linear
 from vllm_dsv4_rocm.models.layers.caches import IndexCache, Step
+from vllm_dsv4_rocm.models.layers.indexer import IndexQueries
 from vllm_dsv4_rocm.models.v4.compressor import Compressor
 from vllm_dsv4_rocm.runtime.state import Runtime
 
 
-class Indexer(nn.Module):
-    """Attention runs its three projections, since it fuses them with its own."""
-
+class Indexer(IndexQueries):
     def __init__(
         self, config: VllmConfig, spec: ModelSpec, layer: LayerSpec, runtime: Runtime, prefix: str
     ) -> None:
         super().__init__()
-        q_size = spec.index_n_heads * INDEX_HEAD_DIM
-        in_bf16 = linear.Dsv4LinearMethod(runtime, "bf16")
-        self.wq_b = linear.replicated(
-            spec.q_lora_rank, [q_size], linear.method(spec, runtime), f"{prefix}.wq_b"
-        )
-        self.weights_proj = linear.replicated(
-            spec.hidden_size, [spec.index_n_heads], in_bf16, f"{prefix}.weights_proj"
-        )
+        self.add_queries(spec, runtime, prefix)
         self.k_cache = IndexCache(config, layer.compress_ratio or 1, f"{prefix}.k_cache")
         self.compressor = Compressor(spec, layer, runtime, INDEX_HEAD_DIM, f"{prefix}.compressor")
-        self.ops, self.index_topk = runtime.ops, spec.index_topk
-        self._collectives = runtime.collectives
+        self.index_topk, self._collectives = spec.index_topk, runtime.collectives
 
     def job(
         self, kv_score: torch.Tensor, weights: torch.Tensor, q: torch.Tensor, step: Step
@@ -54,13 +43,6 @@ class Indexer(nn.Module):
         step: Step | None,
     ) -> None:
         self.compressor(kv_score, rotary.cos_sin_cache, self.k_cache, spans, step)
-
-    def query(
-        self, weights: torch.Tensor, q: torch.Tensor, positions: torch.Tensor, rotary: Any
-    ) -> tuple[torch.Tensor, ...]:
-        """From the outputs of `weights_proj` and `wq_b`."""
-        q = q.unflatten(1, (-1, INDEX_HEAD_DIM))
-        return self.ops.index_query(q, weights, positions, rotary.cos_sin_cache)
 
     def select_rows(
         self, query: tuple[torch.Tensor, ...], batch: Batch, step: Step

@@ -19,7 +19,7 @@ from vllm_dsv4_rocm.models import loading
 from vllm_dsv4_rocm.models.handover import follows_stock_target
 from vllm_dsv4_rocm.models.layers.base import Layer
 from vllm_dsv4_rocm.models.layers.tokens import Tokens
-from vllm_dsv4_rocm.models.v4.drafts import MtpLayer
+from vllm_dsv4_rocm.models.v4.mtp_layer import MtpLayer
 from vllm_dsv4_rocm.models.v4.served import ServedV4
 
 _EMBEDDINGS = ("embed.weight", "mtp.0.emb.tok_emb.weight")
@@ -31,7 +31,7 @@ class _UnlessHandedOver:
 
     def __get__(self, *_: object) -> bool:
         config = get_current_vllm_config_or_none()
-        return config is None or not follows_stock_target(config)
+        return config is None or not follows_stock_target(config, ServedV4.stock_attention)
 
 
 class MtpDraft(ServedV4):

@@ -14,7 +14,7 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.platforms import current_platform
 
-from vllm_dsv4_rocm.checkpoint import random_weights
+from vllm_dsv4_rocm.checkpoint import random_weights, tiny
 from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.compat import vllm_bench
 from vllm_dsv4_rocm.toolkit.bench.plans import (
@@ -44,7 +44,8 @@ def _engine_options(plan: Plan, is_ours: bool) -> dict[str, Any]:
     options = {
         "skip_tokenizer_init": True,
         "kv_cache_dtype": "fp8",
-        "block_size": 256,
+        "block_size": parse(plan.config).block_size,
+        "swa_bounded_replay": plan.replays,
         "max_model_len": plan.max_model_len,
         "max_num_seqs": max(plan.decodes + plan.prefills).number,
         "max_num_batched_tokens": plan.chunk,
@@ -64,10 +65,12 @@ def _engine_options(plan: Plan, is_ours: bool) -> dict[str, Any]:
 
 class Driver:
     def __init__(self, plan: Plan, is_ours: bool, folder: Path) -> None:
-        """The weights are seeded, and made on the GPU. `folder` gets only their config."""
+        """The weights are seeded, and made on the GPU. `folder` gets no file of them."""
         self._plan, self._spec = plan, parse(plan.config)
         self._random, self._numbers = random.Random(0), itertools.count()
         (folder / "config.json").write_text(json.dumps(plan.config))
+        if self._spec.engram:
+            tiny.write_tokenizer(folder, self._spec.vocab_size)
         with vllm_bench.weights_from(lambda at: random_weights.stream(self._spec, 0, at, True)):
             self._llm = LLM(str(folder), **_engine_options(plan, is_ours))
         self._engine = self._llm.llm_engine

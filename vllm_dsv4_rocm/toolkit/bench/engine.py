@@ -1,5 +1,6 @@
 """Time one rank of each chosen deployment, in our model class and in vLLM's own."""
 
+import dataclasses
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ import numpy
 
 from dsv4_kernels.gpus import Gpu
 from vllm_dsv4_rocm.checkpoint.generations import parse
+from vllm_dsv4_rocm.deployment import replay
 from vllm_dsv4_rocm.toolkit.bench import floors, processes
 from vllm_dsv4_rocm.toolkit.bench.jobs import Figures
 from vllm_dsv4_rocm.toolkit.bench.plans import Plan
@@ -46,6 +48,9 @@ def ideal_figures(plan: Plan, ceilings: Ceilings) -> Figures:
     for requests in plan.decodes:
         ideal.layers_us[requests] = floors.decode(spec, *requests, ceilings, plan.drafted)
         ideal.step_us[requests] = ideal.layers_us[requests] + floors.head(spec, ceilings)
+    if plan.replays:
+        # The later layers run on one window of a prompt's tokens, which this leaves out.
+        spec = dataclasses.replace(spec, layers=spec.layers[: replay.first_layer(spec)])
     for requests in plan.prefills:
         ideal.prefill_us[requests] = floors.prefill(spec, *requests, ceilings)
     for turn in plan.turns:

@@ -12,7 +12,8 @@ def _weights(spec: ModelSpec, experts: float) -> tuple[float, float]:
     """The bytes and the values in the layers' weights, counting `experts` in each."""
     size = count = 0.0
     for name, entry in generations.schema(spec, "target").items():
-        if name.startswith("layers.") and entry.dtypes != schema.IDS:
+        is_looked_up = entry.dtypes == schema.IDS or ".engram.embed." in name
+        if name.startswith("layers.") and not is_looked_up:
             cells = math.prod(entry.shape) * (
                 experts / spec.n_routed_experts if ".experts." in name else 1
             )
@@ -26,7 +27,10 @@ def _keys(spec: ModelSpec, context: float) -> tuple[float, float]:
     rows = index_keys = 0.0
     for layer in spec.layers:
         compressed = 0 if layer.compress_ratio is None else context / layer.compress_ratio
-        index_keys += compressed * layer.has_indexer
+        scored = compressed
+        if layer.candidate_source not in (None, layer.index):
+            scored = min(scored, spec.candidate_topk_blocks * spec.candidate_block_size)
+        index_keys += scored * layer.has_indexer
         if layer.index_source is not None:
             compressed = min(compressed, spec.index_topk)
         rows += spec.sliding_window + compressed

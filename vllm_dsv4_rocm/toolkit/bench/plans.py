@@ -1,12 +1,12 @@
-"""The deployments of which `bench` times one rank, and the work that it gives that rank."""
+"""The work that `bench` gives one rank of a deployment."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dsv4_kernels.dims import cdiv
-from dsv4_kernels.released import MODELS
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit.bench.deployments import DEPLOYMENTS
 
 TIMED_STEPS, SETTLING_STEPS = 48, 6
 AGREEMENT_REPLY = 64
@@ -17,36 +17,6 @@ _CHUNK = 8192
 _CACHE_BYTES_A_LAYER, _CACHE_TOKENS = 600 << 20, 1 << 20
 _SPARE_TOKENS = 64
 """For the steps that are in flight or profiled."""
-
-
-class Layout(NamedTuple):
-    model: str
-    tensor_parallel: int
-    expert_parallel: int
-    layers: int
-    """How many are timed by default."""
-
-    def config(self, layers: int, draft: str | None) -> dict[str, Any]:
-        """A model whose matrices have the sizes of one rank's."""
-        from vllm_dsv4_rocm.checkpoint import released
-
-        shapes = MODELS[self.model]._asdict()
-        sharded = ("num_attention_heads", "o_groups", "moe_intermediate_size", "vocab_size")
-        sizes = {key: shapes[key] // self.tensor_parallel for key in sharded}
-        sizes["n_routed_experts"] = shapes["n_routed_experts"] // self.expert_parallel
-        return released.config(self.model, layers, draft, **sizes)
-
-
-DEPLOYMENTS = {
-    "pro-tp8": Layout("pro", 8, 1, layers=12),
-    "agentic": Layout("pro", 8, 1, layers=8),
-    "pro-ep8": Layout("pro", 1, 8, layers=8),
-    "flash-tp4": Layout("flash", 4, 1, layers=12),
-    "flash-tp8": Layout("flash", 8, 1, layers=12),
-    "flash-ep8": Layout("flash", 1, 8, layers=8),
-}
-DEFAULT = "flash-ep8"
-"""The one that `bench` times when none is named."""
 
 
 class Requests(NamedTuple):
@@ -73,6 +43,10 @@ _PREFILLS = (Requests(4, 8192), Requests(1, 1024), Requests(1, 200), Requests(32
 _MAX_MODEL_LEN = 16384
 
 
+def _text(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("text_config", config)
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """One model, and everything that is timed on it."""
@@ -89,10 +63,11 @@ class Plan:
     """vLLM's --max-num-batched-tokens."""
     turns: tuple[Turn, ...] = ()
     """With any, the engine caches prefixes and captures the graphs of its own choice."""
+    replays: bool = False
 
     @property
     def layers(self) -> int:
-        return self.config["num_hidden_layers"]
+        return _text(self.config)["num_hidden_layers"]
 
     @property
     def compares_steps(self) -> bool:
@@ -107,13 +82,11 @@ class Plan:
 
 
 def _decodes(
-    name: str, contexts: Sequence[int] | None, batches: Sequence[int] | None
+    is_agentic: bool, contexts: Sequence[int] | None, batches: Sequence[int] | None
 ) -> tuple[Requests, ...]:
-    if name == "agentic" and not (contexts or batches):
+    if is_agentic and not (contexts or batches):
         return _AGENTIC_DECODES
-    usual = (
-        {batch: _USUAL for batch, _ in _AGENTIC_DECODES} if name == "agentic" else dict(_DECODES)
-    )
+    usual = {batch: _USUAL for batch, _ in _AGENTIC_DECODES} if is_agentic else dict(_DECODES)
     decodes = {
         Requests(batch, context)
         for batch in batches or usual
@@ -123,17 +96,14 @@ def _decodes(
 
 
 def _agentic(plan: Plan) -> Plan:
-    """Cold prompts and further turns at each long context, with the whole model's share of C4."""
-    ratios = [(128, 4)[index % 2] for index in range(plan.layers)]
-    ratios += plan.config["compress_ratios"][plan.layers :]
+    """Cold prompts and further turns at each long context."""
     lengths = {length for _, length in plan.decodes}
     contexts = sorted(lengths - {_SHORT} or lengths)
     return dataclasses.replace(
         plan,
-        config=plan.config | {"compress_ratios": ratios},
         prefills=tuple(Requests(1, context) for context in contexts),
         turns=tuple(Turn(context, new) for context in contexts for new in _TURN_TOKENS),
-        max_model_len=plan.config["max_position_embeddings"],
+        max_model_len=_text(plan.config)["max_position_embeddings"],
     )
 
 
@@ -146,15 +116,17 @@ def make(
     drafted: int = 0,
 ) -> Plan:
     """The plan of a deployment. None leaves a choice to its default."""
-    deployment, decodes = DEPLOYMENTS[name], _decodes(name, contexts, batches)
-    drafted = drafted or _AGENTIC_DRAFTS * (name == "agentic")
+    deployment = DEPLOYMENTS[name]
+    decodes = _decodes(deployment.is_agentic, contexts, batches)
+    drafted = drafted or _AGENTIC_DRAFTS * deployment.is_agentic
     config = deployment.config(layers or deployment.layers, "dspark" if drafted else None)
     if (rows := max(decodes).number * (1 + drafted)) > _CHUNK // 2:
         raise SetupError(f"A step of {rows} rows leaves prefills no room. Lower --batch.")
     tokens = max(_CACHE_TOKENS, *(number * length for number, length in decodes))
-    cache_bytes = len(config["compress_ratios"]) * _CACHE_BYTES_A_LAYER * tokens // _CACHE_TOKENS
+    depth = len(_text(config)["compress_ratios"])
+    cache_bytes = depth * _CACHE_BYTES_A_LAYER * tokens // _CACHE_TOKENS
     plan = Plan(name, config, decodes, _PREFILLS, _MAX_MODEL_LEN, cache_bytes, drafted)
-    plan = _agentic(plan) if name == "agentic" else plan
+    plan = _agentic(plan) if deployment.is_agentic else plan
     needed = max(
         *(requests.length + plan.reply_tokens(requests) for requests in decodes),
         *(requests.length + 1 for requests in plan.prefills),
@@ -162,4 +134,8 @@ def make(
     )
     if max_model_len is not None and max_model_len < needed:
         raise SetupError(f"{name} needs a --max-model-len of at least {needed}.")
-    return dataclasses.replace(plan, max_model_len=max_model_len or max(needed, plan.max_model_len))
+    return dataclasses.replace(
+        plan,
+        max_model_len=max_model_len or max(needed, plan.max_model_len),
+        replays=deployment.replays,
+    )

@@ -50,10 +50,10 @@ def _tokenizer_problems(folder: Path) -> list[str]:
 
 def _config_problem(content: Mapping[str, Any]) -> str | None:
     """Ask the class through which vLLM reads the config, which knows every key's type."""
-    from transformers import DeepseekV4Config
+    from vllm_dsv4_rocm.compat.vllm_planning import config_class
 
     try:
-        DeepseekV4Config.from_dict(copy.deepcopy(content))
+        config_class(content["model_type"]).from_dict(copy.deepcopy(content))
     except Exception as error:  # It raises its validators' errors as they come.
         return f"vLLM rejects the config ({one_line(error.__cause__ or error)}). {_RESTORE}"
     return None

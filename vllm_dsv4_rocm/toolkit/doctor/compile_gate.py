@@ -21,6 +21,7 @@ _MODELS: list[tuple[str, Format, str]] = [
     ("flash", "fp4", "mtp"),
     ("flash", "fp8", "mtp"),
     ("pro", "fp4", "dspark"),
+    ("v41-flash", "fp4", "dspark"),
 ]
 _DRAFT_TOKENS = {"mtp": 1, "dspark": 6}
 _TRANSPORTS = {deepep.HIGH_THROUGHPUT: 8192, deepep.LOW_LATENCY: 256}
@@ -28,7 +29,7 @@ _TRANSPORTS = {deepep.HIGH_THROUGHPUT: 8192, deepep.LOW_LATENCY: 256}
 
 
 def _engines(gpu: Gpu) -> Iterator[UnstartedEngine]:
-    """Flash, Flash-Base and Pro with their drafts, at TP1 and TP8, and at DP8 over DeepEP."""
+    """Each release with its draft, at TP1 and TP8, and at DP8 over DeepEP."""
     for name, kind, draft in _MODELS:
         content = released.config(name, draft=draft, kind=kind)
         layouts: list[dict[str, object]] = [{"tensor_parallel_size": ranks} for ranks in (1, 8)]

@@ -16,7 +16,7 @@ from dsv4_kernels.dims import next_power_of_2
 from dsv4_kernels.gpus import AMD_GPUS
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint import speculation
-from vllm_dsv4_rocm.deployment import deepep
+from vllm_dsv4_rocm.deployment import deepep, host_memory
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.models.launches.footprint import Footprint
 from vllm_dsv4_rocm.runtime.state import on_triton
@@ -110,6 +110,7 @@ class Budget:
         parallel, scheduler = config.parallel_config, config.scheduler_config
         if parallel.pipeline_parallel_size > spec.num_layers:
             raise SetupError(f"{spec.num_layers} layers cannot fill so many pipeline stages.")
+        self.host_bytes = host_memory.node_bytes(config, spec)
         self.shape = Shape(
             parallel.tensor_parallel_size,
             parallel.pipeline_parallel_size,
@@ -123,7 +124,9 @@ class Budget:
         )
         with session.with_vllm(deployment.env):
             mxfp4_keys = _has_mxfp4_keys(config, machine)
-            self._cache = Cache(config, self._footprint(self.shape), spec.num_layers, mxfp4_keys)
+            self._cache = Cache(config, self._footprint(self.shape), spec, mxfp4_keys)
+        for stage in self._cache.stages(parallel.pipeline_parallel_size):
+            spec.check_stage(stage.layers.start, stage.layers.stop)
         if config.model_config.original_max_model_len == -1:  # --max-model-len auto
             length = max(1, self.longest_context(self.shape))
             self.shape = dataclasses.replace(self.shape, max_model_len=length)

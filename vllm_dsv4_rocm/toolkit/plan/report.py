@@ -55,6 +55,7 @@ def _figures(layout: Layout, length: int | None) -> dict[str, Any]:
         "deepep_gib": _gib(rank.deepep),
         "cache_gib": _gib(rank.cache),
         "cache_gib_for_one_request": _gib(rank.request),
+        "host_gib": _gib(budget.host_bytes),
         "shortfall_gib": _gib(max(0, rank.shortfall)),
         "longest_context": budget.longest_context(shape),
         "requests": {
@@ -121,6 +122,10 @@ def _rank(report: dict[str, Any]) -> None:
         if report[key] or key.startswith("cache")
     ]
     display.table(("The fullest rank", "GiB", ""), rows, right=[1])
+    if report["host_gib"]:
+        display.say(
+            f"The Engram tables also pin {report['host_gib']:.1f} GiB of a node's host memory."
+        )
     display.say("")
 
 

@@ -15,14 +15,15 @@ def uses_monokernel(flags: Flags) -> bool:
     return bool(flags.value("monokernel")) or by_another_name
 
 
-def options(flags: Flags, foreign_format: str | None) -> rules.Options:
+def options(flags: Flags, foreign_format: str | None, block_size: int) -> rules.Options:
     args = flags.args
     return rules.Options(
         foreign_format=foreign_format,
+        model_block_size=block_size,
         monokernel=uses_monokernel(flags),
         moe_backend=flags.value("moe_backend"),
         all2all_backend=args.all2all_backend,
-        block_size=dims.BLOCK_SIZE if args.block_size is None else args.block_size,
+        block_size=block_size if args.block_size is None else args.block_size,
         kv_cache_dtype=args.kv_cache_dtype,
         dtype=args.dtype,
         enable_eplb=args.enable_eplb,

@@ -174,9 +174,11 @@ def prepare(
         described = generations.parse(overridden) if uses_deepep else configs.describe(overridden)
         foreign_format = generations.foreign_format(overridden)
     groups = FLASH.o_groups if described is None else described.o_groups
-    flags = user.over(placeholders.fill(recipe, model, groups, user, machine, concurrency), model)
+    generation = generations.or_default(overridden)
+    own = placeholders.fill(recipe, model, generation, groups, user, machine, concurrency)
+    flags = user.over(own, model)
     if settings.load().enable:
-        rules.decide(checks.options(flags, foreign_format))
+        rules.decide(checks.options(flags, foreign_format, generation.block_size))
     if described is not None:
         described.check_tensor_parallel(flags.args.tensor_parallel_size)
     setup = _deepep(described, flags, machine) if described and uses_deepep else None

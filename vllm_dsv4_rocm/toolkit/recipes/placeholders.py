@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm_dsv4_rocm.checkpoint.generations import Generation
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 from vllm_dsv4_rocm.toolkit.recipes.machine import GIB, Machine, assumed
@@ -94,7 +95,13 @@ def _node(args: Any, tp_size: int, dp_size: int, machine: Machine) -> Placeholde
 
 
 def fill(
-    recipe: Recipe, model: str, groups: int, user: Flags, machine: Machine, concurrency: int | None
+    recipe: Recipe,
+    model: str,
+    generation: Generation,
+    groups: int,
+    user: Flags,
+    machine: Machine,
+    concurrency: int | None,
 ) -> dict[str, str | bool]:
     """The recipe's flags, without those that have nothing to fill in."""
     _check_sizes(user.args)
@@ -102,6 +109,8 @@ def fill(
     placeholders = _node(user.args, tp_size, dp_size, machine) | {
         "$sequences": _sequences(recipe, user, machine, concurrency),
         "$revision": None if user.args.revision else recipe.revisions.get(model),
+        "$block_size": str(generation.block_size),
+        "$model_type": generation.model_type,
         "$gpus": str(tp_size),
         "$dp_size": str(dp_size),
     }

@@ -11,7 +11,7 @@ from dsv4_kernels import dims
 from dsv4_kernels.batch import Batch
 from dsv4_kernels.cases import Case, Inputs, RandomBatch, Rng, attention, batch_case, indexer
 from dsv4_kernels.cases.moe import TOP_K
-from dsv4_kernels.cases.random_batch import Requests
+from dsv4_kernels.cases.random_batch import Requests, layout_of
 from dsv4_kernels.cases.served import MAX_SMALL_STORAGE, case_for
 from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.experts import ExpertWeights
@@ -36,9 +36,9 @@ def _sparse_mla(context: int, queries: Queries, keys: Keys, batch: Batch, _: Any
     (run,), (num_tokens, num_heads, _dim) = batch.runs, queries.q.shape
 
     def make(rng: Rng) -> Inputs:
-        step = RandomBatch(
-            rng, _requests(num_tokens, context, num_tokens if run.prefills else run.query_len)
-        )
+        requests = _requests(num_tokens, context, num_tokens if run.prefills else run.query_len)
+        layout = layout_of(keys.window, keys.compressed and keys.compressed.cache)
+        step = RandomBatch(rng, requests, layout=layout)
         if run.prefills is None:
             # With the bound on the lengths that its graph was captured for.
             step.batch = step.batch._replace(runs=(run,))
@@ -51,11 +51,27 @@ def _sparse_mla(context: int, queries: Queries, keys: Keys, batch: Batch, _: Any
 def _index_logits(context: int, query: IndexQuery, keys: PagedCache, *rest: Any) -> Case:
     (num_tokens, num_heads), (num_keys, k, query_len) = query.weights.shape, rest[-3:]
     requests, ratio = _requests(num_tokens, context, query_len), keys.compress_ratio
-    return batch_case(indexer.index_logits, "", requests, num_heads, num_keys, k, ratio, query_len)
+    return batch_case(
+        indexer.index_logits,
+        "",
+        requests,
+        num_heads,
+        num_keys,
+        k,
+        ratio,
+        query_len,
+        layout=layout_of(compressed=keys),
+    )
 
 
 def _gather_index_keys(context: int, keys: PagedCache, _: Any) -> Case:
-    return batch_case(indexer.gather_index_keys, "", [(context - 1, 1)], keys.compress_ratio)
+    return batch_case(
+        indexer.gather_index_keys,
+        "",
+        [(context - 1, 1)],
+        keys.compress_ratio,
+        layout=layout_of(compressed=keys),
+    )
 
 
 def _prefill_logits(context: int, query: IndexQuery, keys: GatheredKeys, *rest: Any) -> Case:

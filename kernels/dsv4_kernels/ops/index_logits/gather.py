@@ -44,7 +44,7 @@ def _gather_keys_kernel(
     )
     page_ptrs = kv_cache.page_of(keys, table_ptr, tl.minimum(key, num_keys - 1))
     row_ptrs, scale_ptrs = kv_cache.index_key_ptrs(keys, page_ptrs, key % keys.PAGE_SIZE)
-    words = quant.without_negative_zeros(quant.load_words(row_ptrs[:, None], INDEX_HEAD_DIM))
+    words = quant.without_negative_zeros(kv_cache.load_index_words(row_ptrs, keys.TILED))
     row = tl.load(entry_ptr + PREFILL_CONTEXT) // RATIO + key
     word = row[:, None] * (INDEX_HEAD_DIM // 4) + tl.arange(0, INDEX_HEAD_DIM // 4)[None, :]
     tl.store(codes_ptr.to(tl.pointer_type(tl.int32)) + word, words, key[:, None] < num_keys)

@@ -66,7 +66,7 @@ def _score_group(query, keys, table, spans_ptr, out, first_token, num_tokens, bl
         page_ptrs = kv_cache.page_of(keys, table_ptr, lookup)
         row = tl.arange(0, BLOCK_N) % PAGE_SIZE if BLOCK_N % PAGE_SIZE == 0 else key % PAGE_SIZE
         row_ptrs, scale_ptrs = kv_cache.index_key_ptrs(keys, page_ptrs, row)
-        k, scale = scoring.load_keys(row_ptrs, tile, True), tl.load(scale_ptrs)
+        k, scale = scoring.load_keys(row_ptrs, tile, True, keys.TILED), tl.load(scale_ptrs)
         scoring.store_logits(out, first_token, wanted, key, num_keys, k, scale, queries, tile)
 
 

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import dims, quant
+from dsv4_kernels import dims, kv_cache, quant
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.groups import constants
 from dsv4_kernels.tiles.attention import LogitsTile
@@ -63,15 +63,15 @@ def dot_operand(codes, tile):
 
 
 @triton.jit
-def load_keys(row_ptrs, tile, HAS_NEGATIVE_ZEROS: tl.constexpr):
+def load_keys(row_ptrs, tile, HAS_NEGATIVE_ZEROS: tl.constexpr, TILED: tl.constexpr = False):
     """[keys, 128], as `dot_operand` gives them."""
     if tile.FP8_DOT == "fnuz" and HAS_NEGATIVE_ZEROS:
-        keys = quant.words_as_fnuz(quant.load_words(row_ptrs[:, None], INDEX_HEAD_DIM))
+        keys = quant.words_as_fnuz(kv_cache.load_index_words(row_ptrs, TILED))
     elif tile.FP8_CASTS or tile.FP8_DOT is not None:
-        keys = dot_operand(tl.load(row_ptrs[:, None] + tl.arange(0, INDEX_HEAD_DIM)), tile)
+        keys = dot_operand(tl.load(row_ptrs[:, None] + kv_cache.index_key_offsets(TILED)), tile)
     else:
         # Through words, so that the keys are widened once, and not again by every wave.
-        codes = quant.words_as_bytes(quant.load_words(row_ptrs[:, None], INDEX_HEAD_DIM))
+        codes = quant.words_as_bytes(kv_cache.load_index_words(row_ptrs, TILED))
         keys = dot_operand(codes, tile)
     return keys
 

@@ -103,7 +103,6 @@ def linear_triton(
     if fp8_activations:
         if (weight.format, groups, out_dtype) != ("fp8", 1, torch.bfloat16):
             raise ValueError("FP8 activations need an FP8 weight, one group and a BF16 result")
-        weight.require_whole_scale_blocks("FP8 activations")
         if gpu.fp8_gemm is not None:
             return fp8.multiply(gpu, x, weight, swiglu_limit)
         x = fp8.rounded(gpu, x)

@@ -4,8 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv4_kernels import quant
+from dsv4_kernels import dims, quant
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops.linear.scales import load_scales
+from dsv4_kernels.tl_dims import GEMM_BLOCK
 from dsv4_kernels.weights import Weight
 
 _BLOCK_N = 64  # Untuned.
@@ -21,12 +23,12 @@ def _dequantize_kernel(
     BLOCK_N: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
 ):
-    """FP8 w [N, K] to BF16. Grid: (scale blocks of K, blocks of N). A program has one scale."""
-    start_n = tl.program_id(1).to(tl.int64) * BLOCK_N
-    offs_k = tl.program_id(0) * SCALE_BLOCK + tl.arange(0, SCALE_BLOCK)
-    offs = (start_n + tl.arange(0, BLOCK_N))[:, None] * K + offs_k[None, :]
-    scale = tl.load(scale_ptr + start_n // SCALE_BLOCK * (K // SCALE_BLOCK) + tl.program_id(0))
-    tl.store(out_ptr + offs, quant.fp8_to_fp32(tl.load(w_ptr + offs), FP8_CASTS) * scale)
+    """FP8 w [N, K] to BF16. Grid: (blocks of K, blocks of N)."""
+    row = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    k = tl.program_id(0) * GEMM_BLOCK
+    offs = row * K + k + tl.arange(0, GEMM_BLOCK)[None, :]
+    scales = load_scales(scale_ptr, row, k, K, SCALE_BLOCK, GEMM_BLOCK)
+    tl.store(out_ptr + offs, quant.fp8_to_fp32(tl.load(w_ptr + offs), FP8_CASTS) * scales)
 
 
 def multiply(
@@ -35,14 +37,14 @@ def multiply(
     """x [tokens, groups * K] by weight [N, K]. The BF16 matrix lives only for the call."""
     matrix, (n, k) = weight.values, weight.values.shape
     if weight.format == "fp8":
-        matrix, block_n = x.new_empty(n, k), min(_BLOCK_N, weight.scale_block)
-        _dequantize_kernel[k // weight.scale_block, n // block_n](
+        matrix = x.new_empty(n, k)
+        _dequantize_kernel[k // dims.GEMM_BLOCK, n // _BLOCK_N](
             weight.values,
             weight.scales,
             matrix,
             K=k,
             FP8_CASTS=gpu.fp8_casts,
-            BLOCK_N=block_n,
+            BLOCK_N=_BLOCK_N,
             SCALE_BLOCK=weight.scale_block,
         )
     if groups == 1:

@@ -11,11 +11,13 @@ import triton.language as tl
 from dsv4_kernels import chiplets, dims, quant, tiles
 from dsv4_kernels.dims import cdiv, next_power_of_2
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.ops.linear.scales import load_scales
 from dsv4_kernels.swiglu import swiglu
 from dsv4_kernels.tl_dims import GEMM_BLOCK
 from dsv4_kernels.weights import Weight
 
 _COPY_BLOCK = 4096  # Untuned.
+_LEAST_NORMAL = tl.constexpr(2.0**-126)
 _GROUP_M = 8
 """On an H100, 16 is as fast at Pro's and Flash's shapes."""
 _CHIPLET_RUN = tl.constexpr(32)
@@ -58,6 +60,35 @@ def _fnuz_kernel(w_ptr, out_ptr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _rescale_kernel(
+    w_ptr,
+    scale_ptr,
+    out_ptr,
+    out_scale_ptr,
+    N,
+    K,
+    SCALE_BLOCK: tl.constexpr,
+    FP8_CASTS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    """Copy a weight, with scales [steps of K, N]. Grid: (steps of K, blocks of N).
+
+    Its smaller blocks' scales are powers of two, so only a value under 2**-14 of the largest
+    in its row and step can change.
+    """
+    row = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    k = tl.program_id(0) * GEMM_BLOCK
+    offs = row[:, None] * K + k + tl.arange(0, GEMM_BLOCK)[None, :]
+    scales = load_scales(scale_ptr, row[:, None], k, K, SCALE_BLOCK, GEMM_BLOCK)
+    # Counted from their largest, the values stay clear of the quantizer's least scale.
+    largest = tl.maximum(tl.max(scales, 1), _LEAST_NORMAL)
+    w = quant.fp8_to_fp32(tl.load(w_ptr + offs), FP8_CASTS) * (scales * (1 / largest)[:, None])
+    codes, exponents = quant.quantize_fp8_tile(w, False, FP8_CASTS)
+    tl.store(out_ptr + offs, quant.without_negative_zero(codes))
+    tl.store(out_scale_ptr + tl.program_id(0) * N + row, quant.ue8m0_to_fp32(exponents) * largest)
+
+
+@triton.jit
 def _store(out_ptr, x_scale_ptr, acc, offs_m, offs_n, M, N):
     acc *= tl.load(x_scale_ptr + offs_m, offs_m < M)
     tl.store(out_ptr + offs_m * N + offs_n, acc, offs_m < M)
@@ -76,6 +107,7 @@ def _fp8_linear_kernel(
     BLOCK_M: tl.constexpr,
     GROUP_M: tl.constexpr,
     CHIPLETS: tl.constexpr,
+    ROW_SCALES: tl.constexpr,
 ):
     """FP8 x [M, K] by FP8 w [N, K] to out [M, N]. Grid: (blocks of M * FP8 blocks of N,).
 
@@ -96,12 +128,16 @@ def _fp8_linear_kernel(
     lower_ptrs = x_ptr + tl.minimum(lower_m, M - 1) * K + offs_k[None, :]
     w_ptrs = w_ptr + offs_n.to(tl.int64) * K + offs_k[:, None]
     num_steps = K // GEMM_BLOCK
-    w_scale_ptr += block_n * num_steps
+    if ROW_SCALES:
+        w_scale_ptr, scale_stride = w_scale_ptr + offs_n, N
+    else:
+        w_scale_ptr, scale_stride = w_scale_ptr + block_n * num_steps, 1
     upper = tl.zeros((BLOCK_M // 2, GEMM_BLOCK), tl.float32)
     lower = tl.zeros((BLOCK_M // 2, GEMM_BLOCK), tl.float32)
     next_scale = tl.load(w_scale_ptr)
     for step in range(num_steps):
-        scale, next_scale = next_scale, tl.load(w_scale_ptr + tl.minimum(step + 1, num_steps - 1))
+        next_step = tl.minimum(step + 1, num_steps - 1)
+        scale, next_scale = next_scale, tl.load(w_scale_ptr + next_step * scale_stride)
         k = step * GEMM_BLOCK
         upper_x, w, lower_x = tl.load(upper_ptrs + k), tl.load(w_ptrs + k), tl.load(lower_ptrs + k)
         upper += tl.dot(upper_x, w) * scale
@@ -133,21 +169,43 @@ def rounded(gpu: Gpu, x: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def multiply(gpu: Gpu, x: torch.Tensor, weight: Weight, swiglu_limit: float | None) -> torch.Tensor:
-    """x [tokens, K] by an FP8 weight [N, K], to BF16."""
-    assert gpu.fp8_gemm is not None
-    m, values, (n, k) = x.shape[0], weight.values, weight.values.shape
-    codes, scales = x.new_empty(m, k, dtype=torch.uint8), x.new_empty(m, dtype=torch.float32)
-    _quantize(gpu, x, codes, scales)
+def _operand(gpu: Gpu, weight: Weight) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Codes that the matrix unit can read, and scales that hold for a whole step of K."""
+    values, (n, k) = weight.values, weight.values.shape
+    if weight.scale_block < dims.GEMM_BLOCK:
+        values, block_n = torch.empty_like(values), _COPY_BLOCK // dims.GEMM_BLOCK
+        scales = values.new_empty(k // dims.GEMM_BLOCK, n, dtype=torch.float32)
+        _rescale_kernel[len(scales), n // block_n](
+            w_ptr=weight.values,
+            scale_ptr=weight.scales,
+            out_ptr=values,
+            out_scale_ptr=scales,
+            N=n,
+            K=k,
+            SCALE_BLOCK=weight.scale_block,
+            FP8_CASTS=gpu.fp8_casts,
+            BLOCK_N=block_n,
+        )
+        return values, scales
     if gpu.fp8_gemm == "fnuz":
         values = torch.empty_like(values)
         _fnuz_kernel[(n * k // _COPY_BLOCK,)](weight.values, values, BLOCK=_COPY_BLOCK)
+    return values, weight.scales
+
+
+def multiply(gpu: Gpu, x: torch.Tensor, weight: Weight, swiglu_limit: float | None) -> torch.Tensor:
+    """x [tokens, K] by an FP8 weight [N, K], to BF16."""
+    assert gpu.fp8_gemm is not None
+    m, (n, k) = x.shape[0], weight.values.shape
+    codes, scales = x.new_empty(m, k, dtype=torch.uint8), x.new_empty(m, dtype=torch.float32)
+    _quantize(gpu, x, codes, scales)
+    values, weight_scales = _operand(gpu, weight)
     out, tile = x.new_empty(m, n), tiles.pick(gpu.tiles.linear_fp8, m)
     _fp8_linear_kernel[(cdiv(m, tile.block_m) * (n // dims.GEMM_BLOCK),)](
         x_ptr=codes.view(quant.FP8_TYPES[gpu.fp8_gemm]),
         x_scale_ptr=scales,
         w_ptr=values.view(quant.FP8_TYPES[gpu.fp8_gemm]),
-        w_scale_ptr=weight.scales,
+        w_scale_ptr=weight_scales,
         out_ptr=out,
         M=m,
         N=n,
@@ -155,6 +213,7 @@ def multiply(gpu: Gpu, x: torch.Tensor, weight: Weight, swiglu_limit: float | No
         BLOCK_M=tile.block_m,
         GROUP_M=_GROUP_M,
         CHIPLETS=gpu.chiplets,
+        ROW_SCALES=weight.scale_block < dims.GEMM_BLOCK,
         num_stages=tile.num_stages,
         **gpu.launch_options(tile),
     )

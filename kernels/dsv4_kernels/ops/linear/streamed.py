@@ -19,6 +19,7 @@ from dsv4_kernels.dims import cdiv, next_power_of_2
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.ops.linear.reference import Projection
+from dsv4_kernels.ops.linear.scales import load_scales
 from dsv4_kernels.ops.rms_norm import norm_row, rms_norm_triton, store_normed
 from dsv4_kernels.swiglu import swiglu_tile
 from dsv4_kernels.tiles.linear import LinearTile
@@ -164,14 +165,16 @@ def multiply_tile(job, tile, start_n, x_ptr, x_stride, norms, M, K):
         if job.scale_ptr is None:
             acc = tl.dot(w, x, acc)
         else:
-            offs_scale = row // job.SCALE_BLOCK * (K // job.SCALE_BLOCK)
-            offs_scale += (w_slice * BLOCK_K + k) // job.SCALE_BLOCK
-            scale = tl.load(job.scale_ptr + offs_scale)
+            first_k = w_slice * BLOCK_K + k
+            scale = load_scales(job.scale_ptr, row, first_k, K, job.SCALE_BLOCK, BLOCK_K)
             if tile.FNUZ_CASTS:
                 w, scale = w.to(tl.float32), 2 * scale
             else:
                 w = quant.fp8_to_fp32(w, tile.FP8_CASTS)
-            if tile.SCALES_FIRST:
+            if job.SCALE_BLOCK < BLOCK_K:
+                # Such scales are powers of two, so BF16 holds the products whole.
+                acc = tl.dot(quant.truncate_to_bf16(w * scale), x, acc)
+            elif tile.SCALES_FIRST:
                 acc = tl.dot((w * scale).to(tl.bfloat16), x, acc)
             else:
                 acc += tl.dot(quant.truncate_to_bf16(w), x) * scale
@@ -281,12 +284,11 @@ def _num_splits(gpu: Gpu, tile: LinearTile, m: int, k: int, num_blocks: int) -> 
 
 
 @functools.cache
-def _fitted(tile: LinearTile, k: int, scale_block: int) -> LinearTile:
-    """With slices that divide K, and have one scale for each row.
+def _fitted(tile: LinearTile, k: int) -> LinearTile:
+    """With slices that divide K.
 
     A diagonal dot keeps the 16 rows and columns of a matrix unit.
     """
-    tile = dataclasses.replace(tile, block_k=min(tile.block_k, scale_block))
     slices = math.gcd(tile.warp_split_k, k // tile.block_k)
     if not tile.diagonal:
         return dataclasses.replace(tile, warp_split_k=slices)
@@ -338,7 +340,7 @@ class Unsplit(NamedTuple):
 def unsplit(gpu: Gpu, tile: LinearTile, x: torch.Tensor, weight: Weight) -> Unsplit | None:
     """None if this GEMM is better off with split-K."""
     m, (n, k) = len(x), weight.values.shape
-    tile = _fitted(tile, k, weight.scale_block)
+    tile = _fitted(tile, k)
     if _num_splits(gpu, tile, m, k, num_blocks := cdiv(n, tile.block_n)) > 1:
         return None
     job, constants = (
@@ -358,7 +360,7 @@ def _launch(
 ) -> tuple[_Job, ...]:
     weights = [projection.weight for projection in projections]
     m, k = x.shape[0], weights[0].values.shape[1]
-    tile = _fitted(tile, k, min(weight.scale_block for weight in weights))
+    tile = _fitted(tile, k)
     num_blocks = sum(cdiv(w.values.shape[0], tile.block_n) for w in weights)
     if norms is None:
         num_splits = _num_splits(gpu, tile, m, k, num_blocks)

@@ -1,6 +1,7 @@
 """mHC's first launch: mix a sublayer's output into the residual, and project the result."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,8 +20,25 @@ PARTIAL_SIZE = tl.constexpr(32)
 _START_STEPS = 1  # What a program costs besides its loop, in steps of that loop. Untuned.
 
 
+class Collapse(NamedTuple):
+    """With a pre mix that is already known, the states are summed while they are in registers."""
+
+    pre_mix: torch.Tensor
+    """float32 [tokens, 4]."""
+    x: torch.Tensor
+    """BF16 [tokens, hidden size], to be written."""
+
+
 @triton.jit
-def _load_mixes(post_mix_ptr, res_mix_ptr, token, mask):
+def load_pre_mix(pre_mix_ptr, token, mask):
+    pre_mix = ()
+    for i in tl.static_range(HC_MULT):
+        pre_mix += (tl.load(pre_mix_ptr + token * HC_MULT + i, mask, 0.0),)
+    return pre_mix
+
+
+@triton.jit
+def load_mixes(post_mix_ptr, res_mix_ptr, token, mask):
     """Tuples of 4 and of 16 weights, each with the shape of `token`."""
     post_mix, res_mix = (), ()
     for i in tl.static_range(HC_MULT):
@@ -31,12 +49,12 @@ def _load_mixes(post_mix_ptr, res_mix_ptr, token, mask):
 
 
 @triton.jit
-def _mix(y, old, mixes, COPY: tl.constexpr):
-    """One of the four new states, in float32."""
+def mix(y, old, mixes, COPY: tl.constexpr):
+    """One of the four new states, in float32. Explicit FMAs round alike in every kernel."""
     post_mix, res_mix = mixes
     mixed = post_mix[COPY] * y.to(tl.float32)
     for i in tl.static_range(HC_MULT):
-        mixed += res_mix[i * HC_MULT + COPY] * old[i].to(tl.float32)
+        mixed = tl.fma(res_mix[i * HC_MULT + COPY], old[i].to(tl.float32), mixed)
     return mixed
 
 
@@ -56,6 +74,8 @@ def _mix_kernel(
     out_ptr,
     fn_ptr,
     partials_ptr,
+    pre_mix_ptr,
+    x_ptr,
     num_tokens,
     HIDDEN_SIZE: tl.constexpr,
     NUM_LOGITS: tl.constexpr,
@@ -77,7 +97,10 @@ def _mix_kernel(
     out_ptr += first * HC_MULT * HIDDEN_SIZE
     if y_ptr is not None:
         y_ptr += first * HIDDEN_SIZE
-        mixes = _load_mixes(post_mix_ptr, res_mix_ptr, first + row, mask)
+        mixes = load_mixes(post_mix_ptr, res_mix_ptr, first + row, mask)
+    if x_ptr is not None:
+        x_ptr += first * HIDDEN_SIZE
+        pre_mix = load_pre_mix(pre_mix_ptr, first + row, mask)
     logit = tl.arange(0, PARTIAL_SIZE)[None, :]
     acc_high = tl.zeros((BLOCK_M, PARTIAL_SIZE), tl.float32)
     acc_low = tl.zeros((BLOCK_M, PARTIAL_SIZE), tl.float32)
@@ -100,8 +123,13 @@ def _mix_kernel(
             for j in tl.static_range(HC_MULT):
                 # Without this select, Triton 3.6 and 3.8 mix a second time in the dot's layout.
                 # Remove it when that no longer lengthens this kernel's assembly.
-                states += (tl.where(mask, _mix(y, old, mixes, j), 0.0).to(tl.bfloat16),)
+                states += (tl.where(mask, mix(y, old, mixes, j), 0.0).to(tl.bfloat16),)
                 tl.store(out_ptr + offs + j * HIDDEN_SIZE, states[j], mask)
+        if x_ptr is not None:
+            total = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+            for j in tl.static_range(HC_MULT):
+                total = tl.fma(pre_mix[j], states[j].to(tl.float32), total)
+            tl.store(x_ptr + row * HIDDEN_SIZE + channel, total, mask)
         if fn_ptr is not None:
             for j in tl.static_range(HC_MULT):
                 squares += states[j].to(tl.float32) * states[j].to(tl.float32)
@@ -128,6 +156,8 @@ def _mix_token_kernel(
     out_ptr,
     fn_ptr,
     partials_ptr,
+    pre_mix_ptr,
+    x_ptr,
     HIDDEN_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
@@ -150,16 +180,23 @@ def _mix_token_kernel(
         old += (tl.load(states_ptr + offs + i * HIDDEN_SIZE, mask, 0.0),)
     if y_ptr is not None:
         y = tl.load(y_ptr + token * HIDDEN_SIZE + channel, mask, 0.0)
-        mixes = _load_mixes(post_mix_ptr, res_mix_ptr, token, True)
+        mixes = load_mixes(post_mix_ptr, res_mix_ptr, token, True)
+    if x_ptr is not None:
+        pre_mix = load_pre_mix(pre_mix_ptr, token, True)
+    total = tl.zeros((HC_MULT, BLOCK_K), tl.float32)
     products = tl.zeros((HC_MULT, BLOCK_K), tl.float32)
     squares = tl.zeros((HC_MULT, BLOCK_K), tl.float32)
     for j in tl.static_range(HC_MULT):
         state = old[j]
         if y_ptr is not None:
-            state = _mix(y, old, mixes, j).to(tl.bfloat16)
+            state = mix(y, old, mixes, j).to(tl.bfloat16)
             tl.store(out_ptr + offs + j * HIDDEN_SIZE, state, mask & (logit[:, None] == j))
         products += state.to(tl.float32) * fn[j]
         squares += state.to(tl.float32) * state.to(tl.float32)
+        if x_ptr is not None:
+            total = tl.fma(pre_mix[j], state.to(tl.float32), total)
+    if x_ptr is not None:
+        tl.store(x_ptr + token * HIDDEN_SIZE + channel, total, mask & (logit[:, None] == 0))
     partials_ptr += (token * tl.num_programs(0) + tl.program_id(0)) * PARTIAL_SIZE
     tl.store(partials_ptr + logit, tl.sum(products, 1))
     if tl.program_id(1) == 0:
@@ -177,7 +214,12 @@ def _best_splits(m_blocks: int, k_blocks: int, slots: int, max_splits: int) -> i
 
 
 def post_and_project(
-    gpu: Gpu, tile: MhcTile, y: torch.Tensor | None, residual: Residual, fn: torch.Tensor | None
+    gpu: Gpu,
+    tile: MhcTile,
+    y: torch.Tensor | None,
+    residual: Residual,
+    fn: torch.Tensor | None,
+    collapse: Collapse | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The new states, and their partial sums [tokens, splits, 32]. The splits fill the GPU."""
     states, post_mix, res_mix = residual
@@ -186,6 +228,8 @@ def post_and_project(
     num_tokens, _, hidden_size = states.shape
     if hidden_size % 128:
         raise ValueError(f"the hidden size must be a multiple of 128, not {hidden_size}")
+    pre_mix, x = collapse or (None, None)
+    checks.contiguous(pre_mix=pre_mix)
     out = states if y is None else torch.empty_like(states)
     arguments = {
         "y_ptr": y,
@@ -194,6 +238,8 @@ def post_and_project(
         "res_mix_ptr": res_mix,
         "out_ptr": out,
         "fn_ptr": fn,
+        "pre_mix_ptr": pre_mix,
+        "x_ptr": x,
         "HIDDEN_SIZE": hidden_size,
         "num_stages": tile.num_stages,
         **gpu.launch_options(tile),

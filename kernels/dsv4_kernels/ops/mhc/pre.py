@@ -26,10 +26,13 @@ class _Weights(NamedTuple):
 
 
 class _Outputs(NamedTuple):
-    x_ptr: torch.Tensor
+    x_ptr: torch.Tensor | None
+    """None where `mhc_input` has made x."""
     post_mix_ptr: torch.Tensor | None
     res_mix_ptr: torch.Tensor | None
     """The model's head has neither mix."""
+    pre_mix_ptr: torch.Tensor | None
+    """Where the pre mix is delayed. x then already holds the states' sum."""
 
 
 @triton.jit
@@ -56,6 +59,16 @@ def _logits(terms, norm_eps, HIDDEN_SIZE: tl.constexpr):
     return tl.sum(products, 1) * rstd * scale + base
 
 
+@triton.jit
+def store_input(x_ptr, x, norm, norm_eps, HIDDEN_SIZE: tl.constexpr):
+    """A token's summed states, padded with zeros, through the norm's weights if there are any."""
+    if norm is not None:
+        x = x.to(tl.bfloat16).to(tl.float32)
+        x *= tl.rsqrt(tl.sum(x * x) / HIDDEN_SIZE + norm_eps) * norm.to(tl.float32)
+    channel = tl.arange(0, x.shape[0])
+    tl.store(x_ptr + channel, x, channel < HIDDEN_SIZE)
+
+
 @triton.jit(do_not_specialize=["num_tokens", "num_splits"])
 def _gate_kernel(
     states_ptr,
@@ -72,7 +85,8 @@ def _gate_kernel(
     """partials [tokens, splits, 32] and states to x [tokens, hidden size] and the two mixes.
 
     Grid: (blocks of tokens + tokens,). Sinkhorn is a long serial chain, so it has the first
-    programs to itself. Each later one sums a token's four states into x, and normalises that.
+    programs to itself. Each later one sums a token's four states into x, unless the first
+    launch has, and normalises that.
     """
     sinkhorn_programs = tl.num_programs(0) - num_tokens
     sources = (partials_ptr, num_splits, weights.scale_ptr, weights.base_ptr)
@@ -85,22 +99,28 @@ def _gate_kernel(
         channel = tl.arange(0, BLOCK_K)
         channel_mask = channel < HIDDEN_SIZE
         states_ptr += token * HC_MULT * HIDDEN_SIZE
-        states = ()
-        for i in tl.static_range(HC_MULT):
-            states += (tl.load(states_ptr + i * HIDDEN_SIZE + channel, channel_mask, 0.0),)
-        if weights.norm_ptr is not None:
+        if out.pre_mix_ptr is None:
+            states = ()
+            for i in tl.static_range(HC_MULT):
+                states += (tl.load(states_ptr + i * HIDDEN_SIZE + channel, channel_mask, 0.0),)
+        elif out.x_ptr is not None:
+            x = tl.load(out.x_ptr + token * HIDDEN_SIZE + channel, channel_mask, 0.0)
+        norm = None
+        if weights.norm_ptr is not None and out.x_ptr is not None:
             norm = tl.load(weights.norm_ptr + channel, channel_mask, 0.0)
         gates = tl.sigmoid(_logits(terms, weights.norm_eps, HIDDEN_SIZE))
         gate = tl.arange(0, NUM_GATES)[None, :]
         if out.post_mix_ptr is not None:
             tl.store(out.post_mix_ptr + (token - 1) * HC_MULT + gate, 2 * gates, gate >= HC_MULT)
-        x = tl.zeros((BLOCK_K,), tl.float32)
-        for i in tl.static_range(HC_MULT):
-            x += (tl.sum(tl.where(gate == i, gates, 0.0)) + weights.eps) * states[i].to(tl.float32)
-        if weights.norm_ptr is not None:
-            x = x.to(tl.bfloat16).to(tl.float32)
-            x *= tl.rsqrt(tl.sum(x * x) / HIDDEN_SIZE + weights.norm_eps) * norm.to(tl.float32)
-        tl.store(out.x_ptr + token * HIDDEN_SIZE + channel, x, channel_mask)
+        if out.pre_mix_ptr is None:
+            x = tl.zeros((BLOCK_K,), tl.float32)
+            for i in tl.static_range(HC_MULT):
+                weight = tl.sum(tl.where(gate == i, gates, 0.0)) + weights.eps
+                x += weight * states[i].to(tl.float32)
+        else:
+            tl.store(out.pre_mix_ptr + token * HC_MULT + gate, gates + weights.eps, gate < HC_MULT)
+        if out.x_ptr is not None:
+            store_input(out.x_ptr + token * HIDDEN_SIZE, x, norm, weights.norm_eps, HIDDEN_SIZE)
     elif out.post_mix_ptr is not None:
         tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
         mask = tokens < num_tokens
@@ -111,11 +131,18 @@ def _gate_kernel(
 
 
 def pre_and_sinkhorn(
-    tile: MhcTile, states: torch.Tensor, partials: torch.Tensor, weights: MhcWeights
-) -> tuple[torch.Tensor, Residual]:
-    """x [tokens, hidden size], from the two results of `post_and_project`."""
+    tile: MhcTile,
+    states: torch.Tensor,
+    partials: torch.Tensor,
+    weights: MhcWeights,
+    x: torch.Tensor | None,
+    pre_mix: torch.Tensor | None = None,
+) -> Residual:
+    """Write x [tokens, hidden size], from the two results of `post_and_project`.
+
+    A delayed step has its `pre_mix` written too. Its x, if any, only lacks the norm.
+    """
     num_tokens, copies, hidden_size = states.shape
-    x = states.new_empty(num_tokens, hidden_size)
     post_mix = res_mix = None
     sinkhorn_programs = 0
     if not weights.is_head:
@@ -133,7 +160,7 @@ def pre_and_sinkhorn(
             eps=weights.eps,
             sinkhorn_iters=weights.sinkhorn_iters,
         ),
-        out=_Outputs(x, post_mix, res_mix),
+        out=_Outputs(x, post_mix, res_mix, pre_mix),
         num_tokens=num_tokens,
         num_splits=partials.shape[1],
         HIDDEN_SIZE=hidden_size,
@@ -142,4 +169,4 @@ def pre_and_sinkhorn(
         BLOCK_M=tile.block_sinkhorn,
         num_warps=tile.gate_num_warps,
     )
-    return x, Residual(states, post_mix, res_mix)
+    return Residual(states, post_mix, res_mix)

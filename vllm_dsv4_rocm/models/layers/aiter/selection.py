@@ -52,6 +52,8 @@ def choose_layer_swaps(
         runtime = dataclasses.replace(runtime, choices=runtime.choices | {"moe": experts})
     # vLLM asks for MXFP4 index keys on gfx950 with AITER. No other backend reads them.
     allowed = runtime.flags.backends["indexer"] in ("auto", "aiter")
+    # That indexer is V4's, with keys of its own.
+    allowed &= all(layer.overlap for layer in spec.layers if layer.has_indexer)
     if allowed and config.attention_config.indexer_kv_dtype == "mxfp4":
         keys = _index_keys(agree(problem("indexer", config, spec, runtime)))
         runtime = dataclasses.replace(runtime, index_keys=keys)

@@ -1,0 +1,66 @@
+"""Bounded replay. It cuts nothing that a token can see until a prompt is long enough."""
+
+import pytest
+
+from tests.harness import Engine, prompt
+from tests.models.test_sharing import SHARED
+from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
+
+REPLY, WINDOW = 8, 128
+PROMPT = prompt(300)
+CLOSE = 0.03
+"""Of the mean error, between steps that differ only in their sizes."""
+
+
+def watch_layers(model):
+    model.rows = []
+    for layer in model.decoder_layers().values():
+        layer.register_forward_pre_hook(
+            lambda layer, args: model.rows.append((layer.layer_spec.index, len(args[0])))
+        )
+
+
+def rows_seen(model):
+    return model.rows
+
+
+def serve(llm):
+    llm.apply_model(watch_layers)
+    (trimmed,) = score(llm, [PROMPT], REPLY, whole=False)
+    rows = llm.apply_model(rows_seen)[-1]
+    (hit,) = score(
+        llm, [PROMPT], REPLY, whole=False, trace_decode_token_ids=trimmed.tokens[-REPLY:]
+    )
+    # Every row of a prompt that is scored runs through every layer.
+    (whole,) = score(llm, [trimmed.tokens], 1)
+    return rows, trimmed.logprobs, hit.logprobs, whole.logprobs[-REPLY - 1 : -1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        *(
+            pytest.param(each, marks=[pytest.mark.full, pytest.mark.cpu])
+            for each in (
+                {"tensor_parallel_size": 2, "env": SHARED},
+                {"pipeline_parallel_size": 2, "env": {"VLLM_PP_LAYER_PARTITION": "3,2"}},
+                {"speculative_config": {"method": "dspark", "num_speculative_tokens": 3}},
+            )
+        ),
+    ],
+    ids=["one rank", "TP2", "PP2", "DSpark"],
+)
+def test_the_last_layers_run_one_window_and_stay_close(checkpoint, options):
+    folder = checkpoint(draft="dspark", model="v4.1")
+    engine = Engine(serve, folder, enable_trace_replay=True, enable_prefix_caching=True, **options)
+    rows, trimmed, hit, whole = engine.result()
+    first_step = dict(reversed(rows))
+    assert {index: count for index, count in first_step.items() if index >= 3} == {
+        3: WINDOW,
+        4: WINDOW,
+    }
+    assert all(count == len(PROMPT) for index, count in first_step.items() if index < 3)
+    assert "windows and layers" in engine.log
+    # The first of the two writes its window for every token, so the last token loses nothing.
+    assert (trimmed - whole).abs().mean() < CLOSE and (hit - whole).abs().mean() < 3 * CLOSE

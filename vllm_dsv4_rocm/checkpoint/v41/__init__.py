@@ -1,0 +1,1 @@
+"""What is particular to DeepSeek-V4.1 in a checkpoint."""
