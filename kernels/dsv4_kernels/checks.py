@@ -1,5 +1,7 @@
 """Argument checks for launchers: a kernel given the wrong layout reads garbage silently."""
 
+import functools
+
 import torch
 
 
@@ -21,14 +23,18 @@ def contiguous_rows(**tensors: torch.Tensor | None) -> None:
 
 def shaped(name: str, tensor: torch.Tensor, dtype: torch.dtype, *shape: int | None) -> None:
     """Require a type and a shape, in which None stands for any size."""
-    fits = tensor.ndim == len(shape) and all(
-        wanted in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
-    )
-    if tensor.dtype != dtype or not fits:
+    if tensor.dtype != dtype or not _fits(tensor.shape, shape):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(
             f"{name} must be {dtype} [{wanted}]; it is {tensor.dtype} {list(tensor.shape)}"
         )
+
+
+@functools.lru_cache(maxsize=4096)  # Each layer of a step asks the same few dozen questions.
+def _fits(actual: torch.Size, shape: tuple[int | None, ...]) -> bool:
+    return len(actual) == len(shape) and all(
+        wanted in (None, size) for wanted, size in zip(shape, actual, strict=True)
+    )
 
 
 def _layout(tensor: torch.Tensor) -> str:

@@ -20,6 +20,7 @@ import triton
 import triton.language as tl
 
 from dsv4_kernels import checks, dims, quant
+from dsv4_kernels.groups import constant
 from dsv4_kernels.tl_dims import (
     INDEX_HEAD_DIM,
     KV_DATA_BYTES,
@@ -70,7 +71,7 @@ class Pages(NamedTuple):
 @functools.cache
 def _page_constants(page_size: int, format: CacheFormat) -> tuple[tl.constexpr, ...]:
     fnuz, tiled = format is CacheFormat.KV_FNUZ, format is CacheFormat.TILED_INDEX_KEYS
-    return tuple(map(tl.constexpr, (page_size, fnuz, 0.5 if fnuz else 1.0, tiled)))
+    return tuple(map(constant, (page_size, fnuz, 0.5 if fnuz else 1.0, tiled)))
 
 
 class PagedCache(NamedTuple):

@@ -92,5 +92,7 @@ def test_the_golden_values_under_graphs(golden, architecture, streams, env):  # 
         timeout=3600,
         env={"VLLM_DSV4_ROCM_MULTI_STREAM": streams} | env,
         enforce_eager=False,
+        # Emulating every size of batch takes 45 minutes. V4's engines run that warm-up.
+        kernel_config={"enable_jit_warmup": False},
         compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [18]},
     )

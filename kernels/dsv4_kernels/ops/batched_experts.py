@@ -12,10 +12,10 @@ import triton.language as tl
 
 from dsv4_kernels import checks, dims, quant
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.groups import constant
 from dsv4_kernels.ops.experts import ExpertWeights, row_tiles, staging
 from dsv4_kernels.ops.experts.grouped_gemm import run_sorted
 from dsv4_kernels.ops.experts.plan import make_plan
-from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.tl_dims import GEMM_BLOCK
 
 _PROGRAMS_PER_EXPERT = 16  # Untuned.

@@ -16,8 +16,8 @@ import triton.language as tl
 from dsv4_kernels import checks, dims, kv_cache, quant, tiles
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.groups import constant
 from dsv4_kernels.kv_cache import PagedCache
-from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.ops.index_logits import padded_width, scoring
 from dsv4_kernels.ops.index_query import IndexQuery
 from dsv4_kernels.tl_dims import SPAN_END, SPAN_REQUEST, SPAN_SIZE

@@ -9,9 +9,9 @@ import triton.language as tl
 from dsv4_kernels import checks
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.groups import constant
 from dsv4_kernels.ops import linear
 from dsv4_kernels.ops.experts import ExpertWeights
-from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.ops.linear import streamed
 from dsv4_kernels.weights import Weight
 

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from dsv4_kernels import checks, dims, quant, rope
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.ops.groups import constant
+from dsv4_kernels.groups import constant
 from dsv4_kernels.tl_dims import INDEX_HEAD_DIM
 
 _BLOCK_H = tl.constexpr(16)  # Untuned.

@@ -15,8 +15,8 @@ import triton.language as tl
 
 from dsv4_kernels import checks, dims, kv_cache, rope
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.groups import constant
 from dsv4_kernels.kv_cache import PagedCache, Pages
-from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.ops.rms_norm import unit_rms
 from dsv4_kernels.tl_dims import (
     HEAD_DIM,

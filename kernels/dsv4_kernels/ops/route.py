@@ -9,7 +9,7 @@ import triton.language as tl
 from dsv4_kernels import checks
 from dsv4_kernels.dims import next_power_of_2
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.ops.groups import constant
+from dsv4_kernels.groups import constant
 
 _EPS = tl.constexpr(1e-20)
 _MAX_LOGIT = tl.constexpr(torch.finfo(torch.float32).max)

@@ -125,8 +125,8 @@ def run(llm: Any, golden: Golden, phase: Phase) -> tuple[dict[str, Any], dict[st
     return {name: outputs[name] for name in names}, steps
 
 
-def score(llm: Any, golden: Golden, phase: Phase, draft: bool) -> tuple[bool, str]:
-    outputs, steps = run(llm, golden, phase)
+def probed(golden: Golden, phase: Phase, outputs: dict[str, Any]) -> tuple[list[int], np.ndarray]:
+    """The rows that the outputs scored, and their values."""
     rows, values = [], []
     for (start, prompt, forced), output in zip(phase.requests, outputs.values(), strict=True):
         (reply,) = output.outputs
@@ -134,7 +134,12 @@ def score(llm: Any, golden: Golden, phase: Phase, draft: bool) -> tuple[bool, st
         for row, logprobs in enumerate(scored, start + prompt - 1 if forced else start):
             rows.append(row)
             values.append([logprobs[token].logprob for token in golden.probes[row].tolist()])
-    agrees, text = golden.judge(phase.name, rows, np.array(values))
+    return rows, np.array(values)
+
+
+def score(llm: Any, golden: Golden, phase: Phase, draft: bool) -> tuple[bool, str]:
+    outputs, steps = run(llm, golden, phase)
+    agrees, text = golden.judge(phase.name, *probed(golden, phase, outputs))
     # In a pipeline, a request decodes only in one step of as many as there are stages.
     stages = llm.llm_engine.vllm_config.parallel_config.pipeline_parallel_size
     if phase.chunk and stages * max(steps.values()) < phase.requests[-1].prompt // phase.chunk:
@@ -165,6 +170,7 @@ def options(name: str, draft: bool) -> dict[str, Any]:
         "max_num_batched_tokens": sum(case(name)["lengths"]) + 64,
         "max_num_seqs": 4,
         "max_logprobs": -1,
+        "language_model_only": True,
         "enable_trace_replay": True,
         "swa_bounded_replay": False,
         "enable_prefix_caching": True,
@@ -172,14 +178,14 @@ def options(name: str, draft: bool) -> dict[str, Any]:
     }
 
 
-def _module_of(model: Any) -> str:
+def module_of(model: Any) -> str:
     return type(model).__module__
 
 
 def _verdicts(llm: Any, name: str, draft: bool) -> tuple[str, dict[str, tuple[bool, str]]]:
     """The model's module, and by phase, whether it agrees and its figures."""
     golden = Golden(GOLDEN / f"{name}.npz")
-    (module, *_) = llm.apply_model(_module_of)
+    (module, *_) = llm.apply_model(module_of)
     lengths = case(name)["lengths"]
     return module, {each.name: score(llm, golden, each, draft) for each in phases(lengths)}
 

@@ -208,4 +208,5 @@ class Attention(nn.Module):
         q, index_query = self.write_caches(x, positions, tokens)
         out = torch.empty_like(q)
         self.attend(q, positions, out, *index_query)
-        return tokens.reduce(self.wo_b(self.wo_a(out.flatten(1))))
+        low_rank = linear.multiply(self.wo_a, out.flatten(1))
+        return tokens.reduce(linear.multiply(self.wo_b, low_rank))

@@ -86,8 +86,8 @@ class Dsv4LinearMethod(LinearMethodBase):
 
     def weight(self, layer: Any) -> Weight:
         if self.format == "fp8":
-            return Weight("fp8", layer.weight.data.view(torch.uint8), layer.weight_scale_inv.data)
-        return Weight("bf16", layer.weight.data)
+            return Weight("fp8", layer.weight.view(torch.uint8), layer.weight_scale_inv)
+        return Weight("bf16", layer.weight)
 
     def _gains_from_fp8(self, layer: Any) -> bool:
         (n, k), thresholds = layer.weight.shape, self.gpu.tiles.thresholds
@@ -99,7 +99,8 @@ class Dsv4LinearMethod(LinearMethodBase):
             self.has_even_scales = are_even_fp8_scales(layer.weight_scale_inv.data)
 
     def apply(self, layer: nn.Module, x: torch.Tensor, bias: None = None) -> torch.Tensor:
-        weight, is_long = self.weight(layer), len(x) > self.gpu.tiles.thresholds.max_tokens_in_bf16
+        weight, thresholds = self.weight(layer), self.gpu.tiles.thresholds
+        is_long = x.shape[0] > thresholds.max_tokens_in_bf16
         in_fp8 = is_long and self.has_even_scales and self._gains_from_fp8(layer)
         return self.ops.linear(x, weight, self.groups, self.swiglu_limit, self.out_dtype, in_fp8)
 
@@ -175,6 +176,14 @@ def projection(linear: Linear) -> Projection:
     )
 
 
+def multiply(linear: Any, x: torch.Tensor) -> torch.Tensor:
+    """The same as calling one of our linear layers, which have no bias and no collective.
+
+    A layer that the host paces cannot spare the time that vLLM's `forward` takes to find that out.
+    """
+    return linear.quant_method.apply(linear, x)
+
+
 def finished(results: tuple[torch.Tensor, ...]) -> list[Output]:
     return [functools.partial(results.__getitem__, index) for index in range(len(results))]
 
@@ -186,13 +195,13 @@ class FusedLinear:
         self.ops, self._runtime = runtime.ops, runtime
 
     def _fuses(self, x: torch.Tensor) -> bool:
-        return self._runtime.fuses(len(x), "linear") and fuses(self._runtime.gpu, len(x))
+        num_tokens = x.shape[0]
+        return self._runtime.fuses(num_tokens, "linear") and fuses(self._runtime.gpu, num_tokens)
 
     def _alone(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
         if isinstance(linear, Projection):
             return self.ops.linear(x, linear.weight, 1, linear.swiglu_limit, linear.out_dtype)
-        quant_method: Any = linear.quant_method
-        return quant_method.apply(linear, x)
+        return multiply(linear, x)
 
     def project(self, x: torch.Tensor, *linears: Linear) -> list[Output]:
         """One for each of `linears`. Call each once, and keep it until its stream has joined."""

@@ -127,7 +127,7 @@ class MoE(nn.Module):
                     addend, shared_w2 = shared(), linear.projection(down_proj).weight
                 else:
                     with fork.side(0):
-                        addend = down_proj(shared())
+                        addend = linear.multiply(down_proj, shared())
             # Through vLLM's router, which records the choices if it was asked to.
             router = self.experts.router
             topk_weights, topk_ids = router.select_experts(x, logits(), input_ids=token_ids)

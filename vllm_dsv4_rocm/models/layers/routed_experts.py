@@ -88,10 +88,10 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
                 add(f"{name}_weight", n, k, torch.bfloat16)
 
     def _weight(self, layer: nn.Module, name: str) -> Weight:
-        format, values = self.spec.expert_format, getattr(layer, f"{name}_weight").data
+        format, values = self.spec.expert_format, getattr(layer, f"{name}_weight")
         if format == "bf16":
             return Weight(format, values)
-        scales = getattr(layer, f"{name}_{SCALE_NAMES[format]}").data
+        scales = getattr(layer, f"{name}_{SCALE_NAMES[format]}")
         max_scales = getattr(layer, f"{name}_max_scales") if format == "fp4" else None
         return Weight(format, values.view(torch.uint8), scales, max_scales)
 

@@ -43,6 +43,8 @@ def _engine_options(plan: Plan, is_ours: bool) -> dict[str, Any]:
         )
     options = {
         "skip_tokenizer_init": True,
+        # vLLM's V4.1 class would build its vision tower.
+        "language_model_only": True,
         "kv_cache_dtype": "fp8",
         "block_size": parse(plan.config).block_size,
         "swa_bounded_replay": plan.replays,

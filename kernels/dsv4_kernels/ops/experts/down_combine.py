@@ -9,10 +9,10 @@ import triton.language as tl
 
 from dsv4_kernels import checks, dims, quant, tiles
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.groups import constant
 from dsv4_kernels.ops.experts import by_token, gemm_step, plan
 from dsv4_kernels.ops.experts.by_token import Routed, RoutedPtrs
 from dsv4_kernels.ops.experts.reference import ExpertWeights
-from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.weights import Weight
 
 _MAX_SHARED_STEP = 1024  # Untuned.

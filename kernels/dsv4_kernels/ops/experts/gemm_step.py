@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from dsv4_kernels import quant
-from dsv4_kernels.ops.groups import constant
+from dsv4_kernels.groups import constant
 from dsv4_kernels.tl_dims import FP4_BLOCK, GEMM_BLOCK
 from dsv4_kernels.weights import Weight
 

@@ -12,13 +12,13 @@ import triton
 import triton.language as tl
 
 from dsv4_kernels import checks, dims
+from dsv4_kernels.groups import constant
 from dsv4_kernels.ops.experts import gemm_step, row_tiles, staging
 from dsv4_kernels.ops.experts.convert import fp4_to_fp8
 from dsv4_kernels.ops.experts.plan import Plan
 from dsv4_kernels.ops.experts.reference import ExpertWeights
 from dsv4_kernels.ops.experts.round_hidden import round_hidden
 from dsv4_kernels.ops.experts.row_tiles import SortedRows
-from dsv4_kernels.ops.groups import constant
 from dsv4_kernels.swiglu import swiglu_tile
 from dsv4_kernels.weights import Weight
 

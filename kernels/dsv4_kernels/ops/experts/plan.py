@@ -9,10 +9,10 @@ import triton.language as tl
 
 from dsv4_kernels import dims, quant, tiles
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.groups import constant, constants
 from dsv4_kernels.ops.experts.gemm_step import GemmMethod, GemmTile, MethodName
 from dsv4_kernels.ops.experts.reference import ExpertWeights
 from dsv4_kernels.ops.experts.staging import Staging, hidden_gain
-from dsv4_kernels.ops.groups import constants
 from dsv4_kernels.tiles.experts import NARROW_K, ExpertTile
 from dsv4_kernels.weights import WeightFormat
 
@@ -53,7 +53,7 @@ class Gemm(NamedTuple):
 def _method(name: MethodName, staging: Staging, weight_gain: float, cache: str) -> GemmMethod:
     """Only kernels that stage their own rows read their type, and those rows have 16 bits."""
     triton_type = tl.bfloat16 if staging.dtype == torch.bfloat16 else tl.float16
-    return GemmMethod(*map(tl.constexpr, (name, triton_type, staging.gain, weight_gain, cache)))
+    return GemmMethod(*map(constant, (name, triton_type, staging.gain, weight_gain, cache)))
 
 
 class Plan(NamedTuple):

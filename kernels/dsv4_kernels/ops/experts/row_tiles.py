@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from dsv4_kernels.dims import next_power_of_2
-from dsv4_kernels.ops.groups import constant
+from dsv4_kernels.groups import constant
 
 _EXPERT, _FIRST_ROW, _NUM_ROWS = (tl.constexpr(column) for column in range(3))
 _ENTRY_SIZE = tl.constexpr(4)

@@ -9,7 +9,7 @@ import triton.language as tl
 from dsv4_kernels import checks, tiles
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.ops.groups import constant
+from dsv4_kernels.groups import constant
 from dsv4_kernels.ops.index_logits import scoring
 from dsv4_kernels.ops.index_logits.reference import GatheredKeys, padded_width
 from dsv4_kernels.ops.index_query import IndexQuery

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from dsv4_kernels import dims, kv_cache, quant
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.ops.groups import constants
+from dsv4_kernels.groups import constants
 from dsv4_kernels.tiles.attention import LogitsTile
 from dsv4_kernels.tl_dims import INDEX_HEAD_DIM
 

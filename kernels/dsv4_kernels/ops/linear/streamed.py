@@ -17,7 +17,7 @@ import triton.language as tl
 from dsv4_kernels import quant
 from dsv4_kernels.dims import cdiv, next_power_of_2
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.ops.groups import constant
+from dsv4_kernels.groups import constant
 from dsv4_kernels.ops.linear.reference import Projection
 from dsv4_kernels.ops.linear.scales import load_scales
 from dsv4_kernels.ops.rms_norm import norm_row, rms_norm_triton, store_normed
@@ -299,17 +299,17 @@ def _fitted(tile: LinearTile, k: int) -> LinearTile:
 @functools.cache
 def _constants(tile: LinearTile, fp8_casts: bool, fnuz_casts: bool) -> _Constants:
     return _Constants(
-        BLOCK_M=tl.constexpr(tile.block_m),
-        BLOCK_N=tl.constexpr(tile.block_n),
-        BLOCK_K=tl.constexpr(tile.block_k),
-        SLICES=tl.constexpr(tile.warp_split_k),
-        DIAGONAL=tl.constexpr(tile.diagonal),
-        NUM_STAGES=tl.constexpr(tile.num_stages),
+        BLOCK_M=constant(tile.block_m),
+        BLOCK_N=constant(tile.block_n),
+        BLOCK_K=constant(tile.block_k),
+        SLICES=constant(tile.warp_split_k),
+        DIAGONAL=constant(tile.diagonal),
+        NUM_STAGES=constant(tile.num_stages),
         UNROLL=constant(tile.unroll if tile.unroll > 1 else None),
-        SCALES_FIRST=tl.constexpr(tile.scales_first),
-        FP8_CASTS=tl.constexpr(fp8_casts),
-        FNUZ_CASTS=tl.constexpr(fnuz_casts and tile.fnuz_casts),
-        CACHE=tl.constexpr(tile.cache_modifier),
+        SCALES_FIRST=constant(tile.scales_first),
+        FP8_CASTS=constant(fp8_casts),
+        FNUZ_CASTS=constant(fnuz_casts and tile.fnuz_casts),
+        CACHE=constant(tile.cache_modifier),
     )
 
 

@@ -15,7 +15,7 @@ from dsv4_kernels import checks, chiplets, dims, tiles
 from dsv4_kernels.batch import MAX_PREFILLS, Batch, Run
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.ops.groups import constant, constants
+from dsv4_kernels.groups import constant, constants
 from dsv4_kernels.ops.sparse_mla import softmax
 from dsv4_kernels.ops.sparse_mla.gather import (
     NO_COMPRESSION,

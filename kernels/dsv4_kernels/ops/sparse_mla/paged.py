@@ -15,7 +15,7 @@ from dsv4_kernels import chiplets, dims, kv_cache, tiles
 from dsv4_kernels.batch import Batch, Run
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.ops.groups import constant, constants
+from dsv4_kernels.groups import constant, constants
 from dsv4_kernels.ops.sparse_mla import softmax
 from dsv4_kernels.ops.sparse_mla.merge import MAX_SPLITS, merge_splits
 from dsv4_kernels.ops.sparse_mla.reference import Keys, Queries

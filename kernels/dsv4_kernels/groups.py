@@ -16,11 +16,17 @@ import triton.language as tl
 Group = TypeVar("Group")
 
 
+class _Unique(tl.constexpr):
+    """The only one of its value. Every launch hashes its constants, and Triton's hash is Python."""
+
+    __hash__ = object.__hash__
+
+
 @functools.lru_cache(maxsize=None, typed=True)
 def constant(value: Any) -> Any:
     """One field. It is cached, since Triton finds a binary sooner by the very same object."""
     # In the interpreter, a wrapped None would fail the kernel's `is None`.
-    return None if value is None else tl.constexpr(value)
+    return None if value is None else _Unique(value)
 
 
 @functools.lru_cache(maxsize=None, typed=True)
