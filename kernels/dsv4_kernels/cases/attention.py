@@ -191,6 +191,7 @@ CASES = [
     batch_case(sparse_mla, "C4 mixed", MIXED, 16, 4, 40, padding=2),
     batch_case(sparse_mla, "C4, several prefills under a mask", [(9, 1), *PREFILLS], 8, 4, 40),
     batch_case(sparse_mla, "C4, several prefills far past k", PREFILLS, 8, 4, 8),
+    batch_case(sparse_mla, "C4 prefill that reads pages", [(3000, 70), (40, 64)], 8, 4, 16),
     batch_case(sparse_mla, "C128 prefill, 40 heads", [(350, 64)], 40, 128, quick=True),
     batch_case(sparse_mla, "C4, a huge score", [(9, 1), (900, 1)], 16, 4, 96, own_score=_HUGE),
     batch_case(sparse_mla, "C4, a huge score, 64 heads", [(300, 9)], 64, 4, 40, own_score=_HUGE),

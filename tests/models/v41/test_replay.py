@@ -1,9 +1,11 @@
 """Bounded replay. It cuts nothing that a token can see until a prompt is long enough."""
 
+import numpy as np
 import pytest
 
 from tests.harness import Engine, prompt
 from tests.models.test_sharing import SHARED
+from tests.models.v41 import oracle, replay_oracle
 from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
 
 REPLY, WINDOW = 8, 128
@@ -64,3 +66,19 @@ def test_the_last_layers_run_one_window_and_stay_close(checkpoint, options):
     assert "windows and layers" in engine.log
     # The first of the two writes its window for every token, so the last token loses nothing.
     assert (trimmed - whole).abs().mean() < CLOSE and (hit - whole).abs().mean() < 3 * CLOSE
+
+
+@pytest.mark.full
+def test_it_gives_what_vllms_nvidia_class_gives(golden):
+    module, by_phase = replay_oracle.values(golden(replay_oracle.CASE))
+    exact = oracle.Golden(oracle.GOLDEN / f"{replay_oracle.CASE}.npz").values
+    assert module == "vllm_dsv4_rocm.models.v41.target"
+    with np.load(replay_oracle.RECORDED) as recorded:
+        assert recorded.keys() == by_phase.keys()
+        for phase, (rows, values) in by_phase.items():
+            errors = np.abs(values - recorded[phase]).mean(1)
+            effect = np.abs(exact[rows] - recorded[phase]).mean()
+            print(f"{phase}: mean {errors.mean():.3f}, worst {errors.max():.2f}, of {effect:.3f}")
+            # An engine that did not replay would fail.
+            assert errors.mean() < oracle.MEAN_LIMIT < effect
+            assert errors.max() < oracle.WORST_LIMIT

@@ -14,6 +14,7 @@ from vllm.forward_context import create_forward_context, override_forward_contex
 
 from dsv4_kernels.batch import MIN_PREFILL_TOKENS, Batch, Request, Run, prefill_run
 from dsv4_kernels.dims import SPAN_SIZE
+from dsv4_kernels.ops.sparse_mla.gathered import MAX_JOINED_TOKENS
 from vllm_dsv4_rocm.models.layers.base import Model
 from vllm_dsv4_rocm.models.layers.caches import Paged
 from vllm_dsv4_rocm.models.layers.metadata import SpanInputs, WindowMetadata
@@ -101,8 +102,10 @@ class DummyRun:
         return runs
 
     def _prefill_runs(self, num_tokens: int, longest: int) -> list[Run]:
-        """Their kernel depends on whether the indexer selects all rows, most of them, or few."""
-        lengths = sorted({num_tokens, *self._past(self._spec.index_topk, num_tokens), longest})
+        """Their kernel depends on whether the indexer selects all rows, most, few or very few."""
+        k = self._spec.index_topk
+        most, few = (self._past(rows, num_tokens) for rows in (k, k * MAX_JOINED_TOKENS))
+        lengths = sorted({num_tokens, *most, *few, longest})
         steps = [[Request(0, 0, num_tokens, length)] for length in lengths]
         if (half := num_tokens // 2) >= MIN_PREFILL_TOKENS:
             # AITER's indexer leaves several prefills to Triton.
