@@ -118,7 +118,8 @@ def test_ranks_share_drafted_and_long_steps_under_graphs(checkpoint, architectur
     assert ("paged_mxfp4_mqa_logits" in grown(before.aiter_calls, after.aiter_calls)) == has_aiter
 
 
-@pytest.mark.parametrize("streams", [pytest.param("auto", marks=pytest.mark.full), "1"])
+@pytest.mark.full
+@pytest.mark.parametrize("streams", ["auto", "1"])
 def test_aiter_experts_and_mxfp4_keys_on_gfx950(checkpoint, streams):
     """Streams are off with AITER in the test of MoRI."""
     folder = checkpoint(**SHORT | {"index_n_heads": 64, "index_topk": 64})
