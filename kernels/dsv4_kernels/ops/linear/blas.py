@@ -6,7 +6,7 @@ import triton.language as tl
 
 from dsv4_kernels import dims, quant
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.ops.linear.scales import load_scales
+from dsv4_kernels.ops.linear.scales import load_scales, spread
 from dsv4_kernels.tl_dims import GEMM_BLOCK
 from dsv4_kernels.weights import Weight
 
@@ -28,7 +28,8 @@ def _dequantize_kernel(
     k = tl.program_id(0) * GEMM_BLOCK
     offs = row * K + k + tl.arange(0, GEMM_BLOCK)[None, :]
     scales = load_scales(scale_ptr, row, k, K, SCALE_BLOCK, GEMM_BLOCK)
-    tl.store(out_ptr + offs, quant.fp8_to_fp32(tl.load(w_ptr + offs), FP8_CASTS) * scales)
+    w = quant.fp8_to_fp32(tl.load(w_ptr + offs), FP8_CASTS)
+    tl.store(out_ptr + offs, w * spread(scales, w))
 
 
 def multiply(

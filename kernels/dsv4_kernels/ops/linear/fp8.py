@@ -11,7 +11,7 @@ import triton.language as tl
 from dsv4_kernels import chiplets, dims, quant, tiles
 from dsv4_kernels.dims import cdiv, next_power_of_2
 from dsv4_kernels.gpus import Gpu
-from dsv4_kernels.ops.linear.scales import load_scales
+from dsv4_kernels.ops.linear.scales import load_scales, spread
 from dsv4_kernels.swiglu import swiglu
 from dsv4_kernels.tl_dims import GEMM_BLOCK
 from dsv4_kernels.weights import Weight
@@ -82,7 +82,8 @@ def _rescale_kernel(
     scales = load_scales(scale_ptr, row[:, None], k, K, SCALE_BLOCK, GEMM_BLOCK)
     # Counted from their largest, the values stay clear of the quantizer's least scale.
     largest = tl.maximum(tl.max(scales, 1), _LEAST_NORMAL)
-    w = quant.fp8_to_fp32(tl.load(w_ptr + offs), FP8_CASTS) * (scales * (1 / largest)[:, None])
+    w = quant.fp8_to_fp32(tl.load(w_ptr + offs), FP8_CASTS)
+    w *= spread(scales * (1 / largest)[:, None], w)
     codes, exponents = quant.quantize_fp8_tile(w, False, FP8_CASTS)
     tl.store(out_ptr + offs, quant.without_negative_zero(codes))
     tl.store(out_scale_ptr + tl.program_id(0) * N + row, quant.ue8m0_to_fp32(exponents) * largest)

@@ -19,7 +19,7 @@ from dsv4_kernels.dims import cdiv, next_power_of_2
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.groups import constant
 from dsv4_kernels.ops.linear.reference import Projection
-from dsv4_kernels.ops.linear.scales import load_scales
+from dsv4_kernels.ops.linear.scales import load_scales, spread
 from dsv4_kernels.ops.rms_norm import norm_row, rms_norm_triton, store_normed
 from dsv4_kernels.swiglu import swiglu_tile
 from dsv4_kernels.tiles.linear import LinearTile
@@ -53,6 +53,7 @@ class _Constants(NamedTuple):
     NUM_STAGES: tl.constexpr
     UNROLL: tl.constexpr
     SCALES_FIRST: tl.constexpr
+    CARRIES_SCALES: tl.constexpr
     FP8_CASTS: tl.constexpr
     FNUZ_CASTS: tl.constexpr
     CACHE: tl.constexpr
@@ -149,6 +150,11 @@ def multiply_tile(job, tile, start_n, x_ptr, x_stride, norms, M, K):
 
     split, num_splits, num_steps = tl.program_id(2), tl.num_programs(2), K // (SLICES * BLOCK_K)
     first, end = split * num_steps // num_splits, (split + 1) * num_steps // num_splits
+    # On gfx950, Triton 3.8 would copy them straight to LDS, and fails if they are under one a lane.
+    CARRIES: tl.constexpr = tile.CARRIES_SCALES and job.SCALE_BLOCK < BLOCK_K
+    if CARRIES:
+        first_k = (w_slice + first * SLICES) * BLOCK_K
+        next_scale = load_scales(job.scale_ptr, row, first_k, K, job.SCALE_BLOCK, BLOCK_K)
     # Triton 3.6 and 3.8 prefetch only a dot's operands, unless the loop itself names its stages.
     for step in tl.range(first, end, num_stages=tile.NUM_STAGES, loop_unroll_factor=tile.UNROLL):
         k = step * (SLICES * BLOCK_K)
@@ -165,15 +171,18 @@ def multiply_tile(job, tile, start_n, x_ptr, x_stride, norms, M, K):
         if job.scale_ptr is None:
             acc = tl.dot(w, x, acc)
         else:
-            first_k = w_slice * BLOCK_K + k
-            scale = load_scales(job.scale_ptr, row, first_k, K, job.SCALE_BLOCK, BLOCK_K)
+            scales_k = tl.minimum(step + 1, end - 1) * (SLICES * BLOCK_K) if CARRIES else k
+            scales_k += w_slice * BLOCK_K
+            scale = load_scales(job.scale_ptr, row, scales_k, K, job.SCALE_BLOCK, BLOCK_K)
+            if CARRIES:
+                scale, next_scale = next_scale, scale
             if tile.FNUZ_CASTS:
                 w, scale = w.to(tl.float32), 2 * scale
             else:
                 w = quant.fp8_to_fp32(w, tile.FP8_CASTS)
             if job.SCALE_BLOCK < BLOCK_K:
                 # Such scales are powers of two, so BF16 holds the products whole.
-                acc = tl.dot(quant.truncate_to_bf16(w * scale), x, acc)
+                acc = tl.dot(quant.truncate_to_bf16(w * spread(scale, w)), x, acc)
             elif tile.SCALES_FIRST:
                 acc = tl.dot((w * scale).to(tl.bfloat16), x, acc)
             else:
@@ -297,7 +306,7 @@ def _fitted(tile: LinearTile, k: int) -> LinearTile:
 
 
 @functools.cache
-def _constants(tile: LinearTile, fp8_casts: bool, fnuz_casts: bool) -> _Constants:
+def _constants(tile: LinearTile, is_amd: bool, fp8_casts: bool, fnuz_casts: bool) -> _Constants:
     return _Constants(
         BLOCK_M=constant(tile.block_m),
         BLOCK_N=constant(tile.block_n),
@@ -307,6 +316,7 @@ def _constants(tile: LinearTile, fp8_casts: bool, fnuz_casts: bool) -> _Constant
         NUM_STAGES=constant(tile.num_stages),
         UNROLL=constant(tile.unroll if tile.unroll > 1 else None),
         SCALES_FIRST=constant(tile.scales_first),
+        CARRIES_SCALES=constant(is_amd),
         FP8_CASTS=constant(fp8_casts),
         FNUZ_CASTS=constant(fnuz_casts and tile.fnuz_casts),
         CACHE=constant(tile.cache_modifier),
@@ -345,7 +355,7 @@ def unsplit(gpu: Gpu, tile: LinearTile, x: torch.Tensor, weight: Weight) -> Unsp
         return None
     job, constants = (
         _job(x, Projection(weight), 1, 1),
-        _constants(tile, gpu.fp8_casts, gpu.fnuz_casts),
+        _constants(tile, gpu.is_amd, gpu.fp8_casts, gpu.fnuz_casts),
     )
     return Unsplit(job, constants, (cdiv(m, tile.block_m), num_blocks))
 
@@ -372,7 +382,7 @@ def _launch(
         x_stride=x.stride(0),
         norms=norms,
         jobs=jobs,
-        tile=_constants(tile, gpu.fp8_casts, gpu.fnuz_casts),
+        tile=_constants(tile, gpu.is_amd, gpu.fp8_casts, gpu.fnuz_casts),
         M=m,
         K=k,
         NUM_JOBS=len(jobs),
