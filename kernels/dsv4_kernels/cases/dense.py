@@ -286,6 +286,7 @@ CASES = [
     tensor_case(linear, "FP8, wide", "fp8", 20, 4224, 128),
     tensor_case(linear, "FP8, long", "fp8", 1100, 256, 256, quick=True),
     tensor_case(linear, "FP8, blocks of 32", "fp8", 3, 128, 256, scale_block=32),
+    tensor_case(linear, "FP8, blocks of 32, drafted", "fp8", 5, 640, 256, scale_block=32),
     tensor_case(linear, "FP8, blocks of 32, split", "fp8", 28, 128, 4096, scale_block=32),
     tensor_case(linear, "FP8, blocks of 32, gated", "fp8", 1, 256, 640, gated=True, scale_block=32),
     tensor_case(

@@ -29,10 +29,12 @@ _TRANSPORTS = {deepep.HIGH_THROUGHPUT: 8192, deepep.LOW_LATENCY: 256}
 
 
 def _engines(gpu: Gpu) -> Iterator[UnstartedEngine]:
-    """Each release with its draft, at TP1 and TP8, and at DP8 over DeepEP."""
+    """Each release with its draft, at TP1 or TP4 and at TP8, and at DP8 over DeepEP."""
     for name, kind, draft in _MODELS:
         content = released.config(name, draft=draft, kind=kind)
-        layouts: list[dict[str, object]] = [{"tensor_parallel_size": ranks} for ranks in (1, 8)]
+        # No card holds V4.1 alone, and its recipes take four.
+        sizes = (4 if name == "v41-flash" else 1, 8)
+        layouts: list[dict[str, object]] = [{"tensor_parallel_size": ranks} for ranks in sizes]
         if gpu.has_deepep:
             spread = {"data_parallel_size": GPUS_PER_NODE, "enable_expert_parallel": True}
             layouts += [

@@ -53,7 +53,7 @@ class _Constants(NamedTuple):
     NUM_STAGES: tl.constexpr
     UNROLL: tl.constexpr
     SCALES_FIRST: tl.constexpr
-    CARRIES_SCALES: tl.constexpr
+    IS_AMD: tl.constexpr
     FP8_CASTS: tl.constexpr
     FNUZ_CASTS: tl.constexpr
     CACHE: tl.constexpr
@@ -150,11 +150,6 @@ def multiply_tile(job, tile, start_n, x_ptr, x_stride, norms, M, K):
 
     split, num_splits, num_steps = tl.program_id(2), tl.num_programs(2), K // (SLICES * BLOCK_K)
     first, end = split * num_steps // num_splits, (split + 1) * num_steps // num_splits
-    # On gfx950, Triton 3.8 would copy them straight to LDS, and fails if they are under one a lane.
-    CARRIES: tl.constexpr = tile.CARRIES_SCALES and job.SCALE_BLOCK < BLOCK_K
-    if CARRIES:
-        first_k = (w_slice + first * SLICES) * BLOCK_K
-        next_scale = load_scales(job.scale_ptr, row, first_k, K, job.SCALE_BLOCK, BLOCK_K)
     # Triton 3.6 and 3.8 prefetch only a dot's operands, unless the loop itself names its stages.
     for step in tl.range(first, end, num_stages=tile.NUM_STAGES, loop_unroll_factor=tile.UNROLL):
         k = step * (SLICES * BLOCK_K)
@@ -171,11 +166,10 @@ def multiply_tile(job, tile, start_n, x_ptr, x_stride, norms, M, K):
         if job.scale_ptr is None:
             acc = tl.dot(w, x, acc)
         else:
-            scales_k = tl.minimum(step + 1, end - 1) * (SLICES * BLOCK_K) if CARRIES else k
-            scales_k += w_slice * BLOCK_K
-            scale = load_scales(job.scale_ptr, row, scales_k, K, job.SCALE_BLOCK, BLOCK_K)
-            if CARRIES:
-                scale, next_scale = next_scale, scale
+            first_k = w_slice * BLOCK_K + k
+            scale = load_scales(
+                job.scale_ptr, row, first_k, K, job.SCALE_BLOCK, BLOCK_K, tile.IS_AMD
+            )
             if tile.FNUZ_CASTS:
                 w, scale = w.to(tl.float32), 2 * scale
             else:
@@ -316,7 +310,7 @@ def _constants(tile: LinearTile, is_amd: bool, fp8_casts: bool, fnuz_casts: bool
         NUM_STAGES=constant(tile.num_stages),
         UNROLL=constant(tile.unroll if tile.unroll > 1 else None),
         SCALES_FIRST=constant(tile.scales_first),
-        CARRIES_SCALES=constant(is_amd),
+        IS_AMD=constant(is_amd),
         FP8_CASTS=constant(fp8_casts),
         FNUZ_CASTS=constant(fnuz_casts and tile.fnuz_casts),
         CACHE=constant(tile.cache_modifier),
