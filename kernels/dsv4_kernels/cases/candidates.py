@@ -34,7 +34,7 @@ def block_maxima(
         defined = torch.where(block < block_spans[:, dims.SPAN_END, None], maxima, 0)
         return {"maxima": Observed(defined, EXACT), "spans": Observed(block_spans, EXACT)}
 
-    return Inputs((logits, spans, ratio, block_size), observe)
+    return Inputs((rng.strided(logits), spans, ratio, block_size), observe)
 
 
 def _candidates(step: RandomBatch, count: int, block_size: int, ratio: int) -> Candidates:

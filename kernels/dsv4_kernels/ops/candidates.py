@@ -108,7 +108,7 @@ def _maxima_kernel(
     """logits [tokens, rows] to out [tokens, blocks]. Grid: (tokens, splits), which take turns."""
     token = tl.program_id(0).to(tl.int64)
     visible = tl.load(spans_ptr + token * SPAN_SIZE + SPAN_END) // RATIO
-    num_blocks = tl.cdiv(tl.minimum(visible, logits.stride), SIZE)
+    num_blocks = tl.minimum(tl.cdiv(tl.minimum(visible, logits.stride), SIZE), out.stride)
     if tl.program_id(1) == 0:
         field = tl.arange(0, SPAN_SIZE)
         tl.store(block_spans_ptr + token * SPAN_SIZE + field, (field == SPAN_END) * num_blocks)
@@ -205,14 +205,15 @@ def _num_splits(gpu: Gpu, programs_per_cu: int, num_tokens: int, most: int) -> i
 def block_maxima_triton(
     gpu: Gpu, logits: torch.Tensor, spans: torch.Tensor, compress_ratio: int, block_size: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Contiguous float32 logits [tokens, padded rows]. One launch."""
+    """float32 logits [tokens, padded rows], whose rows may be strided, as AITER's. One launch."""
     checks.shaped("logits", logits, torch.float32, len(spans), None)
-    checks.contiguous(logits=logits, spans=spans)
+    checks.contiguous_rows(logits=logits)
+    checks.contiguous(spans=spans)
     num_tokens, width = logits.shape
     out = logits.new_empty(num_tokens, padded_width(cdiv(width, block_size)))
     block_spans, most = torch.empty_like(spans), cdiv(width, _MAXIMA_LOGITS)
     _maxima_kernel[num_tokens, _num_splits(gpu, _MAXIMA_PROGRAMS_PER_CU, num_tokens, most)](
-        logits=scoring.Logits(logits, width),
+        logits=scoring.Logits(logits, logits.stride(0)),
         spans_ptr=spans,
         out=scoring.Logits(out, out.shape[1]),
         block_spans_ptr=block_spans,
