@@ -109,6 +109,7 @@ def _fp8_linear_kernel(
     GROUP_M: tl.constexpr,
     CHIPLETS: tl.constexpr,
     ROW_SCALES: tl.constexpr,
+    SCALES_AHEAD: tl.constexpr,
 ):
     """FP8 x [M, K] by FP8 w [N, K] to out [M, N]. Grid: (blocks of M * FP8 blocks of N,).
 
@@ -139,6 +140,8 @@ def _fp8_linear_kernel(
     for step in range(num_steps):
         next_step = tl.minimum(step + 1, num_steps - 1)
         scale, next_scale = next_scale, tl.load(w_scale_ptr + next_step * scale_stride)
+        if not SCALES_AHEAD:
+            scale = tl.load(w_scale_ptr + step * scale_stride)
         k = step * GEMM_BLOCK
         upper_x, w, lower_x = tl.load(upper_ptrs + k), tl.load(w_ptrs + k), tl.load(lower_ptrs + k)
         upper += tl.dot(upper_x, w) * scale
@@ -201,6 +204,7 @@ def multiply(gpu: Gpu, x: torch.Tensor, weight: Weight, swiglu_limit: float | No
     codes, scales = x.new_empty(m, k, dtype=torch.uint8), x.new_empty(m, dtype=torch.float32)
     _quantize(gpu, x, codes, scales)
     values, weight_scales = _operand(gpu, weight)
+    has_row_scales = weight.scale_block < dims.GEMM_BLOCK
     out, tile = x.new_empty(m, n), tiles.pick(gpu.tiles.linear_fp8, m)
     _fp8_linear_kernel[(cdiv(m, tile.block_m) * (n // dims.GEMM_BLOCK),)](
         x_ptr=codes.view(quant.FP8_TYPES[gpu.fp8_gemm]),
@@ -214,7 +218,9 @@ def multiply(gpu: Gpu, x: torch.Tensor, weight: Weight, swiglu_limit: float | No
         BLOCK_M=tile.block_m,
         GROUP_M=_GROUP_M,
         CHIPLETS=gpu.chiplets,
-        ROW_SCALES=weight.scale_block < dims.GEMM_BLOCK,
+        ROW_SCALES=has_row_scales,
+        # A Radeon has no registers for two steps' rows of them.
+        SCALES_AHEAD=not (has_row_scales and gpu.is_amd and not gpu.is_instinct),
         num_stages=tile.num_stages,
         **gpu.launch_options(tile),
     )
