@@ -178,7 +178,7 @@ class DeepseekV41ForCausalLM(ServedV41, TargetModel):
     ) -> None:
         # vLLM names the layers that a draft reads only later. The last stands for them.
         read, states = [layers[-1].layer_spec.index], copies(x)
-        lookback = token_ids.new_zeros(1, self.token_lookback_depth, dtype=torch.int32)
+        lookback = token_ids.new_zeros(len(x), self.token_lookback_depth, dtype=torch.int32)
         self.model.run(layers, read, states, first_pre_mix(states), positions, token_ids, lookback)
 
     def make_empty_intermediate_tensors(
