@@ -238,7 +238,7 @@ def candidate_logits_triton(
     keys.check_layout()
     num_tokens, num_heads = query.weights.shape
     out = query.weights.new_empty(num_tokens, padded_width(candidates.num_rows))
-    tile = tiles.pick(gpu.tiles.decode_logits, num_tokens)
+    tile = tiles.pick(gpu.tiles.candidate_logits, num_tokens)
     most = cdiv(out.shape[1], tile.block_n)
     _candidate_logits_kernel[num_tokens, _num_splits(gpu, tile.programs_per_cu, num_tokens, most)](
         q_ptr=query.codes,

@@ -71,6 +71,8 @@ class AttentionTables(Tables):
     drafted_logits: Table[LogitsTile]
     """For requests of several tokens, of which `block_m` share each key."""
     prefill_logits: Table[LogitsTile]
+    candidate_logits: Table[LogitsTile]
+    """V4.1's later indexers. Each token has its own keys, so `block_m` is not read."""
     top_k: Table[Tile]
     short_top_k: Table[Tile]
     """For logits whose every row fits in registers."""
@@ -105,6 +107,8 @@ HOPPER = AttentionTables(
         ANY: LogitsTile(block_m=4, dots=2, block_n=64, num_stages=5, programs_per_cu=2)
     },
     prefill_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=3, programs_per_cu=12)},
+    # At 7 to 2,048 tokens of 32 heads, with 16,384 candidates among 131,072 keys.
+    candidate_logits={ANY: LogitsTile(block_m=1, block_n=128, num_stages=3, programs_per_cu=2)},
     top_k={ANY: Tile(num_warps=8)},
     short_top_k={ANY: Tile(num_warps=4)},
 )
@@ -129,6 +133,7 @@ GFX950 = AttentionTables(
     decode_logits={ANY: _ONE_WAVE},
     drafted_logits={ANY: replace(_ONE_WAVE, block_m=4, dots=4, programs_per_cu=4)},
     prefill_logits={ANY: replace(_ONE_WAVE, block_m=4, dots=4, num_stages=2)},
+    candidate_logits={ANY: _ONE_WAVE},
     top_k={ANY: Tile(num_warps=8)},
     short_top_k={ANY: Tile(num_warps=8)},
 )
@@ -174,6 +179,7 @@ GFX12 = replace(
     decode_logits={ANY: _RADEON_LOGITS},
     drafted_logits={ANY: _RADEON_LOGITS},
     prefill_logits={ANY: LogitsTile(block_m=1, block_n=32, num_stages=1)},
+    candidate_logits={ANY: _RADEON_LOGITS},
     # Eight waves of 32 lanes spill.
     top_k={ANY: Tile(num_warps=16)},
 )
@@ -187,6 +193,7 @@ GFX11 = replace(
     gathered_attention={ANY: replace(_RADEON_PREFILL, block_d=64, holds_q=False, num_warps=4)},
     decode_logits=_GFX11_LOGITS,
     drafted_logits=_GFX11_LOGITS,
+    candidate_logits=_GFX11_LOGITS,
 )
 
 
@@ -200,6 +207,7 @@ INTERPRETER = AttentionTables(
     decode_logits={ANY: LogitsTile(block_m=1, block_n=256, num_stages=1)},
     drafted_logits={ANY: LogitsTile(block_m=4, dots=2, block_n=256, num_stages=1)},
     prefill_logits={ANY: LogitsTile(block_m=16, dots=2, block_n=256, num_stages=1)},
+    candidate_logits={ANY: LogitsTile(block_m=1, block_n=256, num_stages=1)},
     top_k={ANY: Tile(num_warps=4)},
     short_top_k={ANY: Tile(num_warps=4)},
 )

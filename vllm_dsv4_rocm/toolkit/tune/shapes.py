@@ -143,7 +143,7 @@ def _mhcs(gpu: Gpu, tokens: int) -> Iterator[Fields]:
 
 
 def _logits(gpu: Gpu, slot: Slot) -> Iterator[Fields]:
-    shape = {"block_m": 1 if slot.table == "decode_logits" else 2, "block_n": 64}
+    shape = {"block_m": 2 if slot.table == "prefill_logits" else 1, "block_n": 64}
     if slot.table == "drafted_logits":
         shape |= {"block_m": 4, "dots": 2}
     if gpu.is_instinct:
