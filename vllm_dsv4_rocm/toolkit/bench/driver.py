@@ -62,6 +62,8 @@ def _engine_options(plan: Plan, is_ours: bool) -> dict[str, Any]:
     if compiles:
         # That warm-up compiles for minutes. Our untimed passes compile only what is needed.
         options["kernel_config"] = {"enable_jit_warmup": False}
+        # On Hopper its V4.1 has blocks of 64, and with ours would ask for fifty times the cache.
+        del options["block_size"]
     return options
 
 
