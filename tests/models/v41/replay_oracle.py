@@ -1,6 +1,6 @@
 """What vLLM's NVIDIA class gives with bounded replay, which DeepSeek's reference does not have.
 
-On a Hopper GPU, this records it again:  python -m tests.models.v41.replay_oracle
+It was recorded on an H100, with vLLM 0.36, by:  python -m tests.models.v41.replay_oracle
 """
 
 import tempfile
@@ -21,6 +21,11 @@ RECORDED = oracle.GOLDEN / "base-replayed.npz"
 _CHUNK, _REPLY = 256, 8
 _PROMPTS = (250, 270, 340, 410)
 """One chunk; and two, of which the second is shorter or longer than a window."""
+
+
+def are_comparable(phase: str) -> np.ndarray:
+    """By row. That class has blocks of 64 on Hopper, so it may find a longer prefix than ours."""
+    return np.repeat([phase == "cold" or length % 128 < 64 for length in _PROMPTS], _REPLY)
 
 
 def _values(llm: Any) -> tuple[str, dict[str, tuple[list[int], np.ndarray]]]:

@@ -76,8 +76,9 @@ def test_it_gives_what_vllms_nvidia_class_gives(golden):
     with np.load(replay_oracle.RECORDED) as recorded:
         assert recorded.keys() == by_phase.keys()
         for phase, (rows, values) in by_phase.items():
-            errors = np.abs(values - recorded[phase]).mean(1)
-            effect = np.abs(exact[rows] - recorded[phase]).mean()
+            kept = replay_oracle.are_comparable(phase)
+            errors = np.abs(values - recorded[phase])[kept].mean(1)
+            effect = np.abs(exact[rows] - recorded[phase])[kept].mean()
             print(f"{phase}: mean {errors.mean():.3f}, worst {errors.max():.2f}, of {effect:.3f}")
             # An engine that did not replay would fail.
             assert errors.mean() < oracle.MEAN_LIMIT < effect
