@@ -22,7 +22,11 @@ __all__ = ["CompressedKeys", "Keys", "Queries", "sparse_mla_reference", "sparse_
 
 
 _MIN_READS_TO_GATHER = 4
-"""For each row of the context. With fewer, copying it costs more than dequantizing each pick."""
+"""For each row of the context. With fewer, copying it costs more than dequantizing each pick.
+
+On an H100, with 16 heads and 131,072 rows, pages are twice as fast at 1 and break even at 8.
+V4's fewer rows stay in L2 once copied, so they should break even sooner.
+"""
 
 
 def _gathers(keys: Keys, run: Run, num_heads: int) -> bool:
