@@ -10,7 +10,6 @@ import argparse
 import multiprocessing
 import os
 import random
-import socket
 import sys
 import tempfile
 from multiprocessing.connection import wait
@@ -21,6 +20,7 @@ from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.cli.support import positive, use_best_device
 from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit.servers import free_port
 
 RANKS, TOKENS = 2, 256
 # The second rank finishes early, and must go on serving the first one's tokens.
@@ -65,12 +65,6 @@ def run_together(jobs: list[tuple], timeout: int) -> None:
     finally:
         for process in running:
             process.terminate()
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def compare(args: argparse.Namespace, scratch: Path) -> float:

@@ -9,9 +9,9 @@ from tests.amd.test_engine import AITER_ON_GFX942, AITER_ON_GFX950, replayed
 from tests.deployment.stand_in import WITH_STAND_IN
 from tests.emulated import WITH_AITER
 from tests.harness import ROOT, results
-from tools.data_parallel import free_port
 from vllm_dsv4_rocm.deployment.deepep import HIGH_THROUGHPUT, LOW_LATENCY
 from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
+from vllm_dsv4_rocm.toolkit.servers import free_port
 
 pytestmark = pytest.mark.cpu
 

@@ -10,9 +10,10 @@ from dsv4_kernels.registry import OPS
 from tests.agreement import assert_agrees
 from tests.deployment.stand_in import WITH_STAND_IN
 from tests.harness import TWO_LAYERS, Engine, in_engine, prompt, results
-from tools.data_parallel import MEAN_DIFFERENCE, free_port
+from tools.data_parallel import MEAN_DIFFERENCE
 from vllm_dsv4_rocm.deployment.deepep import HIGH_THROUGHPUT, LOW_LATENCY
 from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
+from vllm_dsv4_rocm.toolkit.servers import free_port
 
 pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("expert parallel")]
 

@@ -12,9 +12,9 @@ from tests.agreement import assert_agrees, oracle
 from tests.harness import TIMEOUT, TWO_LAYERS, Engine, prompt, results, wait_until
 from tests.models import pairs
 from tests.models.outputs import generate, scored
-from tools.data_parallel import free_port
 from vllm_dsv4_rocm.cpu import KEEP_ASYNC_SCHEDULING
 from vllm_dsv4_rocm.toolkit.evaluation.oracle import MEAN_ERROR
+from vllm_dsv4_rocm.toolkit.servers import free_port
 
 CASES = pairs.covering_set()
 REPLY, CHUNK = 10, 330

@@ -16,10 +16,10 @@ import torch
 
 from tests.agreement import errors, oracle
 from tests.harness import TIMEOUT, prompt, stop
-from tools.data_parallel import free_port
 from vllm_dsv4_rocm import cli
 from vllm_dsv4_rocm.toolkit.evaluation.oracle import MEAN_ERROR
 from vllm_dsv4_rocm.toolkit.evaluation.scoring import Scored
+from vllm_dsv4_rocm.toolkit.servers import free_port
 
 pytestmark = pytest.mark.cpu
 

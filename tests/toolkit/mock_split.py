@@ -56,7 +56,8 @@ def split():
     import dataclasses
 
     from vllm_dsv4_rocm import cli
-    from vllm_dsv4_rocm.toolkit.split import layout, supervisor
+    from vllm_dsv4_rocm.toolkit import servers
+    from vllm_dsv4_rocm.toolkit.split import layout
 
     def server(*args, real=layout.server):
         made = real(*args)
@@ -65,7 +66,7 @@ def split():
 
     layout.server = server
     if any("stubborn" in word for word in sys.argv):
-        supervisor.GRACE_S = 1
+        servers.GRACE_S = 1
     sys.exit(cli.main(sys.argv[1:]))
 
 

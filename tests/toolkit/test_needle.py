@@ -9,9 +9,9 @@ from unittest import mock
 
 import pytest
 
-from tools.data_parallel import free_port
 from vllm_dsv4_rocm import cli
 from vllm_dsv4_rocm.toolkit.evaluation import needle
+from vllm_dsv4_rocm.toolkit.servers import free_port
 
 LIMIT = 20000
 

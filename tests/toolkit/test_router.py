@@ -19,7 +19,7 @@ import pytest
 from tests.harness import wait_until
 from tests.toolkit.commands import refusal
 from tests.toolkit.test_split_command import needs_router
-from tools.data_parallel import free_port
+from vllm_dsv4_rocm.toolkit.servers import free_port
 from vllm_dsv4_rocm.toolkit.split import router
 
 pytestmark = [needs_router, pytest.mark.xdist_group("router")]

@@ -12,8 +12,8 @@ from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.cli.support import positive
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display, keys
+from vllm_dsv4_rocm.toolkit.servers import Service, Supervisor
 from vllm_dsv4_rocm.toolkit.split import layout, router
-from vllm_dsv4_rocm.toolkit.split.supervisor import Service, Supervisor
 
 
 def _words(text: str) -> list[str]:

@@ -9,10 +9,10 @@ from tests.deployment.stand_in import WITH_STAND_IN
 from tests.harness import Engine, in_engine, results
 from tests.models import test_expert_parallel as dispatching
 from tests.models import test_pairs as pairs
-from tools.data_parallel import free_port
 from vllm_dsv4_rocm.deployment.deepep import HIGH_THROUGHPUT, LOW_LATENCY
 from vllm_dsv4_rocm.toolkit.evaluation.oracle import MEAN_ERROR
 from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
+from vllm_dsv4_rocm.toolkit.servers import free_port
 
 pytestmark = [pytest.mark.cpu, pytest.mark.full, pytest.mark.xdist_group("v4.1 deployments")]
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.split.supervisor import Service
+from vllm_dsv4_rocm.toolkit.servers import Service
 
 LOOPBACK = "127.0.0.1"
 KEY_CHECK = "/authorized"

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 from vllm_dsv4_rocm.errors import SetupError, ending, one_line
 from vllm_dsv4_rocm.toolkit import display, keys
+from vllm_dsv4_rocm.toolkit.servers import end_with_parent
 from vllm_dsv4_rocm.toolkit.split import layout
-from vllm_dsv4_rocm.toolkit.split.supervisor import end_with_parent
 
 STARTUP_S = 7800
 """How long a server may take to load, as in the recipes."""

@@ -6,6 +6,7 @@ import http.client
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -25,6 +26,12 @@ _prctl = ctypes.CDLL(None).prctl
 def end_with_parent(number: signal.Signals) -> None:
     """Have this process get the signal when its parent ends, however it ends."""
     _prctl(_PR_SET_PDEATHSIG, int(number))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 @dataclass(frozen=True)
