@@ -49,6 +49,10 @@ def check(plan, given):
         ({"dp_size": 4, "tp_size": 4, "architecture": "gfx950"}, "11286884608"),
         (HT | {"max_num_batched_tokens": 8192}, None),
         (HT | {"dp_size": 16}, "2147483648"),
+        ({"redundant_experts": 32}, "12227458304"),
+        ({"dp_size": 40, "redundant_experts": None}, "11757171456"),  # vLLM adds 16.
+        ({"dp_size": 4, "ranks_on_this_node": 4}, "11286884608"),
+        ({"dp_size": 16, "ranks_on_this_node": 8}, "11286884608"),
     ],
 )
 def test_sound_deployments_pass_with_our_variables(changes, heap):
@@ -65,6 +69,25 @@ def test_sound_deployments_pass_with_our_variables(changes, heap):
         ({"expert_parallel": False}, {}, "would ignore .* --enable-expert-parallel"),
         ({"backend": "deepep_v2"}, {}, "no deepep_v2. Use"),
         ({"dp_size": 5}, {}, "cannot share 384 experts evenly. Choose"),
+        (
+            {"redundant_experts": 3},
+            {},
+            "and 3 redundant ones evenly. Set num_redundant_experts to 8",
+        ),
+        (
+            {"dp_size": 40, "redundant_experts": None, "draft": "mtp"},
+            {},
+            "cannot share the draft's 384 experts",
+        ),
+        ({"redundant_experts": 232}, {}, "308 workgroups .* 304 compute units"),
+        (
+            {"dp_size": 16, "redundant_experts": 32},
+            {"ROCSHMEM_MAX_NUM_CONTEXTS": "192"},
+            "NUM_CONTEXTS=208",
+        ),
+        (HT | {"spec": FLASH, "dp_size": 2, "redundant_experts": 2}, {}, "one node, not 129"),
+        ({"ranks_on_this_node": 4}, {}, "has 4 of the 8 .* Put them all on one node"),
+        (HT | {"dp_size": 16, "ranks_on_this_node": 4}, {}, "4 of the 16 .* Give each node 8"),
         ({"dp_size": 6}, {}, "2, 4 or a multiple of 8 ranks, not 6"),
         (shaped(hidden_size=6144), {}, "not 6144. Use --all2all-backend deepep_high"),
         (shaped(num_experts_per_tok=10), {}, "9 experts a token, not 10"),

@@ -8,11 +8,11 @@ This module imports neither torch nor vLLM.
 import importlib
 import inspect
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import AMD_GPUS, GPUS_PER_NODE
-from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.deployment import all2all
+from vllm_dsv4_rocm.deployment.all2all import Setup as Setup
 from vllm_dsv4_rocm.errors import SetupError, one_line
 
 LOW_LATENCY, HIGH_THROUGHPUT = "deepep_low_latency", "deepep_high_throughput"
@@ -30,45 +30,27 @@ _HIGH_THROUGHPUT_WORKGROUPS = 20  # vLLM's choice.
 _OTHERWISE = "Use --all2all-backend allgather_reducescatter."
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    spec: ModelSpec
-    backend: str
-    expert_parallel: bool
-    dp_size: int
-    tp_size: int
-    max_num_batched_tokens: int
-    architecture: str
-    compute_units: int | None = None
-    memory_bytes: int | None = None
-    moe_backend: str = "auto"
+def _padded_width(setup: Setup) -> int:
+    hidden_size = setup.spec.hidden_size
+    return next((width for width in _WIDTHS if width >= hidden_size), hidden_size)
 
-    @property
-    def ranks(self) -> int:
-        return self.dp_size * self.tp_size
 
-    @property
-    def padded_width(self) -> int:
-        return next(
-            (width for width in _WIDTHS if width >= self.spec.hidden_size), self.spec.hidden_size
-        )
+def _heap_request(setup: Setup, environment: Mapping[str, str]) -> int:
+    """The bytes that each rank asks of rocSHMEM: for low latency, DeepEP's size hint.
 
-    def heap_request(self, environment: Mapping[str, str]) -> int:
-        """The bytes that each rank asks of rocSHMEM: for low latency, DeepEP's size hint."""
-        if self.backend == HIGH_THROUGHPUT:
-            return _number(environment, _BUFFER) << 20 if self.ranks > GPUS_PER_NODE else 0
-        size = (
-            4
-            * self.spec.n_routed_experts
-            * (self.max_num_batched_tokens * (2 * self.padded_width + 16) + 4)
-        )
-        return (size // 128 + 1) * 128
+    DBO asks for no more. Its halves take turns in the two buffers that the hint already holds.
+    """
+    if setup.backend == HIGH_THROUGHPUT:
+        return _number(environment, _BUFFER) << 20 if setup.ranks > GPUS_PER_NODE else 0
+    row = 2 * _padded_width(setup) + 16
+    size = 4 * setup.most_experts * (setup.max_num_batched_tokens * row + 4)
+    return (size // 128 + 1) * 128
 
-    @property
-    def contexts(self) -> int:
-        """Enough for builds with a context for each local expert or for each workgroup."""
-        experts = self.spec.n_routed_experts
-        return max(_DEFAULTS[_CONTEXTS], experts // self.ranks, cdiv(experts, 2))
+
+def _contexts(setup: Setup) -> int:
+    """Enough for builds with a context for each local expert or for each workgroup."""
+    experts = setup.most_experts
+    return max(_DEFAULTS[_CONTEXTS], experts // setup.ranks, cdiv(experts, 2))
 
 
 def _number(environment: Mapping[str, str], name: str) -> int:
@@ -79,13 +61,23 @@ def _number(environment: Mapping[str, str], name: str) -> int:
 
 
 def variables(setup: Setup, environment: Mapping[str, str]) -> dict[str, str]:
-    """What rocSHMEM needs for `plan`. The heap's margin of two follows published deployments."""
-    needed = {}
-    if request := setup.heap_request(environment):
+    """What rocSHMEM needs for `setup`. The heap's margin of two follows published deployments."""
+    needed: dict[str, str] = {}
+    if setup.backend not in (LOW_LATENCY, HIGH_THROUGHPUT):
+        return needed
+    if request := _heap_request(setup, environment):
         needed[_HEAP] = str(2 * request)
     if setup.backend == LOW_LATENCY:
-        needed[_CONTEXTS] = str(setup.contexts)
+        needed[_CONTEXTS] = str(_contexts(setup))
     return needed
+
+
+def reserved_bytes(setup: Setup, environment: Mapping[str, str]) -> int:
+    """rocSHMEM's heap, and the buffer for peers on the same node."""
+    if setup.backend not in (LOW_LATENCY, HIGH_THROUGHPUT):
+        return 0
+    heap = _number(environment, _HEAP) if _heap_request(setup, environment) else 0
+    return heap + (_number(environment, _BUFFER) << 20)
 
 
 def _either_mode(setup: Setup) -> Iterator[str]:
@@ -93,16 +85,12 @@ def _either_mode(setup: Setup) -> Iterator[str]:
     if setup.architecture not in ARCHITECTURES:
         supported = " and ".join(ARCHITECTURES)
         yield f"ROCm DeepEP runs on {supported}, not on {setup.architecture}. {_OTHERWISE}"
-    if not setup.expert_parallel or setup.dp_size < 2:
+    if not setup.dispatches:
         yield (
             f"vLLM would ignore --all2all-backend {setup.backend}. Add --enable-expert-parallel "
             "and a --data-parallel-size of 2 or more, or drop the flag."
         )
-    if setup.spec.n_routed_experts % setup.ranks:
-        yield (
-            f"{setup.ranks} ranks cannot share {setup.spec.n_routed_experts} experts evenly. "
-            "Choose a --data-parallel-size that divides them."
-        )
+    yield from all2all.problems(setup, "DeepEP")
 
 
 def _buffer_bytes(setup: Setup) -> int:
@@ -116,7 +104,7 @@ def _buffer_bytes(setup: Setup) -> int:
 
 def _high_throughput(setup: Setup, environment: Mapping[str, str]) -> Iterator[str]:
     ranks, top_k = setup.ranks, setup.spec.num_experts_per_tok
-    local_experts = setup.spec.n_routed_experts // ranks
+    local_experts = setup.most_experts // ranks
     if ranks not in (2, 4, 8, 16, 32, 64, 128):
         yield (
             f"High throughput needs a power of two from 2 to 128 ranks, not {ranks}. "
@@ -143,7 +131,7 @@ def _high_throughput(setup: Setup, environment: Mapping[str, str]) -> Iterator[s
 def _low_latency(setup: Setup, environment: Mapping[str, str]) -> Iterator[str]:
     spec, ranks, tokens = setup.spec, setup.ranks, setup.max_num_batched_tokens
     instead = f"Use --all2all-backend {HIGH_THROUGHPUT}."
-    if not _WIDTHS.get(setup.padded_width):
+    if not _WIDTHS.get(_padded_width(setup)):
         built = ", ".join(str(width) for width, compiled in _WIDTHS.items() if compiled)
         size = spec.hidden_size
         yield f"Low latency is built for the hidden sizes {built}, not {size}. {instead}"
@@ -161,9 +149,9 @@ def _low_latency(setup: Setup, environment: Mapping[str, str]) -> Iterator[str]:
             f"Low latency allows {depth // 2 - 1} batched tokens, not {tokens}. Lower "
             f"--max-num-batched-tokens, or set {_DEPTH} to {2 * (tokens + 1)} or more."
         )
-    if ranks > GPUS_PER_NODE and _number(environment, _CONTEXTS) < setup.contexts:
-        yield f"rocSHMEM has too few contexts for {ranks} ranks. Set {_CONTEXTS}={setup.contexts}."
-    workgroups = cdiv(spec.n_routed_experts, 2)
+    if ranks > GPUS_PER_NODE and _number(environment, _CONTEXTS) < (contexts := _contexts(setup)):
+        yield f"rocSHMEM has too few contexts for {ranks} ranks. Set {_CONTEXTS}={contexts}."
+    workgroups = cdiv(setup.most_experts, 2)
     if setup.compute_units is not None and setup.compute_units < workgroups:
         yield (
             f"Low latency waits on {workgroups} workgroups at once, and this GPU has "
@@ -174,7 +162,7 @@ def _low_latency(setup: Setup, environment: Mapping[str, str]) -> Iterator[str]:
 
 
 def _heap(setup: Setup, environment: Mapping[str, str]) -> Iterator[str]:
-    request, heap = setup.heap_request(environment), _number(environment, _HEAP)
+    request, heap = _heap_request(setup, environment), _number(environment, _HEAP)
     if setup.memory_bytes is not None and max(request, heap) >= setup.memory_bytes:
         yield (
             f"A rocSHMEM heap of {max(request, heap):,} bytes does not fit this GPU. "

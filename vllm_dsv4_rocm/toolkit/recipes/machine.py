@@ -8,6 +8,8 @@ from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.errors import SetupError
 
 GIB = 1 << 30
+_DEFAULT_TOKENS = {160: 16384, 70: 8192, 0: 2048}
+"""What vLLM batches, unless told otherwise, on a GPU of at least so many GiB."""
 
 
 class Card(NamedTuple):
@@ -81,6 +83,11 @@ def assumed(machine: Machine) -> Machine:
     """If only its architecture is known, a node of the card of that kind with the least memory."""
     cards = [] if machine.memory_bytes else cards_of(machine.architecture or "")
     return of_cards(cards[0]) if cards else machine
+
+
+def default_batched_tokens(machine: Machine) -> int:
+    memory = assumed(machine).memory_bytes or 0
+    return next(tokens for gib, tokens in _DEFAULT_TOKENS.items() if memory >= gib * GIB)
 
 
 def present() -> Machine | None:
