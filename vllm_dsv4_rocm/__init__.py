@@ -8,10 +8,14 @@ __all__ = ["register"]
 
 def _verify(config: Any) -> None:
     from vllm_dsv4_rocm.checkpoint import speculation
+    from vllm_dsv4_rocm.compat import vllm_server
     from vllm_dsv4_rocm.deployment import graphs
+    from vllm_dsv4_rocm.runtime import metrics
 
     speculation.check_method(config)
     graphs.choose_sizes(config)
+    # Here and not in `register`, so that another model's server is left as it is.
+    vllm_server.before_serving(metrics.publish)
 
 
 def _is_served(config: Any) -> bool:

@@ -7,16 +7,19 @@ import os
 import subprocess
 import sys
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
 import pytest
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.agreement import errors, oracle
 from tests.harness import TIMEOUT, prompt, stop
 from vllm_dsv4_rocm import cli
+from vllm_dsv4_rocm.backends.interface import FAMILIES
 from vllm_dsv4_rocm.toolkit.evaluation.oracle import MEAN_ERROR
 from vllm_dsv4_rocm.toolkit.evaluation.scoring import Scored
 from vllm_dsv4_rocm.toolkit.servers import free_port
@@ -31,7 +34,7 @@ TOOL = {"type": "function", "function": {"name": "now", "parameters": {"type": "
 
 
 @contextlib.contextmanager
-def serving(folder, log, *flags):
+def serving(folder, log, *flags, **variables):
     port = free_port()
     command = [sys.executable, "-m", "vllm_dsv4_rocm", "serve", folder, "--recipe", "cpu", *flags]
     command += ["--port", str(port), "--served-model-name", MODEL, "--max-model-len", "2048"]
@@ -40,7 +43,7 @@ def serving(folder, log, *flags):
     with log.open("w") as output:
         process = subprocess.Popen(
             command,
-            env=bare | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
+            env=bare | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"} | variables,
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -68,11 +71,29 @@ def assert_answers(client, folder, seed=0):
     assert errors(folder, scored).mean() < MEAN_ERROR
 
 
+def assert_reports(client, engines, on_triton=()):
+    """Exactly these gauges of ours, each once."""
+    with urllib.request.urlopen(str(client.base_url.join("/metrics"))) as reply:
+        families = list(text_string_to_metric_families(reply.read().decode()))
+    found = [s[:3] for each in families for s in each.samples if s.name.startswith("dsv4_rocm_")]
+    own = [("model_info", {"model_class": "plugin", "reason": ""}, 1), ("tiles_tuned", {}, 0)]
+    for op in FAMILIES:
+        backend, result = ("triton", "passed") if op in on_triton else ("reference", "skipped")
+        own.append(("op_backend_info", {"op": op, "backend": backend}, 1))
+        own.append(("self_check_info", {"op": op, "result": result}, 1))
+    expected = [
+        (f"dsv4_rocm_{name}", labels | {"model_name": MODEL, "engine": str(engine)}, value)
+        for engine in engines
+        for name, labels, value in own
+    ]
+    assert len(found) == len(expected) and all(sample in found for sample in expected), found
+
+
 @pytest.fixture(scope="module")
 def client(checkpoint, tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
     flags = [*PARSERS, "--enable-auto-tool-choice", "--trust-remote-code"]
-    with serving(checkpoint(), log, *flags) as connected:
+    with serving(checkpoint(), log, *flags, VLLM_DSV4_ROCM_KV_INSERT="triton") as connected:
         yield connected
 
 
@@ -109,6 +130,9 @@ class TestOneRank:
         ) as some:
             next(some)
         assert_answers(client, checkpoint(), seed=1)
+
+    def test_metrics_say_what_serves(self, client):
+        assert_reports(client, [0], on_triton=["kv_insert"])
 
     def test_it_listens_only_on_loopback(self, client):
         server = psutil.Process(client.process.pid)
@@ -165,7 +189,8 @@ class TestOneRank:
 
 @pytest.mark.full
 def test_two_data_parallel_ranks_on_the_default_backend(checkpoint, tmp_path):
-    flags = ["--data-parallel-size", "2", "--enable-expert-parallel", "--api-server-count", "1"]
+    flags = ["--data-parallel-size", "2", "--enable-expert-parallel", "--api-server-count", "2"]
     oracle(checkpoint())
     with serving(checkpoint(), tmp_path / "log", *flags) as client, ThreadPoolExecutor() as pool:
         list(pool.map(lambda seed: assert_answers(client, checkpoint(), seed), range(2)))
+        assert_reports(client, [0, 1])

@@ -14,6 +14,7 @@ from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.backends import BACKENDS
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.runtime import selection
+from vllm_dsv4_rocm.runtime.state import Choice
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def planted(monkeypatch):
     monkeypatch.setitem(OPS, "mhc_post", wrong)
 
 
-def build(device, launches=(), **flags):
+def build(device, launches=(), check_layers=lambda runtime: runtime, **flags):
     """As on a GPU, with every family but mHC left to its reference."""
     given = dict.fromkeys(settings.BACKEND_CHOICES, "reference") | {"mhc": "auto"} | flags
     gpu = adapt(AMD_GPUS["gfx90a"], device)
@@ -33,6 +34,7 @@ def build(device, launches=(), **flags):
         device,
         gpu,
         lambda _: launches,
+        check_layers=check_layers,
     )
 
 
@@ -41,7 +43,37 @@ def test_every_op_is_checked():
 
 
 def test_a_right_kernel_is_kept(device):
-    assert build(device).choices["mhc"].backend == "triton"
+    runtime = build(device)
+    assert runtime.choices["mhc"].backend == "triton"
+    assert selection.results(runtime) == dict.fromkeys(runtime.choices, "skipped") | {
+        "mhc": "passed"
+    }
+
+
+def library(mhc_post):
+    """A backend that `auto` prefers to Triton."""
+    return dataclasses.replace(
+        BACKENDS["triton"], name="library", preference=9, ops=lambda *_: {"mhc_post": mhc_post}
+    )
+
+
+def test_a_library_that_fails_is_reported_as_a_fall_back(device, monkeypatch):
+    right = OPS["mhc_post"].reference
+    monkeypatch.setitem(BACKENDS, "library", library(lambda *args: right(*args) * 1.03))
+    runtime = build(device)
+    assert runtime.choices["mhc"].backend == "triton"
+    assert selection.results(runtime)["mhc"] == "fell_back"
+
+
+def test_so_is_one_that_fails_in_a_layer(device, monkeypatch):
+    def check_layers(runtime):
+        if runtime.choices["mhc"].backend == "triton":
+            return runtime
+        choices = runtime.choices | {"mhc": Choice("triton", "it failed in a layer")}
+        return dataclasses.replace(runtime, choices=choices)
+
+    monkeypatch.setitem(BACKENDS, "library", library(OPS["mhc_post"].reference))
+    assert selection.results(build(device, check_layers=check_layers))["mhc"] == "fell_back"
 
 
 def test_auto_stops_start_up_rather_than_serve_the_references(planted, device):
@@ -59,6 +91,7 @@ def test_the_check_can_be_switched_off(planted, device):
     runtime = build(device, self_check="0")
     (row,) = (row for row in runtime.rows() if row[0] == "mhc")
     assert row[1] == "triton" and "not checked, as VLLM_DSV4_ROCM_SELF_CHECK=0" in row[2]
+    assert selection.results(runtime)["mhc"] == "skipped"
 
 
 def test_flydsl_is_refused_by_name_on_other_gpus(device):

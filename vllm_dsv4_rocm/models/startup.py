@@ -23,7 +23,7 @@ from vllm_dsv4_rocm.deployment import deepep, features, host_memory, mori, repla
 from vllm_dsv4_rocm.models.launches.record import record
 from vllm_dsv4_rocm.models.layers.aiter.selection import choose_layer_swaps
 from vllm_dsv4_rocm.models.layers.caches import WindowCache
-from vllm_dsv4_rocm.runtime import deployed, ranks, selection, sharing
+from vllm_dsv4_rocm.runtime import deployed, metrics, ranks, selection, sharing
 from vllm_dsv4_rocm.runtime.collectives import Collectives
 from vllm_dsv4_rocm.runtime.state import Choice, Runtime
 
@@ -83,6 +83,16 @@ def _approximations(config: VllmConfig, spec: ModelSpec) -> dict[str, Choice]:
     return found
 
 
+def _report(runtime: Runtime) -> None:
+    backends = [
+        (family, backend)
+        for family, choice in runtime.choices.items()
+        for backend in (choice.by_size.values() if choice.by_size else [choice.backend])
+    ]
+    is_tuned = runtime.tiles is not None and runtime.tiles.backend == "tuned"
+    metrics.report_choices(backends, selection.results(runtime), is_tuned)
+
+
 def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
     _check_config_file(config, spec)
     host_memory.check(config, spec)
@@ -117,6 +127,7 @@ def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
     compat.logger().info_once(
         "Choosing and checking these took %.1f s.", time.monotonic() - started
     )
+    _report(runtime)
     return runtime
 
 

@@ -16,7 +16,7 @@ from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.compat import triton_jit
 from vllm_dsv4_rocm.errors import one_line
 from vllm_dsv4_rocm.runtime import tuning
-from vllm_dsv4_rocm.runtime.selection import Agree, ListLaunches, Refusal, build_runtime
+from vllm_dsv4_rocm.runtime.selection import Agree, Fallback, ListLaunches, Refusal, build_runtime
 from vllm_dsv4_rocm.runtime.state import Choice, Runtime
 
 
@@ -137,7 +137,8 @@ def build_deployed_runtime(
     warning = kept.losses(path) or warning
     if warning is not None:
         compat.logger().warning("%s", warning)
+    choice = Fallback if kept.dropped else Choice
     if found is not None and (kept.tiles != gpu.tiles or not kept.dropped):
-        return replace(runtime, tiles=Choice("tuned", warning or str(path)))
+        return replace(runtime, tiles=choice("tuned", warning or str(path)))
     reason = warning or f"there is no {path}, which `dsv4-rocm tune` writes"
-    return replace(runtime, tiles=Choice("shipped", reason))
+    return replace(runtime, tiles=choice("shipped", reason))

@@ -20,7 +20,7 @@ from vllm_dsv4_rocm.backends.reference import REFERENCE
 from vllm_dsv4_rocm.backends.triton import TRITON, is_interpreting
 from vllm_dsv4_rocm.compat import triton_jit
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.runtime import self_check
+from vllm_dsv4_rocm.runtime import crash_note, self_check
 from vllm_dsv4_rocm.runtime.state import Choice, Runtime, on_triton
 from vllm_dsv4_rocm.runtime.streams import Streams
 from vllm_dsv4_rocm.runtime.tuning import Winner
@@ -33,11 +33,17 @@ ListLaunches = Callable[[Runtime], Sequence[Launch]]
 _TRITON_UNLESS_TUNED = ("linear",)
 """AITER's GEMM for weights as they are stored has no tuned row for half of V4's shapes on gfx942.
 On gfx950 its own tables give it twice its shuffled one's time. It also cannot be fused."""
+_AFTER_A_COMPILER_CRASH = "`dsv4-rocm doctor` names the kernel, and the flag that avoids it."
+"""Kernels compile side by side, so start-up cannot tell which it was."""
 
 
 def runs_binaries(gpu: Gpu) -> bool:
     """False in the interpreter, which can follow any GPU's code path."""
     return not (gpu.interpreted or is_interpreting())
+
+
+class Fallback(Choice):
+    """One that takes the place of a choice that failed the self-check."""
 
 
 class Refusal(SetupError):
@@ -64,6 +70,16 @@ def _triton_remedy(family: str, reason: str) -> str:
     return f"Run `dsv4-rocm doctor`, and please report its output. {way_round}."
 
 
+def _way_round_a_crash(family: str, backend: Backend) -> str:
+    flag = settings.variable(family)
+    if backend is not TRITON:
+        return f"Avoid it with {flag}={TRITON.name}."
+    return (
+        "If `dsv4-rocm tune` wrote a file for this GPU, move it away. Otherwise "
+        f"{flag}={REFERENCE.name} serves without these kernels, very slowly."
+    )
+
+
 class _Failed(Exception):
     """A backend gave a wrong result, or none."""
 
@@ -83,10 +99,14 @@ class _Checker:
     def _run_checks(self, family: str, backend: Backend) -> int:
         """How many cases the backend has passed."""
         served = [case_for(launch) for launch in self.launches]
-        checks = backend.checks(family, self.gpu, served or QUICK_CASES, served)
-        for case, function in checks:
-            if problem := self_check.problem(case, function, self.device, self.gpu):
-                raise _Failed(backend, case, problem)
+        what, problem = f"{backend.name}'s {family} kernels", None
+        with crash_note.checking(what, _way_round_a_crash(family, backend)):
+            checks = backend.checks(family, self.gpu, served or QUICK_CASES, served)
+            for case, function in checks:
+                if problem := self_check.problem(case, function, self.device, self.gpu):
+                    break
+        if problem:
+            raise _Failed(backend, case, problem)
         return len(checks)
 
     def _check_triton(self, family: str) -> str:
@@ -125,7 +145,7 @@ class _Checker:
         if wanted != "auto":
             raise refusal(family, wanted, problem, failed_case)
         if backend is not (last := _automatic(family, self.gpu, use_aiter=False)[-1]):
-            return Choice(last.name, problem)
+            return Fallback(last.name, problem)
         message = f"Start-up stops, since {problem}. {_triton_remedy(family, problem)}"
         raise Refusal(message, problem, failed_case)
 
@@ -199,6 +219,32 @@ def _backends(runtime: Runtime) -> list[str]:
     return [choice.backend for choice in runtime.choices.values()]
 
 
+def _with_fallbacks(runtime: Runtime, before: Mapping[str, Choice]) -> Runtime:
+    changed = {
+        family: Fallback(*choice)
+        for family, choice in runtime.choices.items()
+        if choice.backend != before[family].backend
+    }
+    return replace(runtime, choices=runtime.choices | changed)
+
+
+def results(runtime: Runtime) -> dict[str, str]:
+    """How each family, and whatever else was put to the self-check, came out of it."""
+    unless_failed = "passed" if runtime.flags.self_check else "skipped"
+
+    def result(choice: Choice) -> str:
+        if isinstance(choice, Fallback):
+            return "fell_back"
+        return "skipped" if choice.backend == REFERENCE.name else unless_failed
+
+    found = {family: result(choice) for family, choice in runtime.choices.items()}
+    if runtime.index_keys is not None:
+        found["index_keys"] = "fell_back" if runtime.index_format == "fp8" else "passed"
+    if runtime.tiles is not None:
+        found["tiles"] = result(runtime.tiles)
+    return found
+
+
 def build_runtime(
     flags: settings.Settings,
     device: torch.device,
@@ -218,12 +264,13 @@ def build_runtime(
         tried, launches = _backends(runtime), tuple(list_launches(runtime))
         if flags.self_check:
             wanted = [x for x in launches if flags.backends[OPS[x.op].family] != REFERENCE.name]
-            self_check.compile_ahead(wanted, (), device, gpu)
+            with crash_note.checking("Triton's compiler", _AFTER_A_COMPILER_CRASH):
+                self_check.compile_ahead(wanted, (), device, gpu)
         checker = _Checker(flags, device, gpu, launches, agree)
         choices = {name: checker.checked(name, each) for name, each in runtime.choices.items()}
         runtime = replace(runtime, choices=choices, launches=launches)
         runtime = replace(runtime, ops=_ops(runtime))
         if _backends(runtime) == tried:
-            runtime = check_layers(runtime)
+            runtime = _with_fallbacks(check_layers(runtime), choices)
     wants_streams = flags.multi_stream if runs_binaries(gpu) else False
     return replace(runtime, streams=Streams(device, wants_streams, gpu.forks_in_pieces))

@@ -12,23 +12,13 @@ from typing import Any, TypeVar
 from unittest import mock
 
 from vllm_dsv4_rocm.errors import ending, one_line
+from vllm_dsv4_rocm.runtime.crash_note import gpu_fault
 
 Result = TypeVar("Result")
 
 
 class Failure(Exception):
     """A call raised, outlasted its time or ended its process. The text says how."""
-
-
-def _has_faulted() -> bool:
-    """After a fault on the GPU, every later call would fail too."""
-    torch = sys.modules.get("torch")
-    try:
-        if torch is not None and torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except RuntimeError:
-        return True
-    return False
 
 
 def _serve(parent: Connection, prepare: Callable[[], object]) -> None:
@@ -47,7 +37,7 @@ def _serve(parent: Connection, prepare: Callable[[], object]) -> None:
             result = function(*args)
         except Exception as error:  # A kernel can fail to compile or launch in many ways.
             problem = str(error) if isinstance(error, Failure) else one_line(error)
-        parent.send((result, problem, problem is not None and _has_faulted()))
+        parent.send((result, problem, problem is not None and gpu_fault() is not None))
 
 
 class Worker:
