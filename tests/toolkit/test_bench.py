@@ -16,8 +16,8 @@ from vllm_dsv4_rocm.checkpoint import released
 from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.cli import bench
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit import folders
 from vllm_dsv4_rocm.toolkit.bench import (
-    chart,
     child,
     compare,
     engine,
@@ -73,7 +73,7 @@ def test_a_deployment_has_one_ranks_matrices_and_their_floors():
     assert parse(plans.make("flash-ep8").config).n_routed_experts == 32
 
 
-def test_the_agentic_work_has_drafts_turns_and_a_curve_for_each_batch(tmp_path):
+def test_the_agentic_work_has_drafts_and_turns():
     plan = plans.make("agentic")
     assert (plan.drafted, plan.max_model_len) == (6, 1 << 20)
     assert [layer.compress_ratio for layer in parse(plan.config).layers] == [128, 4] * 4
@@ -82,12 +82,6 @@ def test_the_agentic_work_has_drafts_turns_and_a_curve_for_each_batch(tmp_path):
     assert rows["layers, batch 16, context 131072"].floor_us == pytest.approx(4200, rel=0.1)
     for shape in ("turn, 524288 + 2048", "prefill, 1 x 524288"):
         assert rows[shape].speed_up == pytest.approx(1.5)
-    assert {name: len(points) for name, points in chart.curves(run).items()} == {
-        "agentic, batch 1": 3,
-        "agentic, batch 4": 2,
-        "agentic, batch 16": 2,
-    }
-    assert chart.draw(run, tmp_path).read_bytes().startswith(b"\x89PNG")
 
 
 def test_v41s_rank_has_every_kind_of_layer_with_replay_on_and_off():
@@ -117,7 +111,8 @@ def test_the_table_and_the_verdict_name_the_peer_and_the_losses(tmp_path):
     theirs.layers_us[plan.decodes[2]] /= 2
     run = run_of(plan, ours, theirs)
     run.results.insert(0, Result("op", "T=1", 2, 4, 1, peer="Triton", stands_in_for="FlashMLA"))
-    text, _ = report.write(run, None, tmp_path, is_finished=True)
+    report.write(run, None, tmp_path, is_finished=True)
+    text = tmp_path / report.TEXT
     lines = [" ".join(line.split()) for line in text.read_text(encoding="utf-8").splitlines()]
     assert f"| `pro-tp8`, 12 layers, ms | This plugin | {PEER} | Speed-up | Floor |" in str(lines)
     (loss,) = (line for line in lines if line.startswith("| Layers, batch 64,"))
@@ -127,7 +122,6 @@ def test_the_table_and_the_verdict_name_the_peer_and_the_losses(tmp_path):
     assert lines[-1].endswith("passed, and faster than the real peer in 7 of 8 rows.")
     assert "dsv4-rocm tune" in verdict.next_step(run, None, tmp_path)
     assert results.load(tmp_path) == run
-    assert chart.draw(run, tmp_path).read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
@@ -161,13 +155,17 @@ def test_a_folder_of_format_1_is_compared_and_replaced(tmp_path):
     ]
     assert report.tables(run, earlier).count("REGRESSION") == 1
     folder = shutil.copytree(FORMAT_1, tmp_path / "out")
-    before = json.loads((folder / results.FILE).read_text())
-    report.claim(folder)
-    after = json.loads(report.write(run, earlier, folder, is_finished=True)[1].read_text())
+    before = json.loads((folder / folders.RESULTS).read_text())
+    (folder / "results.png").write_bytes(b"the earlier run's chart")
+    with report.output(folder) as output:
+        report.write(run, earlier, output.path, is_finished=True)
+        output.is_whole = True
+    assert {path.name for path in folder.iterdir()} == {folders.RESULTS, report.TEXT}
+    after = json.loads((folder / folders.RESULTS).read_text())
     assert set(before) < set(after) and set(before["results"][0]) < set(after["results"][0])
 
 
-def test_other_work_is_no_regression():
+def test_other_work_is_no_regression_and_no_pass():
     usual, deep, long = (
         run_of(plan, figures(plan, over_floor))
         for plan, over_floor in (
@@ -178,16 +176,23 @@ def test_other_work_is_no_regression():
     )
     elsewhere = Run(MACHINE | {"device": "another"}, long.results)
     for run, earlier in ((deep, usual), (long, usual), (elsewhere, usual)):
-        assert compare.changes(run, earlier) and not verdict.problems(run, earlier)
+        (problem,) = verdict.problems(run, earlier)
+        assert compare.changes(run, earlier) and "nothing was compared" in problem
+        assert "same work" in verdict.next_step(run, earlier, FORMAT_1)
+
+
+def test_a_run_that_timed_nothing_fails():
+    run = Run(MACHINE, [Result("op", "T=1", 2, note="skipped: too large")])
+    assert verdict.problems(run, None) == ["nothing was timed"]
 
 
 @pytest.mark.parametrize("text", ["{", "[]", "{}", *map(json.dumps, UNREADABLE)])
 def test_other_files_are_neither_compared_nor_replaced(text, tmp_path, capsys):
-    (tmp_path / results.FILE).write_text(text)
+    (tmp_path / folders.RESULTS).write_text(text)
     assert cli.main(["bench", "--compare", str(tmp_path)]) == 1
     assert "Name a folder that `bench` wrote" in capsys.readouterr().err
-    with pytest.raises(SetupError, match="holds other files"):
-        report.claim(tmp_path)
+    with pytest.raises(SetupError, match="holds other files"), report.output(tmp_path):
+        pass
 
 
 def test_work_is_chosen_by_name():

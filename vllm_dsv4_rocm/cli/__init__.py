@@ -1,6 +1,7 @@
 """The `dsv4-rocm` command. Each subcommand imports torch and vLLM only when it runs."""
 
 import argparse
+import errno
 import sys
 from collections.abc import Sequence
 
@@ -35,6 +36,7 @@ _COMMANDS = {
     "bench": bench,
     "needle": needle,
 }
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Version(argparse.Action):
@@ -82,6 +84,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _COMMANDS[args.command].run(args)
     except SetupError as error:
         print(f"dsv4-rocm: error: {error}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        cause = f"Cannot write {error.filename or 'a file'}: {error.strerror}."
+        print(f"dsv4-rocm: error: {cause} Make room, and run this again.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

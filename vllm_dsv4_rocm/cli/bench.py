@@ -12,8 +12,8 @@ from unittest import mock
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.cli.support import positive, use_best_device, versions
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit import display
-from vllm_dsv4_rocm.toolkit.bench import chart, deployments, plans, report, results, verdict
+from vllm_dsv4_rocm.toolkit import display, folders
+from vllm_dsv4_rocm.toolkit.bench import deployments, plans, report, results, verdict
 
 if TYPE_CHECKING:
     from vllm_dsv4_rocm.toolkit.bench.workloads import Workload
@@ -70,7 +70,7 @@ def _choose(args: argparse.Namespace) -> tuple[list["Workload"], list[plans.Plan
     return chosen, [plans.make(name, *sizes) for name in names]
 
 
-def _measure(args: argparse.Namespace, earlier: results.Run | None) -> results.Run:
+def _measure(args: argparse.Namespace, earlier: results.Run | None, folder: Path) -> results.Run:
     """The folder is brought up to date after every figure, so a stopped run loses little."""
     import torch
 
@@ -78,7 +78,6 @@ def _measure(args: argparse.Namespace, earlier: results.Run | None) -> results.R
     from vllm_dsv4_rocm.toolkit.bench import engine, processes, timing
 
     chosen, planned = _choose(args)
-    report.claim(args.output)
     device = torch.device("cuda", 0)
     gpu, ceilings = detect(device), timing.ceilings()
     rates = {
@@ -86,7 +85,7 @@ def _measure(args: argparse.Namespace, earlier: results.Run | None) -> results.R
         "BF16 rate": f"{ceilings.flop_per_us / 1e6:.0f} TFLOP/s",
     }
     run = results.Run({"device": torch.cuda.get_device_name(device), **rates, **versions()}, [])
-    report.write(run, earlier, args.output, is_finished=False)
+    report.write(run, earlier, folder, is_finished=False)
     if chosen:
         # vLLM reads these as it is imported.
         level = {"VLLM_LOGGING_LEVEL": "ERROR"} if "VLLM_LOGGING_LEVEL" not in os.environ else {}
@@ -98,17 +97,17 @@ def _measure(args: argparse.Namespace, earlier: results.Run | None) -> results.R
                 for done, work in enumerate(chosen):
                     display.note(f"[{done + 1}/{len(chosen)}] {work.name}")
                     run.results.append(ops.benchmark(work, device, ceilings))
-                    report.write(run, earlier, args.output, is_finished=False)
+                    report.write(run, earlier, folder, is_finished=False)
                     advance()
     if planned:
         timing.release_memory()
-        logs, op_results = args.output / report.LOGS, run.results
+        logs, op_results = folder / report.LOGS, run.results
         options = engine.Options(logs, not args.ours_only, args.timeline)
         with display.progress(f"Engines take a few minutes. Their logs are in {logs}."):
             for summaries in engine.benchmark(planned, gpu, ceilings, options, display.note):
                 run.ranks = [rank for rank, _ in summaries]
                 run.results = op_results + [row for _, rows in summaries for row in rows]
-                report.write(run, earlier, args.output, is_finished=False)
+                report.write(run, earlier, folder, is_finished=False)
     return run
 
 
@@ -117,15 +116,17 @@ def run(args: argparse.Namespace) -> int:
     earlier = None if args.compare is None else results.load(args.compare)
     if use_best_device() == "cpu":
         raise SetupError("Benchmarks need a GPU, and PyTorch sees none. Run `dsv4-rocm doctor`.")
-    measured = _measure(args, earlier)
-    written = report.write(measured, earlier, args.output, is_finished=True)
+    folder = args.output
+    if earlier is not None and folder.exists() and folder.samefile(args.compare):
+        folder /= folders.COMPARED
+    with report.output(folder) as output:
+        measured = _measure(args, earlier, output.path)
+        report.write(measured, earlier, output.path, is_finished=True)
+        output.is_whole = measured.has_times
     display.markdown(report.tables(measured, earlier))
-    if picture := chart.draw(measured, args.output):
-        print("Wrote", *written, picture)
-    else:
-        print("Wrote", *written, "\nInstall matplotlib to get a chart too.")
+    print("Wrote", output.path / report.TEXT, output.path / folders.RESULTS)
     is_good = not verdict.problems(measured, earlier)
     print(*verdict.summary(measured, earlier), sep="\n")
-    next_step = verdict.next_step(measured, earlier, args.output)
+    next_step = verdict.next_step(measured, earlier, output.path)
     display.verdict(is_good, verdict.finding(measured, earlier), next_step)
     return int(not is_good)

@@ -112,8 +112,11 @@ def save(path: Path, gpu: Gpu, tuning: Tuning, about: Mapping[str, Any]) -> None
     }
     # A server that starts meanwhile, or after a crash, finds a whole file.
     partial = path.with_suffix(f".{os.getpid()}.partial")
-    partial.write_text(json.dumps(content, indent=1) + "\n")
-    partial.replace(path)
+    try:
+        partial.write_text(json.dumps(content, indent=1) + "\n")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _decoded(name: str, entries: Any) -> Any:

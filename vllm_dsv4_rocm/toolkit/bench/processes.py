@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from vllm_dsv4_rocm import cpu, settings
 from vllm_dsv4_rocm.toolkit.bench.jobs import Figures, Job
 from vllm_dsv4_rocm.toolkit.bench.plans import Plan
 from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
+from vllm_dsv4_rocm.toolkit.servers import end_with_parent
 
 _POLL_SECONDS = 0.5
 
@@ -51,7 +53,11 @@ def run(job: Job, gpu: Gpu) -> Iterator[None]:
     command = [sys.executable, "-m", f"{__package__}.child", str(job.folder)]
     with job.log.open("w") as log:
         child = subprocess.Popen(
-            command, env=_environment(gpu, job.is_ours), stdout=log, stderr=subprocess.STDOUT
+            command,
+            env=_environment(gpu, job.is_ours),
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            preexec_fn=lambda: end_with_parent(signal.SIGKILL),
         )
     try:
         while child.poll() is None:

@@ -1,28 +1,18 @@
 """A run as Markdown tables and the folder that holds them."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit import folders
 from vllm_dsv4_rocm.toolkit.bench import compare, results, verdict
 from vllm_dsv4_rocm.toolkit.bench.results import Engine, Rank, Result, Run
+from vllm_dsv4_rocm.toolkit.tables import markdown
 
-TEXT, PICTURE = "results.md", "results.png"
+TEXT = "results.md"
 LOGS = "engines"
 """The folder of each engine's log and timeline."""
-
-
-def _table(rows: Sequence[Sequence[str]], text_columns: Sequence[int]) -> str:
-    """Markdown, padded so that it also reads well in a terminal. The first row is the headings."""
-    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-    rule = ["-" * (n - 1) + ("-" if i in text_columns else ":") for i, n in enumerate(widths)]
-
-    def line(row: Sequence[str]) -> str:
-        cells = enumerate(zip(row, widths, strict=True))
-        padded = (cell.ljust(n) if i in text_columns else cell.rjust(n) for i, (cell, n) in cells)
-        return f"| {' | '.join(padded)} |"
-
-    return "\n".join(map(line, [rows[0], rule, *rows[1:]]))
+_OLD_CHART = "results.png"
 
 
 def _time(us: float | None, unit: str) -> str:
@@ -47,7 +37,7 @@ def _cells(result: Result, unit: str) -> list[str]:
 def _op_table(ops: Sequence[Result]) -> str:
     headings = ("Work", "Shape", "Ours, µs", "Peer, µs", "Speed-up", "Floor, µs", "Over floor")
     rows = [[op.group, op.shape, *_cells(op, "µs"), op.named_peer] for op in ops]
-    return _table([[*headings, "Peer"], *rows], (0, 1, len(headings)))
+    return markdown([[*headings, "Peer"], *rows], (0, 1, len(headings)))
 
 
 def _rank_table(rank: Rank, times: Sequence[Result]) -> str:
@@ -69,7 +59,7 @@ def _rank_table(rank: Rank, times: Sequence[Result]) -> str:
     drift = "Log-probabilities, decode against prefill"
     add(drift, 2, ours.decode_against_prefill, peer.decode_against_prefill)
     add("Log-probabilities, against the peer", 2, rank.against_peer, None)
-    return _table(rows, (0,))
+    return markdown(rows, (0,))
 
 
 def _change_table(changes: Sequence[compare.Change]) -> str:
@@ -80,7 +70,7 @@ def _change_table(changes: Sequence[compare.Change]) -> str:
         flag = flag if change.is_same_work else "another GPU or size"
         growth = "" if now is None else f"{now / before - 1:+.1%}"
         rows.append([str(change.now), _time(before, "µs"), _time(now, "µs"), growth, flag])
-    return _table(rows, (0, 4))
+    return markdown(rows, (0, 4))
 
 
 def tables(run: Run, earlier: Run | None = None) -> str:
@@ -96,29 +86,13 @@ def tables(run: Run, earlier: Run | None = None) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def claim(folder: Path) -> None:
-    """Make sure that writing to `folder` replaces nothing but an earlier run."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        names = {path.name for path in folder.iterdir()}
-    except OSError as error:
-        raise SetupError(f"Cannot write {folder}: {error.strerror}. Change --output.") from None
-    if names and not (names <= {TEXT, results.FILE, PICTURE, LOGS} and _is_ours(folder)):
-        raise SetupError(f"{folder} holds other files. Name a new or empty folder with --output.")
+def output(folder: Path) -> AbstractContextManager[folders.Output]:
+    return folders.output(folder, (TEXT, LOGS, _OLD_CHART), results.load)
 
 
-def _is_ours(folder: Path) -> bool:
-    try:
-        results.load(folder)
-    except SetupError:
-        return False
-    return True
-
-
-def write(run: Run, earlier: Run | None, folder: Path, is_finished: bool) -> list[Path]:
-    """The tables and the JSON. Only a finished run gets a verdict."""
+def write(run: Run, earlier: Run | None, folder: Path, is_finished: bool) -> None:
+    """The JSON and the tables. Only a finished run gets a verdict."""
     about = "".join(f"- {key}: {value}\n" for key, value in run.machine.items())
     ending = "\n\n".join(verdict.lines(run, earlier)) if is_finished else "The run is unfinished."
-    (folder / TEXT).write_text(f"{about}\n{tables(run, earlier)}\n{ending}\n", encoding="utf-8")
-    (folder / results.FILE).write_text(run.to_json())
-    return [folder / TEXT, folder / results.FILE]
+    folders.write(folder / folders.RESULTS, run.to_json())
+    folders.write(folder / TEXT, f"{about}\n{tables(run, earlier)}\n{ending}\n")

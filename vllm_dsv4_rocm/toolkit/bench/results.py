@@ -8,8 +8,8 @@ from typing import Any
 
 from vllm_dsv4_rocm.checkpoint.files import read_json
 from vllm_dsv4_rocm.errors import SetupError, one_line
+from vllm_dsv4_rocm.toolkit.folders import RESULTS
 
-FILE = "results.json"
 FORMAT = 2
 """Format 1 has no `format` and no `ranks`, and its rows end at `note`."""
 MAX_DIFFERENCE = 0.2
@@ -79,6 +79,10 @@ class Run:
     results: list[Result]
     ranks: list[Rank] = field(default_factory=list)
 
+    @property
+    def has_times(self) -> bool:
+        return any(result.ours_us for result in self.results)
+
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT} | dataclasses.asdict(self), indent=1)
 
@@ -87,7 +91,7 @@ def load(folder: Path) -> Run:
     """What this release or an earlier one wrote to `folder`."""
     import pydantic
 
-    path = folder / FILE
+    path = folder / RESULTS
     try:
         content = read_json(path, allow_mark=True)
         if (version := content.get("format", 1)) > FORMAT:

@@ -8,6 +8,10 @@ from vllm_dsv4_rocm.toolkit.bench import compare
 from vllm_dsv4_rocm.toolkit.bench.results import MAX_DIFFERENCE, Result, Run
 
 
+def _judged(run: Run, earlier: Run) -> list[compare.Change]:
+    return [change for change in compare.changes(run, earlier) if change.is_same_work]
+
+
 def problems(run: Run, earlier: Run | None) -> list[str]:
     """What makes the command fail. Being slower than the peer does not."""
     found = []
@@ -20,9 +24,13 @@ def problems(run: Run, earlier: Run | None) -> list[str]:
             found.append(f"{rank.name} differs from its peer by {rank.against_peer:.2f}")
     names = {rank.name for rank in run.ranks}
     found += [f"{r} failed" for r in run.results if r.has_failed and r.group not in names]
+    if not (found or run.has_times):
+        found.append("nothing was timed")
     if earlier is not None:
         changes = compare.changes(run, earlier)
         found += [f"{change.now} regressed" for change in changes if change.is_regression]
+        if not _judged(run, earlier):
+            found.append("no row is like one of the earlier run, so nothing was compared")
     return found
 
 
@@ -44,7 +52,7 @@ def summary(run: Run, earlier: Run | None) -> list[str]:
         rows = [result for result in run.results if result.group == rank.name]
         found.append(_race(rank.name, rows[0].peer, rows))
     if earlier is not None:
-        judged = [change for change in compare.changes(run, earlier) if change.is_same_work]
+        judged = _judged(run, earlier)
         regressed = sum(change.is_regression for change in judged)
         found.append(f"Against the earlier run: {regressed} of {len(judged)} like rows regressed.")
     return found
@@ -65,12 +73,14 @@ def finding(run: Run, earlier: Run | None) -> str:
 def next_step(run: Run, earlier: Run | None, folder: Path) -> str:
     if problems(run, None):
         return f"Read the notes and logs in {folder}, and run `dsv4-rocm doctor`."
+    if earlier is not None and not _judged(run, earlier):
+        return "Give --compare a run of the same work and options, from the same kind of GPU."
     if problems(run, earlier):
         return "Repeat the run on an idle GPU, and compare the two folders' versions."
     if any(gain < 1 for gain in _gains(run)):
         again = f"--compare {shlex.quote(str(folder))}"
         return f"Run `dsv4-rocm tune`, and then this again with {again}."
-    return "Serve the model, and accept it with `dsv4-rocm needle URL`."
+    return "Compare whole servers with `dsv4-rocm compare MODEL`."
 
 
 def lines(run: Run, earlier: Run | None) -> list[str]:
