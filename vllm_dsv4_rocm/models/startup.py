@@ -19,7 +19,7 @@ from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.checkpoint import generations, speculation
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.compat import triton_interpreter, vllm_hooks
-from vllm_dsv4_rocm.deployment import deepep, features, host_memory, mori, replay, rules
+from vllm_dsv4_rocm.deployment import deepep, features, host_memory, replay, rules, transport
 from vllm_dsv4_rocm.models.launches.record import record
 from vllm_dsv4_rocm.models.layers.aiter.selection import choose_layer_swaps
 from vllm_dsv4_rocm.models.layers.caches import WindowCache
@@ -42,23 +42,12 @@ def _memory_bytes() -> int:
     return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
 
 
-def _check_expert_parallel(config: VllmConfig, spec: ModelSpec, gpu: Gpu) -> None:
-    parallel = config.parallel_config
-    setup = deepep.Setup(
-        spec=spec,
-        backend=parallel.all2all_backend,
-        expert_parallel=parallel.enable_expert_parallel,
-        dp_size=parallel.data_parallel_size,
-        tp_size=parallel.tensor_parallel_size,
-        max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
-        architecture=gpu.name,
-        compute_units=None if gpu.interpreted else gpu.compute_units,
-        memory_bytes=None if gpu.interpreted else _memory_bytes(),
-        moe_backend=config.kernel_config.moe_backend,
-    )
-    deepep.check(setup, os.environ)
-    deepep.check_library(setup.backend)
-    mori.check(config, spec)
+def _check_expert_parallel(config: VllmConfig, gpu: Gpu) -> None:
+    """Every rank must call it."""
+    if gpu.interpreted:
+        transport.check_engine(config, gpu.name, None, None)
+    else:
+        transport.check_engine(config, gpu.name, gpu.compute_units, _memory_bytes())
 
 
 def _keep_high_throughput_out_of_graphs(config: VllmConfig) -> None:
@@ -100,7 +89,7 @@ def _new_runtime(config: VllmConfig, spec: ModelSpec) -> Runtime:
     if gpu.interpreted:
         triton_interpreter.patch()
     if features.dispatches(config):
-        _check_expert_parallel(config, spec, gpu)
+        _check_expert_parallel(config, gpu)
         _keep_high_throughput_out_of_graphs(config)
     ranks.require_same_flags(flags)
     started, collectives = time.monotonic(), Collectives(sharing.for_engine(config, flags))
