@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -33,3 +35,11 @@ def test_a_failure_is_named_and_the_next_call_works(call, problem, is_replaced, 
 
 def test_ctrl_c_is_left_to_the_parent(worker):
     assert worker.call(60, signal.raise_signal, signal.SIGINT) is None
+
+
+def test_a_hung_worker_ends_when_its_parent_is_killed():
+    hang = "import os, signal, time; os.kill(os.getppid(), signal.SIGKILL); time.sleep(90)"
+    script = f"from {Worker.__module__} import Worker; Worker(int).call(None, exec, {hang!r})"
+    # The pipe stays open for as long as the worker lives.
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert done.returncode == -signal.SIGKILL

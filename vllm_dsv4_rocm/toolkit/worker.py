@@ -21,9 +21,17 @@ class Failure(Exception):
     """A call raised, outlasted its time or ended its process. The text says how."""
 
 
+def _end_with_parent() -> None:
+    """Even in a call that hangs. The kernel's own signal would come when a parent's thread ends."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
+
+
 def _serve(parent: Connection, prepare: Callable[[], object]) -> None:
     # Ctrl-C reaches the whole process group, and it is the parent that decides.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     # Libraries print, and the parent's output may be JSON.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     prepare()
