@@ -135,13 +135,30 @@ def test_with_no_gpu_serve_does_not_fetch_a_model_that_the_host_cannot_hold(caps
 
 def test_the_readmes_table_is_what_plan_says(plan):
     """The fewest GPUs, in powers of two, on which some layout fits with vLLM's defaults."""
-    rows = re.findall(r"^\| `([\w-]+)`.*?\| (\d+) \| (\d+) \| (\d+) \|$", README, re.M)
-    assert [row[0] for row in rows] == [name for name in machine.CARDS if name != "mi250x"]
-    for card, memory_gib, *counts in rows:
-        assert int(memory_gib) == machine.CARDS[card].memory_gib
+    rows = re.findall(r"^\| (`.*?) \| (\d+) \| (\d+) \| (\d+) \|$", README, re.M)
+    assert len(rows) >= 7
+    for names, memory_gib, *counts in rows:
+        card, *alike = re.findall(r"`([\w-]+)`", names)
+        for name in (card, *alike):
+            assert machine.CARDS[name][1:3] == (machine.CARDS[card].architecture, int(memory_gib))
         for model, count in zip((FLASH, PRO), map(int, counts), strict=True):
             assert plan(model, card, count)["fits"], (model, card)
             assert count == 1 or not plan(model, card, count // 2)["fits"], (model, card)
+
+
+def test_any_card_can_be_named_by_its_architecture_and_memory(plan, capsys):
+    figures = ("memory_gib", "weights_gib", "cache_gib", "margin_gib")
+    named, general = (plan(FLASH, card, 8, "-tp", 8) for card in ("w7900", "GFX1101:48"))
+    assert [named[key] for key in figures] == [general[key] for key in figures]
+    for wrong in ("mi400", "gfx942", "gfx942:0", "gfx942:1.5"):
+        with pytest.raises(SystemExit):
+            run(capsys, "plan", FLASH, "--gpu", wrong)
+        assert "or ARCH:GIB" in capsys.readouterr().err
+
+
+def test_a_card_has_its_own_compute_units(capsys):
+    words = ("plan", PRO, "--gpu", "mi308x", "--recipe", "deepep-ll")
+    assert "this GPU has 80 compute units" in refusal(capsys, *words)
 
 
 def test_the_draft_is_counted(plan):

@@ -18,10 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [--gpu CARD] [--gpus N] [options] [vllm serve flags]"
     parser.add_argument(
         "--gpu",
-        choices=machine.CARDS,
-        type=str.lower,
+        type=machine.card_name,
         metavar="CARD",
-        help="%(choices)s; by default, this machine's",
+        help=f"{machine.CARD_HELP}; by default, this machine's",
     )
     parser.add_argument(
         "--gpus",
@@ -43,7 +42,7 @@ def _machine(card: str | None, count: int | None) -> machine.Machine:
     if card is not None:
         return machine.of_cards(card, count)
     if (here := machine.present()) is None:
-        raise SetupError(f"PyTorch sees no GPU. Name one with --gpu: {', '.join(machine.CARDS)}.")
+        raise SetupError(f"PyTorch sees no GPU. Name one with --gpu: {machine.CARD_HELP}.")
     return machine.spread(here, count or here.gpus)
 
 

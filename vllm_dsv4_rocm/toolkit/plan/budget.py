@@ -13,7 +13,6 @@ from vllm.config import CUDAGraphMode, VllmConfig
 
 from dsv4_kernels import gpus
 from dsv4_kernels.dims import next_power_of_2
-from dsv4_kernels.gpus import AMD_GPUS
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint import speculation
 from vllm_dsv4_rocm.deployment import deepep, host_memory
@@ -101,7 +100,7 @@ def _has_mxfp4_keys(config: VllmConfig, machine: Machine) -> bool:
 
 class Budget:
     def __init__(self, config: VllmConfig, deployment: Deployment, machine: Machine) -> None:
-        self._config, self._deepep, self.machine = config, deployment.deepep, machine
+        self.config, self._deepep, self.machine = config, deployment.deepep, machine
         self._environment = os.environ | deployment.env
         self.spec = spec = speculation.engine_spec(config)
         gpu = gpus.find(machine.architecture or "")
@@ -132,7 +131,7 @@ class Budget:
             self.shape = dataclasses.replace(self.shape, max_model_len=length)
 
     def _new_footprint(self, tp_size: int, dp_size: int, expert_parallel: bool) -> Footprint:
-        config = copy.copy(self._config)
+        config = copy.copy(self.config)
         config.parallel_config = parallel = copy.copy(config.parallel_config)
         parallel.tensor_parallel_size, parallel.data_parallel_size = tp_size, dp_size
         parallel.enable_expert_parallel = expert_parallel
@@ -155,7 +154,7 @@ class Budget:
         rows = working.return_buffer_rows(
             self.spec, backend, shape.tensor_parallel_size, shape.data_parallel_size
         )
-        rows += working.draft_rows(self.spec) if speculation.method(self._config) else 0
+        rows += working.draft_rows(self.spec) if speculation.method(self.config) else 0
         around = 2 * self.spec.hidden_size * rows * num_tokens
         return self._footprint(shape).step_bytes(num_tokens, length) + around
 
@@ -168,7 +167,7 @@ class Budget:
 
     @property
     def _rows_a_request(self) -> int:
-        drafts = self._config.speculative_config
+        drafts = self.config.speculative_config
         return 1 + (drafts.num_speculative_tokens if drafts else 0)
 
     def _deepep_bytes(self, shape: Shape) -> int:
@@ -187,7 +186,7 @@ class Budget:
         return int(heap) + (int(environment.get(_BUFFER, 1024)) << 20)
 
     def _capture_sizes(self, shape: Shape) -> list[int]:
-        graphs = self._config.compilation_config
+        graphs = self.config.compilation_config
         has_none = self._deepep is not None and self._deepep.backend == deepep.HIGH_THROUGHPUT
         if has_none or graphs.cudagraph_mode == CUDAGraphMode.NONE:
             return []
@@ -196,7 +195,7 @@ class Budget:
 
     def _offloaded(self, shape: Shape, layer_bytes: int) -> int:
         """vLLM offloads only decoder layers: a number of bytes, or some layers of each group."""
-        prefetch = self._config.offload_config.prefetch
+        prefetch = self.config.offload_config.prefetch
         if prefetch.offload_group_size:
             return layer_bytes * prefetch.offload_num_in_group // prefetch.offload_group_size
         return min(layer_bytes, int(shape.cpu_offload_gb * GIB))
@@ -204,12 +203,12 @@ class Budget:
     def _runtime_and_margin(self, shape: Shape, activations: int, outside: int) -> tuple[int, int]:
         """vLLM starts counting after the driver and the collectives have taken their memory."""
         runtime, margin = working.runtime_bytes(shape.gpus), 0
-        if self._config.cache_config.enable_extensible_kv_cache:
-            margin = working.margin_bytes(activations, self.machine.architecture in AMD_GPUS)
+        if self.config.cache_config.enable_extensible_kv_cache:
+            margin = working.margin_bytes(activations, self._runtime.gpu.is_amd)
         return max(0, runtime - outside), max(0, margin - max(0, outside - runtime))
 
     def _rank(self, shape: Shape, stage: Stage, request_blocks: int) -> RankMemory:
-        cache, footprint = self._config.cache_config, self._footprint(shape)
+        cache, footprint = self.config.cache_config, self._footprint(shape)
         fixed_cache = cache.kv_cache_memory_bytes
         if cache.num_gpu_blocks_override is not None:
             fixed_cache = cache.num_gpu_blocks_override * stage.block_bytes
@@ -254,7 +253,7 @@ class Budget:
 
     def longest_context(self, shape: Shape) -> int:
         """The largest --max-model-len that fits, up to the model's own limit, or 0."""
-        model = self._config.model_config
+        model = self.config.model_config
         limit = max(model.hf_config.max_position_embeddings, model.max_model_len)
 
         def is_too_long(length: int) -> bool:

@@ -14,7 +14,7 @@ from vllm.entrypoints.common.cli_args import validate_parsed_serve_args
 from vllm.exceptions import VLLMValidationError
 from vllm.usage.usage_lib import UsageContext
 
-from dsv4_kernels.gpus import AMD_GPUS
+from dsv4_kernels import gpus
 from vllm_dsv4_rocm.checkpoint import generations
 from vllm_dsv4_rocm.compat import vllm_planning
 from vllm_dsv4_rocm.errors import SetupError
@@ -42,7 +42,7 @@ def _folder(content: dict[str, Any] | None) -> Iterator[str]:
         yield folder
 
 
-def _create(deployment: Deployment) -> VllmConfig:
+def create(deployment: Deployment) -> VllmConfig:
     # Read again, since some defaults follow the platform, such as the KV connector's buffer.
     args = Flags([str(deployment.flags.model), *deployment.flags.words]).args
     validate_parsed_serve_args(args)
@@ -71,12 +71,12 @@ def configured(deployment: Deployment, machine: Machine) -> VllmConfig:
         vllm_planning.as_gpu(machine.title, machine.memory_bytes, models),
     ):
         try:
-            config = _create(deployment)
+            config = create(deployment)
         except Exception as error:
             reason = secrets.scrubbed(session.cause(error), deployment.flags.words)
             if isinstance(error, _REFUSALS):
                 raise Rejected(f"vLLM would refuse this command: {reason}.") from error
             raise Unchecked(f"vLLM cannot check this command here: {reason}.") from error
-        if machine.architecture in AMD_GPUS:
+        if gpus.find(machine.architecture or "").is_amd:
             vllm_planning.finish_as_rocm(config)
         return config

@@ -1,9 +1,12 @@
 """The cards that can be planned for, and the machine that a command is for."""
 
+import argparse
+import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dsv4_kernels.gpus import AMD_GPUS, GPUS_PER_NODE
+from dsv4_kernels import gpus
+from dsv4_kernels.gpus import GPUS_PER_NODE
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.errors import SetupError
 
@@ -20,9 +23,11 @@ class Card(NamedTuple):
     memory_gib: int
     max_per_node: int = GPUS_PER_NODE
     shares_host_memory: bool = False
+    compute_units: int | None = None
+    """If they are not those of its architecture's row in `AMD_GPUS`."""
 
 
-CARDS = {
+_USUAL_CARDS = {
     "mi250": Card("MI250", "gfx90a", 64),
     "mi250x": Card("MI250X", "gfx90a", 64),
     "mi300x": Card("MI300X", "gfx942", 192),
@@ -33,6 +38,18 @@ CARDS = {
     # What the firmware can set aside of 128 GB.
     "strix-halo": Card("Strix Halo", "gfx1151", 96, max_per_node=1, shares_host_memory=True),
 }
+"""Those that an architecture's name alone stands for."""
+CARDS = _USUAL_CARDS | {
+    "mi210": Card("MI210", "gfx90a", 64),
+    # The host's programs take their memory from the same 128 GiB.
+    "mi300a": Card("MI300A", "gfx942", 128, 4, shares_host_memory=True, compute_units=228),
+    "mi308x": Card("MI308X", "gfx942", 192, compute_units=80),
+    "mi350x": Card("MI350X", "gfx950", 288),
+    "w7800": Card("W7800", "gfx1100", 32),
+    "w7900": Card("W7900", "gfx1100", 48),
+    "9070xt": Card("RX 9070 XT", "gfx1201", 16),
+}
+CARD_HELP = f"{', '.join(sorted(CARDS))}, or ARCH:GIB as in gfx942:128"
 
 
 @dataclass(frozen=True)
@@ -47,6 +64,8 @@ class Machine:
     nodes: int = 1
     max_per_node: int = GPUS_PER_NODE
     shares_host_memory: bool = False
+    is_present: bool = False
+    """Whether this process runs on it."""
 
 
 def spread(machine: Machine, count: int) -> Machine:
@@ -59,12 +78,26 @@ def spread(machine: Machine, count: int) -> Machine:
     return replace(machine, gpus=per_node, nodes=count // per_node)
 
 
+def _card(name: str) -> Card | None:
+    if not (match := re.fullmatch(r"(gfx[0-9a-f]{3,4}):([1-9][0-9]{0,3})", name)):
+        return CARDS.get(name)
+    return Card(f"{match[1]} of {match[2]} GiB", match[1], int(match[2]))
+
+
+def card_name(text: str) -> str:
+    """The argument type of --gpu."""
+    if _card(text.lower()) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {CARD_HELP}")
+    return text.lower()
+
+
 def of_cards(name: str, count: int | None = None) -> Machine:
-    """By default, one full node."""
-    card = CARDS[name]
+    """By default, one full node. `name` has passed `card_name`."""
+    card = _card(name)
+    assert card is not None, name
     node = Machine(
         card.architecture,
-        compute_units=AMD_GPUS[card.architecture].compute_units,
+        compute_units=card.compute_units or gpus.find(card.architecture).compute_units,
         memory_bytes=card.memory_gib * GIB,
         title=card.title,
         max_per_node=card.max_per_node,
@@ -74,8 +107,8 @@ def of_cards(name: str, count: int | None = None) -> Machine:
 
 
 def cards_of(architecture: str) -> list[str]:
-    """Their names, from the least memory up."""
-    names = [name for name, card in CARDS.items() if card.architecture == architecture]
+    """The names of the usual ones, from the least memory up."""
+    names = [name for name, card in _USUAL_CARDS.items() if card.architecture == architecture]
     return sorted(names, key=lambda name: CARDS[name].memory_gib)
 
 
@@ -99,7 +132,8 @@ def present() -> Machine | None:
     from dsv4_kernels.device import detect
 
     gpu, card = detect(torch.device("cuda", 0)), torch.cuda.get_device_properties(0)
-    count, kin = torch.cuda.device_count(), [CARDS[name] for name in cards_of(gpu.name)]
+    count, kin = torch.cuda.device_count(), [e for e in CARDS.values() if e.title in card.name]
+    kin = kin or [CARDS[name] for name in cards_of(gpu.name)]
     return Machine(
         gpu.name,
         count,
@@ -108,4 +142,5 @@ def present() -> Machine | None:
         card.name,
         max_per_node=max(count, kin[0].max_per_node if kin else GPUS_PER_NODE),
         shares_host_memory=any(each.shares_host_memory for each in kin),
+        is_present=True,
     )
