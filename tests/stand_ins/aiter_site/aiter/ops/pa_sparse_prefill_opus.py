@@ -23,6 +23,8 @@ def pa_sparse_prefill_opus(
     out = torch.empty_like(q) if out is None else out
     if not q.dtype == unified_kv.dtype == kv.dtype == out.dtype or out.shape != q.shape:
         raise RuntimeError("the queries, rows and output differ in type or shape")
+    if unified_kv.shape[-1] != kv.shape[-1]:
+        raise RuntimeError("the two sources differ in their head size")
     _gpu.dense(torch.bfloat16, unified_kv=unified_kv, head=q[0])
     _gpu.dense(torch.int32, indices=kv_indices_prefix, indptr=kv_indptr_prefix)
     _gpu.dense(torch.float32, attn_sink=attn_sink)

@@ -13,12 +13,16 @@ def padded_logits(q, keys, scales, weights, starts, ends, clean):
     _gpu.dense(_gpu.fp8(), q=q, keys=keys)
     _gpu.dense(torch.float32, scales=scales, weights=weights)
     _gpu.dense(torch.int32, starts=starts, ends=ends)
+    assert scales.numel() == len(keys) and weights.shape == q.shape[:2], "scales or weights"
+    assert len(starts) == len(ends) == len(q), "not one window for each query"
     width, unwritten = len(keys), -torch.inf if clean else torch.nan
     rows = torch.full((len(q), width + -width % _ROW_STEP), unwritten, dtype=torch.float32)
-    logits = torch.einsum("th,thn->tn", weights, (q.float() @ keys.float().T).relu()) * scales
-    column = torch.arange(width)
-    outside = (column < starts[:, None]) | (column >= ends[:, None])
-    return rows[:, :width].copy_(logits.masked_fill(outside, unwritten))
+    seeing, column = ends > starts, torch.arange(width)
+    scores = (q.float()[seeing] @ keys.float().T).relu()
+    logits = torch.einsum("th,thn->tn", weights[seeing], scores) * scales
+    outside = (column < starts[seeing, None]) | (column >= ends[seeing, None])
+    rows[seeing, :width] = logits.masked_fill(outside, unwritten)
+    return rows[:, :width]
 
 
 @_gpu.launch

@@ -17,7 +17,8 @@ def cache_format(num_heads, head_size, page_size):
 
 
 def select_config(num_heads, head_size, next_n, page_size):
-    return {"target_wgs": 8 * torch.cuda.get_device_properties(0).multi_processor_count}
+    waves = 3 if next_n >= 512 or (next_n == 1 and num_heads > 32) else 2
+    return {"target_wgs": 4 * waves * torch.cuda.get_device_properties(0).multi_processor_count}
 
 
 @_gpu.launch
@@ -30,6 +31,7 @@ def build_schedule(
     context_lens, next_n, num_heads, head_size, page_size=64, *, out, row_ends=None, max_model_len
 ):
     """Here a schedule is the lengths that it was made for, so that a stale one shows."""
+    assert max_model_len, "a schedule is cut by the longest context"
     slots = select_config(num_heads, head_size, next_n, page_size)["target_wgs"]
     if not _SCHEDULED_FROM <= len(context_lens) <= slots:
         return None
