@@ -127,6 +127,28 @@ def test_top_k_reads_the_logits_where_aiter_left_them():
     assert got.sort().values.equal(wanted)
 
 
+@on("gfx942")
+def test_each_logits_kernel_that_a_prefill_can_reach_is_checked(monkeypatch):
+    from aiter import _gpu
+    from aiter.ops import flydsl
+
+    monkeypatch.setattr(_gpu, "BUILDS", set())
+    served = [batch_case(indexer.prefill_logits, "", [(512, 16)], 16)]
+    checks = AITER.own_checks("indexer", detect(GPU), served)
+    assert_pass(checks)
+    sizes = [size + odd for size in (16, 100, 1000, 2048, 8192, 1 << 18) for odd in (0, 1)]
+    reached = {flydsl._workgroup(rows, keys) for rows in sizes for keys in sizes}
+    assert {f"flydsl_fp8_mqa_logits 16 128 {each}" for each in reached} == _gpu.BUILDS
+
+    def without_last_row(q, *rest, right=flydsl.padded_logits):
+        logits = right(q, *rest)
+        logits[-1] = 0
+        return logits
+
+    monkeypatch.setattr(flydsl, "padded_logits", without_last_row)
+    assert check(*checks[-1], CPU, detect(GPU).fnuz_window)
+
+
 @on("gfx950")
 def test_opus_compiles_nothing_for_new_sizes(monkeypatch):
     from vllm.v1.attention.ops import rocm_aiter_mla_sparse as rocm

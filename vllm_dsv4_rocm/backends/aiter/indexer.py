@@ -6,11 +6,12 @@ So do several prefills that share a run, which only short contexts do.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse
 
-from dsv4_kernels.cases import Case, batch_case, indexer, tensor_case
+from dsv4_kernels.cases import Case, Rng, batch_case, indexer, tensor_case
 from dsv4_kernels.dims import SPAN_END
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.kv_cache import PagedCache
@@ -22,11 +23,16 @@ from dsv4_kernels.ops.index_logits import (
 )
 from dsv4_kernels.ops.index_query import IndexQuery
 from dsv4_kernels.ops.top_k import top_k_triton
+from dsv4_kernels.released import FLASH, INDEX_RATIO
 from vllm_dsv4_rocm.backends.interface import Check, Functions
 from vllm_dsv4_rocm.compat.vllm_rocm import rocm_aiter_ops
 
 # Above this many rows, a step is too large to be a decode step.
 _MAX_DECODE_ROWS = 512
+# On gfx942, AITER builds another logits kernel from 2**19 logits, another from 2**21, and a last
+# from 2,048 rows of 8,192 keys. These reach each of them, where a short prefill has the first.
+_MANY_KEYS, _MANY_ROWS = 8200, (130, 301, 2050)
+_CHECKED_TOKENS = 18
 
 
 def index_logits(
@@ -89,13 +95,39 @@ def ops(gpu: Gpu) -> Functions:
     return {op.__name__: functools.partial(op, gpu) for op in (index_logits, prefill_logits, top_k)}
 
 
+def _logits_among_padding(
+    gpu: Gpu, num_rows: int, query: IndexQuery, keys: GatheredKeys, spans: torch.Tensor, *rest: Any
+) -> torch.Tensor:
+    """Of tokens put at both ends of `num_rows`. The others see no key, and need no reference."""
+    rows = (torch.arange(len(spans), device=spans.device) - len(spans) // 2) % num_rows
+    codes, weights, spans = (
+        part.new_zeros(num_rows, *part.shape[1:]).index_copy_(0, rows, part)
+        for part in (query.codes, query.weights, spans)
+    )
+    return prefill_logits(gpu, IndexQuery(codes, weights), keys, spans, *rest)[rows]
+
+
+def _num_heads(served: Sequence[Case]) -> int:
+    """AITER's logits kernels are built for it."""
+    for case in served:
+        if case.op == "prefill_logits":
+            return case.make(Rng(torch.device("cpu"))).args[0].weights.shape[1]
+    return FLASH.index_n_heads
+
+
 def checks(gpu: Gpu, served: Sequence[Case] = ()) -> list[Check]:
-    """The warm-up builds the other variants of these kernels, so `served` is not needed."""
-    cases = [batch_case(indexer.prefill_logits, "prefill", [(1000, 67)], 64)]
+    """They also build the logits kernels, which the warm-up's lengths may not reach."""
+    num_heads = _num_heads(served)
+    cases = [batch_case(indexer.prefill_logits, "prefill", [(1000, 67)], num_heads)]
     if rocm_aiter_ops.is_indexer_top_k_enabled():
         lengths = [0, 1, 1023, 1024, 1025, 3000]
         cases += [
             tensor_case(indexer.top_k, "decode", lengths, 1024),
             tensor_case(indexer.top_k, "prefill", lengths * 90, 1024),
         ]
-    return [(case, ops(gpu)[case.op]) for case in cases]
+    found: list[Check] = [(case, ops(gpu)[case.op]) for case in cases]
+    requests = [(_MANY_KEYS * INDEX_RATIO, _CHECKED_TOKENS)]
+    for num_rows in _MANY_ROWS:
+        case = batch_case(indexer.prefill_logits, f"long, {num_rows} rows", requests, num_heads)
+        found.append((case, functools.partial(_logits_among_padding, gpu, num_rows)))
+    return found
