@@ -1,5 +1,6 @@
 """vLLM's MXFP4 indexer as our attention layer drives it, over a stand-in for AITER."""
 
+import dataclasses
 import types
 
 import torch
@@ -10,14 +11,14 @@ from tests.emulated import on
 from tests.models.aiter.deployment import CPU, deployment
 
 
-def small_indexer():
+def small_indexer(checked=None):
     """With a few blocks of each cache, and every weight at one."""
     from vllm.config import set_current_vllm_config
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     from vllm_dsv4_rocm.models.layers.aiter.mxfp4_indexer import Mxfp4Indexer
 
-    config, spec, runtime = deployment()
+    config, spec, runtime = checked or deployment()
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
         layer = Mxfp4Indexer(config, spec, runtime, 4, "layers.0.attn.indexer")
     for parameter in layer.parameters():
@@ -58,3 +59,17 @@ def test_a_warm_up_step_runs_every_kernel_and_writes_nothing():
         assert CALLS["k_norm_rope_mxfp4_cache"] == CALLS["paged_mxfp4_mqa_logits"] == 1, CALLS
     assert (layer.k_cache.kv_cache == 120).all()
     assert (layer.compressor.state_cache.kv_cache == 5).all()
+
+
+@on("gfx950")
+def test_lent_indices_outlive_the_other_half_of_a_split_step():
+    config, spec, runtime = deployment()
+    config.parallel_config.enable_dbo = True
+    lender = next(layer for layer in spec.layers if layer.has_indexer)
+    borrower = dataclasses.replace(lender, index=spec.num_layers, index_source=lender.index)
+    spec = dataclasses.replace(spec, layers=(*spec.layers, borrower))
+    layer = small_indexer((config, spec, runtime))[1]
+    del layer.indexer_op
+    layer.indexer_op = lambda weights, *_: layer.topk_indices_buffer.fill_(len(weights))
+    first, second = (layer.select_rows((None, None, torch.ones(n)), None, None) for n in (3, 5))
+    assert (first[:3] == 3).all() and (second[:5] == 5).all()

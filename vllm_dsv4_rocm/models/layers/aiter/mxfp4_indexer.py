@@ -49,6 +49,9 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
         )
         self.k_cache.collectives = self._collectives = runtime.collectives
         self._ratio, self._top_k = ratio, spec.index_topk
+        # A split step's other half would overwrite the one buffer before a later layer reads it.
+        is_lent = any(map(spec.lends_top_k, spec.layers))
+        self._copies_top_k = is_lent and config.parallel_config.use_ubatching
         # vLLM packs only caches with equal rules into one block, so this one follows ours.
         state = config.compilation_config.static_forward_context.pop(self.caches()[1].prefix)
         self.compressor.state_cache = LateHitStateCache(
@@ -105,6 +108,8 @@ class Mxfp4Indexer(DeepseekV4RocmMxfp4Indexer):
         values, scales, weights = query
         # Of its first argument, the op reads only the length and the device.
         self.indexer_op(weights, (values, scales), None, weights)
+        if self._copies_top_k:
+            return self.topk_indices_buffer[: len(weights)].clone()
         return self.topk_indices_buffer
 
     def select_rows(
