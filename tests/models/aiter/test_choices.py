@@ -40,7 +40,7 @@ def test_an_indexer_that_cannot_be_built_leaves_fp8_keys(monkeypatch):
 
     monkeypatch.setattr(mxfp4_indexer_check, "Mxfp4Indexer", None)
     (row,) = (row for row in settled().rows() if row[0] == "index keys")
-    assert row[1] == "fp8" and row[2].startswith("AITER failed in a small layer with TypeError")
+    assert row[1] == "fp8" and row[2].startswith("AITER failed in a trial layer with TypeError")
 
 
 @on("gfx950")

@@ -1,11 +1,12 @@
 """The self-check of AITER's experts, which run only in a loaded layer.
 
-The layer has this rank's widths and a few experts, and talks to no other rank. AITER looks its
-tuned kernels up by the number of experts too, so the full layer may get others of the same kind.
+AITER picks its kernels by the widths, the number of local experts, top-k and the power of two of
+rows. So the check loads one layer as this rank will hold it, and runs each size that can reach it.
+That layer talks to no other rank, and is gone before the model's weights load.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -35,9 +36,20 @@ them exactly. E4M3 moves each input of the second by at most 2**-4 of its size, 
 of that on average. Through random weights, the row moves by the same fraction as its inputs.
 """
 
-_SPARE_EXPERTS = 2
-# AITER has other kernels for one token, for a decode step and for a prefill.
-_BATCHES = (1, 24, 300)
+# Experts and input rows repeat, so that the check needs little memory beside the layer's. Both
+# periods are prime, so an index that is off by a power of two meets other values.
+_DISTINCT_EXPERTS, _DISTINCT_ROWS = 7, 251
+_JUDGED_ROWS = 128
+
+
+class _Placement(NamedTuple):
+    """This rank's experts among those of a layer."""
+
+    num_global: int
+    first: int
+    num_local: int
+    mask: torch.Tensor | None
+    """With expert parallelism, AITER finds the local ones through it."""
 
 
 def parallel_config(config: VllmConfig) -> FusedMoEParallelConfig:
@@ -54,7 +66,7 @@ def parallel_config(config: VllmConfig) -> FusedMoEParallelConfig:
 
 
 def _method(spec: ModelSpec, moe_config: Any, parallel: FusedMoEParallelConfig) -> Any:
-    """The method of the small layer, provided that the deployment's layer would get one too."""
+    """The method of the check's layer, provided that the deployment's layer would get one too."""
     deployed = dataclasses.replace(
         moe_config,
         moe_parallel_config=parallel,
@@ -67,7 +79,7 @@ def _method(spec: ModelSpec, moe_config: Any, parallel: FusedMoEParallelConfig) 
 def loaded_layer(
     spec: ModelSpec, runtime: Runtime, parallel: FusedMoEParallelConfig, rng: Rng, num_experts: int
 ) -> tuple[Any, ExpertWeights]:
-    """vLLM's layer, and its weights as they were before AITER rearranged them."""
+    """vLLM's layer, and the weights that its experts repeat, before AITER rearranged them."""
     intermediate_size = cdiv(spec.moe_intermediate_size, GEMM_BLOCK * parallel.tp_size) * GEMM_BLOCK
     with torch.device(runtime.device), set_default_torch_dtype(torch.bfloat16):
         layer = FusedMoEFactory(
@@ -85,11 +97,13 @@ def loaded_layer(
             pcp_size=1,
             prefix="self_check.layers.0.experts",
         ).routed_experts
-    weights = moe.expert_weights(rng, "fp4", num_experts, spec.hidden_size, intermediate_size)
+    distinct = min(num_experts, _DISTINCT_EXPERTS)
+    weights = moe.expert_weights(rng, "fp4", distinct, spec.hidden_size, intermediate_size)
     weights = weights._replace(swiglu_limit=spec.swiglu_limit)
     for name, (_, values, scales, _) in (("w13", weights.w13), ("w2", weights.w2)):
-        getattr(layer, f"{name}_weight").copy_(values)
-        getattr(layer, f"{name}_weight_scale").copy_(scales)
+        for expert in range(distinct):
+            getattr(layer, f"{name}_weight")[expert::distinct] = values[expert]
+            getattr(layer, f"{name}_weight_scale")[expert::distinct] = scales[expert]
     layer.quant_method.process_weights_after_loading(layer)
     # As in an update of weights, so that the check covers the way back too.
     layer.quant_method.unshuffle(layer, {})
@@ -103,7 +117,6 @@ def apply(
     topk_weights: torch.Tensor,
     ids: torch.Tensor,
     num_global: int,
-    mask: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The weighted sum of each token's experts, by a `loaded_layer`."""
     return layer.quant_method.moe_kernel.apply(
@@ -114,7 +127,7 @@ def apply(
         ids,
         layer.activation,
         global_num_experts=num_global,
-        expert_map=mask,
+        expert_map=None,
         apply_router_weight_on_input=False,
     )
 
@@ -127,55 +140,111 @@ def _inputs(rng: Rng, num_tokens: int, hidden_size: int, limit: float) -> torch.
     return (x * 2 ** (int(limit).bit_length() - 1)).bfloat16()
 
 
-def _misses(
-    layer: Any, weights: ExpertWeights, spec: ModelSpec, rng: Rng, num_tokens: int, as_mxfp8: bool
-) -> torch.Tensor:
-    """For each row, its distance from the reference as a fraction of the reference's length."""
-    num_global, mask = weights.first_expert + weights.num_local_experts, None
-    if weights.first_expert:
-        mask = determine_expert_map(2, 1, num_global, return_expert_mask=True)[2].to(rng.device)
-    x = _inputs(rng, num_tokens, spec.hidden_size, weights.swiglu_limit)
-    scores = rng.floats(num_tokens, num_global)
-    # Each token chooses at least one expert of this rank, so that it has an output to judge.
-    local_scores = scores[:, weights.first_expert :]
-    local_scores.scatter_(1, local_scores.argmax(1, keepdim=True), torch.inf)
-    ids = scores.topk(spec.num_experts_per_tok).indices.int()
-    topk_weights = rng.floats(num_tokens, spec.num_experts_per_tok).sigmoid()
-    # The last rows are padding, as in a graph.
-    real = num_tokens - num_tokens // 8
-    ids[real:] = -1
+def _placement(parallel: FusedMoEParallelConfig, num_global: int, rng: Rng) -> _Placement:
+    num_local, _, mask = determine_expert_map(
+        parallel.ep_size, parallel.ep_rank, num_global, return_expert_mask=True
+    )
+    if mask is None:
+        return _Placement(num_global, 0, num_local, None)
+    return _Placement(num_global, int(mask.argmax()), num_local, mask.to(rng.device))
 
-    outputs = experts_reference(x, ids, weights)
-    wanted = combine_reference(outputs, topk_weights, ids, weights)[:real].float()
-    if as_mxfp8:
-        kernel = layer.quant_method.moe_kernel.fused_experts
-        got = kernel.alone(x, topk_weights, ids, num_global, mask, as_mxfp8)
-    else:
-        got = apply(layer, x, topk_weights, ids, num_global, mask)
-    return (got[:real] - wanted).norm(dim=1) / wanted.norm(dim=1)
+
+def _served_layers(config: VllmConfig, spec: ModelSpec) -> list[tuple[ModelSpec, int]]:
+    """With their numbers of physical experts. A draft's layers have no redundant ones."""
+    redundant = config.parallel_config.eplb_config.num_redundant_experts or 0
+    layers = [(spec, spec.n_routed_experts + redundant)]
+    if config.speculative_config is not None and spec.draft is not None:
+        draft = spec.of_dspark if spec.draft == "dspark" else spec
+        if (draft, draft.n_routed_experts) not in layers:
+            layers.append((draft, draft.n_routed_experts))
+    return layers
+
+
+def _batches(config: VllmConfig, parallel: FusedMoEParallelConfig) -> list[int]:
+    """A number of rows for each power of two. All but the ends leave a tile part full."""
+    max_tokens = config.scheduler_config.max_num_batched_tokens
+    if experts.sends_whole_buffer(parallel):
+        return [parallel.ep_size * max_tokens]
+    # Every data-parallel rank may send its whole batch here.
+    most = config.parallel_config.data_parallel_size * max_tokens
+    below = [(1 << shift) - 1 for shift in range(2, (most - 1).bit_length())]
+    return sorted({1, min(2, most), *below, most})
+
+
+class _Trial:
+    """One kind of layer, loaded."""
+
+    def __init__(
+        self, spec: ModelSpec, runtime: Runtime, parallel: FusedMoEParallelConfig, num_global: int
+    ) -> None:
+        self.rng = rng = Rng(runtime.device)
+        self.top_k, self.is_counted = spec.num_experts_per_tok, experts.sends_whole_buffer(parallel)
+        self.held = _placement(parallel, num_global, rng)
+        self.layer, self.weights = loaded_layer(spec, runtime, parallel, rng, self.held.num_local)
+        self.rows = _inputs(rng, _DISTINCT_ROWS, spec.hidden_size, spec.swiglu_limit)
+
+    def _choices(self, num_tokens: int) -> torch.Tensor:
+        """Each token chooses at least one expert of this rank, so it has an output to judge."""
+        scores = self.rng.floats(num_tokens, self.held.num_global)
+        local_scores = scores.narrow(1, self.held.first, self.held.num_local)
+        local_scores.scatter_(1, local_scores.argmax(1, keepdim=True), torch.inf)
+        return scores.topk(self.top_k).indices.int()
+
+    def _reference(
+        self, x: torch.Tensor, topk_weights: torch.Tensor, ids: torch.Tensor
+    ) -> torch.Tensor:
+        local = ids - self.held.first
+        is_local = (local >= 0) & (local < self.held.num_local)
+        ids = torch.where(is_local, local % self.weights.num_local_experts, -1)
+        outputs = experts_reference(x, ids, self.weights)
+        return combine_reference(outputs, topk_weights, ids, self.weights).float()
+
+    def worst_miss(self, num_tokens: int) -> float:
+        """The furthest that a row is from the reference, as a fraction of the latter's length."""
+        tokens = torch.arange(num_tokens, device=self.rng.device)
+        x, ids = self.rows[tokens % len(self.rows)], self._choices(num_tokens)
+        topk_weights = self.rng.floats(*ids.shape).sigmoid()
+        # The last rows are padding, as in a graph, or are left from an earlier step.
+        real = num_tokens - num_tokens // 8
+        if not self.is_counted:
+            ids[real:] = -1
+        got = self.layer.quant_method.moe_kernel.fused_experts.alone(
+            *(x, topk_weights, ids, self.held.num_global, self.held.mask),
+            num_received=real if self.is_counted else None,
+        )
+        # From the last one back, by an odd step, so that both kinds of input row are among them.
+        judged = tokens[:real].flip(0)[:: cdiv(real, _JUDGED_ROWS) | 1]
+        wanted = self._reference(x[judged], topk_weights[judged], ids[judged])
+        return float(((got[judged] - wanted).norm(dim=1) / wanted.norm(dim=1)).max())
+
+
+def _problem(trial: _Trial, batches: list[int]) -> str | None:
+    for num_tokens in batches:
+        if not (worst := trial.worst_miss(num_tokens)) <= TOLERANCE:
+            return (
+                f"{trial.held.num_local} experts, batch of {num_tokens}: a row is {worst:.0%} off "
+                f"the reference, and MXFP8 explains {TOLERANCE:.0%}"
+            )
+    return None
 
 
 @torch.no_grad()
 def layer_problem(config: VllmConfig, spec: ModelSpec, runtime: Runtime) -> str | None:
     """Why AITER's experts cannot serve this deployment, or how they miss the reference."""
-    scratch = vllm_hooks.scratch_config(config)
     parallel = parallel_config(config)
-    rng, num_experts = Rng(runtime.device), spec.num_experts_per_tok + _SPARE_EXPERTS
-    with set_current_vllm_config(scratch):
+    for layer_spec, num_global in _served_layers(config, spec):
+        scratch = vllm_hooks.scratch_config(config)
         try:
-            layer, weights = loaded_layer(spec, runtime, parallel, rng, num_experts)
+            with set_current_vllm_config(scratch):
+                trial = _Trial(layer_spec, runtime, parallel, num_global)
         except experts.UnsupportedLayer as refusal:
             return str(refusal)
-    if parallel.use_ep:
-        # As the second of two ranks, whose experts AITER finds through a mask.
-        weights = weights._replace(first_expert=weights.num_local_experts)
-    for num_tokens in _BATCHES:
-        with override_forward_context(create_forward_context(None, scratch)):
-            misses = _misses(layer, weights, spec, rng, num_tokens, experts.sends_mxfp8(parallel))
-        worst = float(misses.max())
-        if not worst <= TOLERANCE:
-            return (
-                f"experts, batch of {num_tokens}: a row is {worst:.0%} off the reference, "
-                f"and MXFP8 explains {TOLERANCE:.0%}"
-            )
+        try:
+            with override_forward_context(create_forward_context(None, scratch)):
+                if found := _problem(trial, _batches(config, parallel)):
+                    return found
+        finally:
+            # The layer and its method refer to each other, so only the collector would free these.
+            for parameter in trial.layer.parameters():
+                parameter.data = parameter.new_empty(0)
     return None

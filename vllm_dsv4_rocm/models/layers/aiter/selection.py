@@ -13,7 +13,7 @@ from vllm_dsv4_rocm.runtime import selection
 from vllm_dsv4_rocm.runtime.state import Choice, Runtime
 
 _CHECKS = {"moe": "experts_check", "indexer": "mxfp4_indexer_check"}
-_SMALL_LAYER = "aiter checked in a small layer, as the full one's kernels cannot be checked"
+_WHOLE_LAYER = "aiter checked in a whole layer, at each power of two of rows"
 
 
 def problem(family: str, config: VllmConfig, spec: ModelSpec, runtime: Runtime) -> str | None:
@@ -24,13 +24,13 @@ def problem(family: str, config: VllmConfig, spec: ModelSpec, runtime: Runtime) 
         check = importlib.import_module(f"{__package__}.{_CHECKS[family]}")
         return check.layer_problem(config, spec, runtime)
     except Exception as error:  # A kernel can fail to build or launch in many ways.
-        return f"AITER failed in a small layer with {one_line(error)}"
+        return f"AITER failed in a trial layer with {one_line(error)}"
 
 
 def _experts(runtime: Runtime, why: str | None) -> Choice:
     choice = runtime.choices["moe"]
     if why is None:
-        return choice._replace(check=f"{choice.check}; {_SMALL_LAYER}")
+        return choice._replace(check=f"{choice.check}; {_WHOLE_LAYER}")
     if runtime.flags.backends["moe"] == "aiter":
         raise selection.refusal("moe", "aiter", why)
     compat.logger().warning("%s: %s", settings.variable("moe"), why)
