@@ -30,7 +30,7 @@ def test_the_users_sizes_and_vllms_own_class_are_left_alone(monkeypatch):
         {"compilation_config": {"max_cudagraph_capture_size": 64}},
         {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}},
         {"max_num_batched_tokens": 500},
-        {"kernel_config": {"monokernel": True}},
+        {"block_size": 512},
     ):
         graphs = engine_config(monkeypatch, **options).compilation_config
         assert graphs.max_cudagraph_capture_size <= 512, options

@@ -131,9 +131,7 @@ def test_preparing_weights_twice_changes_nothing_and_copies_none(checkpoint, cla
 @pytest.mark.parametrize(
     ("part", "field", "value"),
     [
-        ("kernel_config", "monokernel", True),
         ("kernel_config", "moe_backend", "aiter_mega_moe"),
-        ("cache_config", "cache_dtype", "fp8_e4m3"),
         ("hf_config", "quantization_config", {"quant_method": "quark"}),
         ("hf_config", "quantization_config", {"quant_method": "fp8", "moe_quant_algo": "NVFP4"}),
         ("hf_config", "vision_n_layers", 4),

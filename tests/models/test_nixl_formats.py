@@ -16,7 +16,7 @@ def test_each_pair_of_formats_has_its_own(is_handed_over, checkpoint, classes): 
 
     transfer = {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
     config = configure(checkpoint("bf16"), kv_transfer_config=transfer, kv_cache_dtype="fp8")
-    config.parallel_config.enable_dbo = is_handed_over
+    config.parallel_config.ubatch_size = 2 if is_handed_over else 0
     vllms = metadata.compute_nixl_compatibility_hash
 
     def hashed(is_fnuz, index_keys):

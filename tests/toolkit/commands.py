@@ -23,7 +23,8 @@ def run(capsys, *words):
 
 def dry_run(capsys, *words):
     status, out, err = run(capsys, "serve", *words, "--json")
-    assert (status, err) == (0, "")
+    # The published recipe has notices, which its own test reads.
+    assert status == 0 and (err == "" or "mi355x-agentx" in words), err
     return json.loads(out)
 
 

@@ -46,4 +46,6 @@ def test_mi355x_equals_the_published_commands(clients, capsys, monkeypatch):
     options = ["--recipe", "mi355x-agentx", "--arch", "gfx950", "--concurrency", str(clients)]
     assert cli.main(["serve", MODEL, *options, "--json"]) == 0
     out, err = capsys.readouterr()
-    assert (json.loads(out), err) == (published(SEQUENCES[clients]), "")
+    assert json.loads(out) == published(SEQUENCES[clients])
+    serves, rounds = err.splitlines()
+    assert "its monokernel serve" in serves and "INT4, a draft's too" in rounds

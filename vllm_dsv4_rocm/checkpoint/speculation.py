@@ -20,10 +20,12 @@ _METHODS = {
 _TITLES = {"mtp": "MTP", "dspark": "DSpark"}
 
 
-def _require_method(method: str, draft_config: Mapping[str, Any]) -> None:
-    # DSpark checkpoints still declare one MTP layer.
-    keys = {"dspark": "dspark_target_layer_ids", "mtp": "num_nextn_predict_layers"}
-    held = next((name for name, key in keys.items() if draft_config.get(key)), None)
+def held_method(spec: ModelSpec) -> str | None:
+    """That of the draft in the checkpoint. DSpark checkpoints still declare one MTP layer."""
+    return "dspark" if spec.dspark_layers else "mtp" if spec.mtp_layers else None
+
+
+def _require_method(method: str, held: str | None) -> None:
     if held != method:
         remedy = f'Use "method": "{held}"' if held else "Drop --speculative-config"
         raise SetupError(f"This checkpoint has no {_TITLES[method]} draft. {remedy}.")
@@ -31,8 +33,8 @@ def _require_method(method: str, draft_config: Mapping[str, Any]) -> None:
 
 def speculating(target: ModelSpec, method: str, draft_config: Mapping[str, Any]) -> ModelSpec:
     """The target with an "mtp" or "dspark" draft, which its config must describe."""
-    _require_method(method, draft_config)
     spec = GENERATIONS[target.model_type].with_draft(target, draft_config)
+    _require_method(method, held_method(spec))
     if (last := max(spec.dspark_layers, default=0)) >= spec.num_layers:
         raise SetupError(
             f"The draft reads layer {last} of a target with {spec.num_layers} layers. "
@@ -74,8 +76,9 @@ def method(config: "VllmConfig") -> str | None:
 
 def check_method(config: "VllmConfig") -> None:
     """For the moment when vLLM builds its config: its speculator fails before any model exists."""
-    if (draft := _draft(config)) and draft[0] == "dspark":
-        _require_method(*draft)
+    draft = _draft(config)
+    if draft and draft[0] == "dspark" and not draft[1].get("dspark_target_layer_ids"):
+        _require_method("dspark", "mtp" if draft[1].get("num_nextn_predict_layers") else None)
 
 
 def engine_spec(config: "VllmConfig") -> ModelSpec:

@@ -13,15 +13,19 @@ import shutil
 import sys
 import sysconfig
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vllm_dsv4_rocm.checkpoint import generations
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive
 from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit import display
+from vllm_dsv4_rocm.toolkit import display, serving
 from vllm_dsv4_rocm.toolkit.recipes import access, checks, deploy, docker, machine, session
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,21 +59,26 @@ def _machine(args: argparse.Namespace, dry: bool) -> Machine:
     return dataclasses.replace(found, gpus=args.gpus or found.gpus)
 
 
-def _problem(deployment: deploy.Deployment, gpus: Machine) -> tuple[str, bool] | None:
-    """Why the deployment should fail, and whether that is sure enough to stop it."""
-    from vllm_dsv4_rocm.toolkit.plan import engine, layouts, report
+def _problem(
+    deployment: deploy.Deployment, gpus: Machine
+) -> tuple["VllmConfig | None", str | None, bool]:
+    """vLLM's config, why the deployment should fail, and whether that is sure enough to stop it."""
+    from vllm_dsv4_rocm.toolkit.plan import engine, report
+    from vllm_dsv4_rocm.toolkit.plan.budget import Budget
 
     try:
         # With no GPU named or present, any card will do for vLLM's validation.
         card = machine.assumed(gpus) if gpus.architecture else machine.of_cards("mi355x")
-        budget = layouts.budget(deployment, card)
+        config = engine.configured(deployment, card)
     except (engine.Rejected, engine.Unchecked) as error:
-        return str(error), isinstance(error, engine.Rejected)
+        return None, str(error), isinstance(error, engine.Rejected)
+    budget = Budget(config, deployment, card)
     if gpus.architecture is None or budget.fits(budget.shape):
-        return None
+        return config, None, False
     if gpus.memory_bytes is None and len(cards := machine.cards_of(gpus.architecture)) > 1:
-        return f"{report.shortfall(budget)} Name yours with --gpu {' or '.join(cards)}.", False
-    return report.shortfall(budget), True
+        problem = f"{report.shortfall(budget)} Name yours with --gpu {' or '.join(cards)}."
+        return config, problem, False
+    return config, report.shortfall(budget), True
 
 
 def _check_host_memory(deployment: deploy.Deployment, force: bool) -> None:
@@ -89,20 +98,20 @@ def _check_host_memory(deployment: deploy.Deployment, force: bool) -> None:
         display.warn(problem)
 
 
-def _check(deployment: deploy.Deployment, gpus: Machine, force: bool) -> None:
+def _check(deployment: deploy.Deployment, gpus: Machine, force: bool) -> serving.Verdict:
     checks.hardware(deployment.flags, gpus)
     if deployment.unchecked:
         display.warn(f"{deployment.unchecked} It is taken for DeepSeek-V4, and nothing is checked.")
     if deployment.content is None:
-        return
+        return serving.who_serves(deployment, gpus.architecture)
     with session.waiting("Checking that it fits"), session.with_vllm():
-        found = _problem(deployment, gpus)
-    if found is None:
-        return
-    problem, is_certain = found
+        config, problem, is_certain = _problem(deployment, gpus)
+    verdict = serving.who_serves(deployment, gpus.architecture, config)
     if is_certain and not force:
         raise SetupError(f"{problem} Add --force to try anyway.")
-    display.warn(problem)
+    if problem:
+        display.warn(problem)
+    return verdict
 
 
 def _become(command: deploy.Command) -> int:
@@ -125,9 +134,13 @@ def run(args: argparse.Namespace) -> int:
         model, user = deploy.read(args.vllm_flags)
         deployment = deploy.prepare(recipe, model, user, os.environ, gpus, args.concurrency)
     if not recipe.on_cpu:
-        _check(deployment, gpus, args.force)
-    elif args.recipe is None:
-        _check_host_memory(deployment, args.force or dry)
+        verdict = _check(deployment, gpus, args.force)
+    else:
+        verdict = serving.who_serves(deployment, None)
+        if args.recipe is None:
+            _check_host_memory(deployment, args.force or dry)
+    for notice in verdict.notices:
+        display.note(notice)
     command = deployment.command
     if args.docker:
         has_rdma = dry or Path(docker.RDMA_DEVICES).exists()

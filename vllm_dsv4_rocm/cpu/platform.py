@@ -40,7 +40,10 @@ class InterpretedPlatform(CpuPlatform):
                 (parallel, "distributed_executor_backend"),
             )
         ]
-        if isinstance(extra := config.additional_config, dict) and extra.get(KEEP_ASYNC_SCHEDULING):
+        extra = config.additional_config
+        # Without async scheduling, vLLM's runner dies at the first draft after a pipeline.
+        is_needed = parallel.pipeline_parallel_size > 1 and config.speculative_config is not None
+        if is_needed or (isinstance(extra, dict) and extra.get(KEEP_ASYNC_SCHEDULING)):
             kept.append((scheduler, "async_scheduling", scheduler.async_scheduling))
         super().check_and_update_config(config)
         for owner, name, value in kept:

@@ -12,8 +12,10 @@ from vllm.config import VllmConfig
 from vllm.model_executor.models.expert_substitution import get_expert_substitution_spec
 
 from vllm_dsv4_rocm.checkpoint import headers, speculation
-from vllm_dsv4_rocm.checkpoint.generations import foreign_format, is_known, or_default
+from vllm_dsv4_rocm.checkpoint.generations import is_known
+from vllm_dsv4_rocm.compat import vllm_gpu
 from vllm_dsv4_rocm.deployment import rules
+from vllm_dsv4_rocm.deployment.options import Aiter, Options, connectors
 from vllm_dsv4_rocm.deployment.rules import CACHE_DTYPE
 
 
@@ -108,6 +110,11 @@ HANDED_OVER = (
 _IGNORED_BY_BOTH = "vLLM's class ignores it too."
 WITHOUT_EFFECT = (
     NoEffect(
+        "--monokernel where no layer qualifies",
+        "As with V4-Flash, whose routing it is not built for.",
+        lambda config, _: config.kernel_config.monokernel,
+    ),
+    NoEffect(
         "--linear-backend",
         "Unless it names the backend in use. Set VLLM_DSV4_ROCM_LINEAR.",
         lambda config, chosen: (
@@ -161,7 +168,9 @@ WITHOUT_EFFECT = (
     NoEffect(
         "another FP8 --kv-cache-dtype",
         f"As in vLLM's class, the cache is {CACHE_DTYPE}.",
-        lambda _, chosen: chosen.requested_cache_dtype not in ("auto", "fp8", CACHE_DTYPE),
+        lambda _, chosen: (
+            chosen.requested_cache_dtype not in ("auto", "fp8", "fp8_e4m3", CACHE_DTYPE)
+        ),
     ),
     NoEffect(
         "--kv-cache-dtype-skip-layers",
@@ -225,23 +234,40 @@ def handover_reason(config: VllmConfig) -> str | None:
     return next((row.feature for row in HANDED_OVER if row.applies(config)), None)
 
 
-def options(config: VllmConfig) -> rules.Options:
+def aiter_switches() -> Aiter:
+    is_on = envs.VLLM_ROCM_USE_AITER
+    return Aiter(
+        is_on,
+        moe=is_on and envs.VLLM_ROCM_USE_AITER_MOE,
+        sparse_mla=is_on and envs.VLLM_ROCM_USE_AITER_TRITON_SPARSE_MLA,
+    )
+
+
+def options(config: VllmConfig) -> Options:
     cache, parallel, kernels = config.cache_config, config.parallel_config, config.kernel_config
-    content = config.model_config.hf_config.to_dict()
-    block_size = or_default(content).block_size
-    return rules.Options(
-        foreign_format=foreign_format(content),
-        model_block_size=block_size,
+    draft, transfer = config.speculative_config, config.kv_transfer_config
+    return Options(
+        checkpoint=config.model_config.hf_config.to_dict(),
+        architecture=vllm_gpu.architecture(),
+        aiter=aiter_switches(),
         monokernel=kernels.monokernel,
         moe_backend=kernels.moe_backend,
         all2all_backend=parallel.all2all_backend if dispatches(config) else "",
-        block_size=cache.block_size if cache.user_specified_block_size else block_size,
+        block_size=cache.block_size if cache.user_specified_block_size else None,
         kv_cache_dtype=cache.cache_dtype,
         dtype=str(config.model_config.dtype).removeprefix("torch."),
         enable_eplb=parallel.enable_eplb,
-        enable_dbo=parallel.use_ubatching,
+        enable_elastic_ep=parallel.enable_elastic_ep,
+        ubatch_size=0 if parallel.enable_dbo else parallel.ubatch_size,
+        tensor_parallel_size=parallel.tensor_parallel_size,
+        pipeline_parallel_size=parallel.pipeline_parallel_size,
+        data_parallel_size=parallel.data_parallel_size,
+        enable_expert_parallel=parallel.enable_expert_parallel,
         decode_context_parallel_size=parallel.decode_context_parallel_size,
         prefill_context_parallel_size=parallel.prefill_context_parallel_size,
+        async_scheduling=config.scheduler_config.async_scheduling,
+        spec_method=draft.method if draft else None,
+        kv_connectors=connectors(vars(transfer)) if transfer else (),
     )
 
 

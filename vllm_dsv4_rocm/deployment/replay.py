@@ -24,6 +24,8 @@ def _obstacle(config: VllmConfig, spec: ModelSpec) -> str | None:
         return "an Engram layer needs every token"
     if config.parallel_config.use_sequence_parallel_moe:
         return "sequence parallelism cannot follow a batch that shrinks"
+    if config.parallel_config.use_ubatching:
+        return "the halves of an overlapped step cannot shrink"
     draft = config.speculative_config and config.speculative_config.draft_model_config
     window = draft and getattr(draft.hf_config, "sliding_window", None)
     if draft and not (window and window <= spec.sliding_window):

@@ -1,77 +1,58 @@
 """The one rule for what our model serves, hands over to vLLM's class, or refuses.
 
-`serve` fills `Options` from its flags, and the model from vLLM's config. It needs no torch.
-What only the model can see is in `features`.
+It needs no torch. What only vLLM's whole config shows is in `features`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
-
-from vllm_dsv4_rocm.deployment.deepep import HIGH_THROUGHPUT, LOW_LATENCY
+from vllm_dsv4_rocm.deployment import monokernel, stock
+from vllm_dsv4_rocm.deployment.options import Options, Rule
 from vllm_dsv4_rocm.errors import SetupError
 
 CACHE_DTYPE = "fp8_ds_mla"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """Flags of `vllm serve`, under their own names. None has a default, so none is forgotten."""
-
-    foreign_format: str | None
-    """No flag: what the checkpoint has that we do not read."""
-    model_block_size: int
-    """No flag: the --block-size of the checkpoint's generation."""
-    monokernel: bool
-    moe_backend: str
-    all2all_backend: str
-    block_size: int
-    kv_cache_dtype: str
-    dtype: str
-    enable_eplb: bool
-    enable_dbo: bool
-    """Also --ubatch-size."""
-    decode_context_parallel_size: int
-    prefill_context_parallel_size: int
+def _blocks(options: Options) -> float:
+    """How many of the model's blocks make the one that was asked for."""
+    own = options.generation.block_size
+    return 1.0 if options.block_size is None else options.block_size / own
 
 
-class Rule(NamedTuple):
-    """A row of docs/features.md."""
-
-    feature: str
-    note: str
-    applies: Callable[[Options], object]
+def _pipelines_nixl(options: Options) -> bool:
+    return options.pipeline_parallel_size > 1 and any(
+        name.startswith("Nixl") and (name, role) != ("NixlPushConnector", "kv_producer")
+        for name, role in options.kv_connectors
+    )
 
 
 HANDED_OVER = (
-    Rule("--monokernel", "Its kernel is part of vLLM's class.", lambda given: given.monokernel),
     Rule(
-        "--kv-cache-dtype fp8_e4m3",
-        "Our kernels read only the fp8_ds_mla layout.",
-        lambda given: given.kv_cache_dtype == "fp8_e4m3",
+        "--monokernel",
+        "Its kernel is part of vLLM's class. It is built for V4-Pro and V4.1-Flash.",
+        monokernel.is_used,
+    ),
+    Rule(
+        "--kv-cache-dtype fp8_e4m3 on gfx950",
+        "Our kernels read only the fp8_ds_mla layout. On other GPUs it means fp8.",
+        stock.reads_plain_fp8,
     ),
     Rule(
         "--moe-backend aiter_mega_moe",
         "Its layer is part of vLLM's class.",
-        lambda given: given.moe_backend == "aiter_mega_moe",
+        lambda given: given.moe_backend == stock.MEGA_MOE,
     ),
     Rule(
-        "--enable-eplb",
-        "vLLM's class accepts it, but moves no expert either.",
-        lambda given: given.enable_eplb,
+        "--enable-elastic-ep",
+        "Our experts keep the ranks that they started with.",
+        lambda given: given.enable_elastic_ep,
     ),
     Rule(
-        "--enable-dbo and --ubatch-size",
-        "Our layers run a step whole.",
-        lambda given: given.enable_dbo,
+        "--ubatch-size",
+        "Its parts share one workspace. Our model serves --enable-dbo.",
+        lambda given: given.ubatch_size > 1,
     ),
     Rule(
         "a --block-size that is a larger multiple of the model's",
         "Our kernels take one size.",
-        lambda given: (
-            given.block_size > given.model_block_size
-            and given.block_size % given.model_block_size == 0
-        ),
+        lambda given: _blocks(given) > 1 and _blocks(given).is_integer(),
     ),
 )
 
@@ -79,7 +60,7 @@ REFUSED = (
     Rule(
         "any other --block-size",
         "V4's caches need --block-size 256, and V4.1's 128.",
-        lambda given: given.block_size != given.model_block_size,
+        lambda given: _blocks(given) != 1,
     ),
     Rule(
         "a --kv-cache-dtype that is not FP8",
@@ -98,13 +79,33 @@ REFUSED = (
         lambda given: given.decode_context_parallel_size * given.prefill_context_parallel_size > 1,
     ),
 )
-"""vLLM's class cannot run these either. Each note is the error's text."""
+"""Where our model would serve. Each note is the error's text."""
 
-MONOKERNEL_WITH_DEEPEP = Rule(
-    "--monokernel with DeepEP",
-    "--monokernel cannot run with expert parallelism. Drop it.",
-    lambda given: given.monokernel and given.all2all_backend in (LOW_LATENCY, HIGH_THROUGHPUT),
+REFUSED_BY_THE_ENGINE = (
+    Rule(
+        "a pipeline with NIXL",
+        "vLLM's NIXL cannot move these caches to or from a pipeline, but for a NixlPushConnector's "
+        "producer. Drop --pipeline-parallel-size.",
+        _pipelines_nixl,
+    ),
+    Rule(
+        "a pipeline with a draft and --no-async-scheduling",
+        "vLLM runs a draft after a pipeline only with async scheduling. Add --async-scheduling, or "
+        "drop the draft.",
+        lambda given: (
+            given.pipeline_parallel_size > 1
+            and given.spec_method is not None
+            and given.async_scheduling is False
+        ),
+    ),
 )
+"""With either class, vLLM would stop after the weights had loaded, or at the first request."""
+
+
+def _refuse(rules: tuple[Rule, ...], options: Options) -> None:
+    for rule in rules:
+        if rule.applies(options):
+            raise SetupError(rule.note)
 
 
 def handover(options: Options) -> str | None:
@@ -113,13 +114,14 @@ def handover(options: Options) -> str | None:
     return next((rule.feature for rule in HANDED_OVER if rule.applies(options)), None)
 
 
-def decide(options: Options) -> str | None:
-    """None if our model serves this, or why vLLM's class does. What neither can serve raises."""
-    if MONOKERNEL_WITH_DEEPEP.applies(options):
-        raise SetupError(MONOKERNEL_WITH_DEEPEP.note)
-    if reason := handover(options):
-        return reason
-    for rule in REFUSED:
-        if rule.applies(options):
-            raise SetupError(rule.note)
-    return None
+def decide(options: Options, known_reason: str | None = None) -> str | None:
+    """None if our model serves this, or why vLLM's class does. What neither can serve raises.
+
+    `known_reason` is one for a hand-over that the options do not show.
+    """
+    _refuse(REFUSED_BY_THE_ENGINE, options)
+    if reason := known_reason or handover(options):
+        stock.check(options, reason)
+    else:
+        _refuse(REFUSED, options)
+    return reason

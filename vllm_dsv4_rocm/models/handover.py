@@ -23,7 +23,7 @@ def reason(config: VllmConfig, stock_attention: type) -> str | None:
     """What makes vLLM's class serve this engine, if anything."""
     if follows_stock_target(config, stock_attention):
         return "the draft, like its target,"
-    return features.handover_reason(config) or rules.decide(features.options(config))
+    return rules.decide(features.options(config), features.handover_reason(config))
 
 
 def build(stock: type, is_derived: bool, why: str, config: VllmConfig, prefix: str) -> Any:

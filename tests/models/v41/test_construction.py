@@ -64,7 +64,7 @@ def test_vllms_class_gets_what_we_lack(target, folder, monkeypatch):
     from vllm.models import deepseek_v41
 
     config = configure(folder)
-    config.kernel_config.monokernel = True
+    config.parallel_config.ubatch_size = 2
     stock = mock.create_autospec(deepseek_v41.DeepseekV41ForCausalLM)
     monkeypatch.setattr(deepseek_v41, "DeepseekV41ForCausalLM", stock)
     assert build(target, config) is stock.return_value

@@ -216,7 +216,7 @@ def test_the_last_stage_gets_the_targets_embedding_only_for_vllms_draft(
 
     speculating = {"speculative_config": dict(SPECULATION["mtp"]), "kv_cache_dtype": "fp8"}
     config = configure(folder_with(tmp_path, config_of(kind="bf16")), **speculating)
-    config.parallel_config.enable_dbo = is_handed_over
+    config.parallel_config.ubatch_size = 2 if is_handed_over else 0
     assert isinstance(build(classes["target"], config, "meta"), classes["target"]) != is_handed_over
     last_stage = mock.Mock(world_size=2, is_last_rank=True)
     with building(config), mock.patch("vllm.distributed.parallel_state._PP", last_stage):

@@ -1,35 +1,62 @@
 """What would stop a command after its weights had loaded, or leave it waiting for ever."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from dsv4_kernels import dims, gpus
-from vllm_dsv4_rocm.deployment import rules
+from vllm_dsv4_rocm.deployment.options import Options, connectors
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit.recipes import session
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 from vllm_dsv4_rocm.toolkit.recipes.placeholders import uses_ray
 
 
-def uses_monokernel(flags: Flags) -> bool:
+def _uses_monokernel(flags: Flags) -> bool:
     by_another_name = flags.keys("additional_config").get("decode_backend") == "latency_specialized"
     return bool(flags.value("monokernel")) or by_another_name
 
 
-def options(flags: Flags, foreign_format: str | None, block_size: int) -> rules.Options:
+def _spec_method(flags: Flags) -> str | None:
+    """vLLM infers the method of a draft that names none."""
+    has_draft = flags.args.speculative_config or flags.value("spec_model")
+    return flags.value("spec_method") or ("draft_model" if has_draft else None)
+
+
+def options(
+    flags: Flags,
+    checkpoint: Mapping[str, Any],
+    architecture: str | None,
+    environment: Mapping[str, str],
+) -> Options:
     args = flags.args
-    return rules.Options(
-        foreign_format=foreign_format,
-        model_block_size=block_size,
-        monokernel=uses_monokernel(flags),
+    with session.with_vllm(environment):
+        from vllm_dsv4_rocm.deployment import features
+
+        aiter = features.aiter_switches()
+    dispatches = args.enable_expert_parallel and args.data_parallel_size > 1
+    return Options(
+        checkpoint=checkpoint,
+        architecture=architecture if str(architecture).startswith("gfx") else None,
+        aiter=aiter,
+        monokernel=_uses_monokernel(flags),
         moe_backend=flags.value("moe_backend"),
-        all2all_backend=args.all2all_backend,
-        block_size=block_size if args.block_size is None else args.block_size,
+        all2all_backend=args.all2all_backend if dispatches else "",
+        block_size=args.block_size,
         kv_cache_dtype=args.kv_cache_dtype,
         dtype=args.dtype,
         enable_eplb=args.enable_eplb,
-        enable_dbo=args.enable_dbo or args.ubatch_size > 1,
+        enable_elastic_ep=args.enable_elastic_ep,
+        ubatch_size=0 if args.enable_dbo else args.ubatch_size,
+        tensor_parallel_size=args.tensor_parallel_size,
+        pipeline_parallel_size=args.pipeline_parallel_size,
+        data_parallel_size=args.data_parallel_size,
+        enable_expert_parallel=args.enable_expert_parallel,
         decode_context_parallel_size=args.decode_context_parallel_size,
         prefill_context_parallel_size=args.prefill_context_parallel_size,
+        async_scheduling=args.async_scheduling,
+        spec_method=_spec_method(flags),
+        kv_connectors=connectors(flags.keys("kv_transfer_config")),
     )
 
 
@@ -45,16 +72,6 @@ def _kernels(flags: Flags, architecture: str | None) -> None:
         raise SetupError(
             f"vLLM runs MoRI only with AITER, which {architecture} lacks. Use --recipe tp."
         )
-    if not uses_monokernel(flags):
-        return
-    needs = {
-        f"gfx950, not {architecture}": architecture not in ("gfx950", None),
-        "--tensor-parallel-size 8": args.tensor_parallel_size != 8,
-        "no expert or data parallelism": args.enable_expert_parallel or args.data_parallel_size > 1,
-    }
-    for need, is_unmet in needs.items():
-        if is_unmet:
-            raise SetupError(f"vLLM's --monokernel needs {need}. Add --no-monokernel.")
 
 
 def _ranks_here(args: Any) -> int:

@@ -5,11 +5,10 @@ import json
 import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dsv4_kernels.released import FLASH
 from vllm_dsv4_rocm import cpu, settings
 from vllm_dsv4_rocm.checkpoint import generations, locate, spec, speculation
 from vllm_dsv4_rocm.deployment import deepep, rules
@@ -58,6 +57,10 @@ class Deployment:
     deepep: deepep.Setup | None
     unchecked: str | None
     """Why a config was not to be had."""
+    checkpoint: dict[str, Any]
+    """The model's config.json after --hf-overrides, in any format, or empty."""
+    environment: dict[str, str] = field(repr=False)
+    """All that the server would have: the user's variables, and `env`."""
 
     @property
     def words(self) -> list[str]:
@@ -158,7 +161,7 @@ def prepare(
     args, backend = user.args, recipe.flags.get("all2all-backend")
     backend = args.all2all_backend if user.has("all2all_backend") else backend
     uses_deepep = str(backend).startswith("deepep")
-    content = draft_content = described = foreign_format = unchecked = None
+    content = draft_content = described = unchecked = None
     try:
         revision = args.revision or recipe.revisions.get(model)
         draft_content = _draft_content(user)
@@ -172,21 +175,22 @@ def prepare(
     overridden = (content or {}) | user.keys("hf_overrides")
     if content is not None:
         described = generations.parse(overridden) if uses_deepep else configs.describe(overridden)
-        foreign_format = generations.foreign_format(overridden)
-    groups = FLASH.o_groups if described is None else described.o_groups
     generation = generations.or_default(overridden)
-    own = placeholders.fill(recipe, model, generation, groups, user, machine, concurrency)
+    own = placeholders.fill(recipe, model, generation, described, user, machine, concurrency)
     flags = user.over(own, model)
-    if settings.load().enable:
-        rules.decide(checks.options(flags, foreign_format, generation.block_size))
     if described is not None:
         described.check_tensor_parallel(flags.args.tensor_parallel_size)
     setup = _deepep(described, flags, machine) if described and uses_deepep else None
     env = _variables(recipe, machine, setup, environment)
+    checkpoint, environment = overridden if content else {}, {**environment, **env}
+    if settings.load().enable:
+        rules.decide(checks.options(flags, checkpoint, machine.architecture, environment))
     drafting, method = draft_content or overridden, flags.value("spec_method")
     if described and method in OWN_DRAFTS and generations.is_known(drafting):
         if draft_content is not None and flags.value("spec_model") != model:
             speculation.check_format(described, draft_content)
         speculation.speculating(described, method, drafting)
     content = content if described else None
-    return Deployment(model, flags, env, content, draft_content, setup, unchecked)
+    return Deployment(
+        model, flags, env, content, draft_content, setup, unchecked, checkpoint, environment
+    )

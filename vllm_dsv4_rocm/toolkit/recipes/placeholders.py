@@ -1,8 +1,12 @@
 """What stands for each $name in a recipe: the sizes of the layout, and this node's part in it."""
 
+import json
 from typing import Any
 
+from dsv4_kernels.released import FLASH
+from vllm_dsv4_rocm.checkpoint import speculation
 from vllm_dsv4_rocm.checkpoint.generations import Generation
+from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 from vllm_dsv4_rocm.toolkit.recipes.machine import GIB, Machine, assumed
@@ -11,6 +15,12 @@ from vllm_dsv4_rocm.toolkit.recipes.recipe import Recipe
 _RPC_PORT = "13345"
 _DEFAULT_TOKENS = {160: 16384, 70: 8192, 0: 2048}
 """What vLLM batches, unless told otherwise, on a GPU of at least so many GiB."""
+_DRAFTS = {
+    # As InferenceX publishes it for agentic traffic.
+    "dspark": {"num_speculative_tokens": 6, "draft_sample_method": "probabilistic"},
+    # As in vLLM's own recipe for Flash.
+    "mtp": {"num_speculative_tokens": 2},
+}
 
 Placeholders = dict[str, str | bool | None]
 
@@ -94,21 +104,30 @@ def _node(args: Any, tp_size: int, dp_size: int, machine: Machine) -> Placeholde
     }
 
 
+def _draft(spec: ModelSpec | None, user: Flags) -> str | None:
+    """The checkpoint's own, unless the user names another kind."""
+    method = spec and speculation.held_method(spec)
+    if method is None or user.value("spec_method") not in (None, method):
+        return None
+    return json.dumps({"method": method, **_DRAFTS[method]})
+
+
 def fill(
     recipe: Recipe,
     model: str,
     generation: Generation,
-    groups: int,
+    spec: ModelSpec | None,
     user: Flags,
     machine: Machine,
     concurrency: int | None,
 ) -> dict[str, str | bool]:
     """The recipe's flags, without those that have nothing to fill in."""
     _check_sizes(user.args)
-    tp_size, dp_size = _sizes(recipe, user, groups, machine)
+    tp_size, dp_size = _sizes(recipe, user, (spec or FLASH).o_groups, machine)
     placeholders = _node(user.args, tp_size, dp_size, machine) | {
         "$sequences": _sequences(recipe, user, machine, concurrency),
         "$revision": None if user.args.revision else recipe.revisions.get(model),
+        "$draft": _draft(spec, user),
         "$block_size": str(generation.block_size),
         "$model_type": generation.model_type,
         "$gpus": str(tp_size),
