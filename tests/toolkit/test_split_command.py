@@ -182,6 +182,7 @@ def test_each_side_gets_its_role_its_ports_and_its_own_flags(dry_run):
     [
         ("--api_key=sk-secret", "Set VLLM_API_KEY"),
         ("--docker", "in the container"),
+        ("--kv-offloading-size 8", "drop the NIXL connector"),
         ("--decode-flags=--port=1", "take no --port"),
         ("--kv-transfer-config.kv_buffer_device cpu", "as a whole"),
         ("--prefill-gpus 4,5,6,7", "Each server needs a GPU"),

@@ -1,6 +1,7 @@
-"""Run vLLM's router in front of prefill and decode servers on other machines.
+"""Run vLLM's router, which sends each conversation back to the server that holds it.
 
-Give --prefill URL and --decode URL, once for each server. All flags go to `vllm-router`.
+For replicas and their data-parallel ranks, give --worker-urls URL [URL ...]. For split serving,
+give --prefill URL and --decode URL, once for each server. All flags go to `vllm-router`.
 If VLLM_API_KEY is set, clients need that key, and the servers get it.
 """
 

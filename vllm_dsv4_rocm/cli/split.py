@@ -96,7 +96,7 @@ def _announce(front: Service, servers: list[Service], sides: list[layout.Side]) 
     display.verdict(
         True,
         f"all three are healthy. Send requests to {front.url}/v1.",
-        f"dsv4-rocm needle {front.url}",
+        f"dsv4-rocm needle {front.url} --metrics {' '.join(each.url for each in servers)}",
     )
 
 

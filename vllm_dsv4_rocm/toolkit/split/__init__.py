@@ -1,1 +1,1 @@
-"""Prefill and decode on separate servers, behind vLLM's router."""
+"""Several servers behind vLLM's router: replicas, or a prefill and a decode side."""

@@ -1,7 +1,8 @@
 """What clients reach in place of vLLM's router: Twisted's reverse proxy, for a list of routes.
 
-The router serves its admin routes beside the others, and compares no key itself. Remove this module
-when it can keep both apart, and passes chat and completion requests on as they came.
+The router serves its admin routes beside the others, compares no key itself, and follows only the
+conversations that clients name. Remove this module when it does all that, and passes chat and
+completion requests on as they came.
 """
 
 import hmac
@@ -12,18 +13,18 @@ from typing import Any
 from twisted.internet import reactor
 from twisted.web import proxy, resource, server
 
+from vllm_dsv4_rocm.toolkit.split.conversations import Conversations
 from vllm_dsv4_rocm.toolkit.split.layout import KEY_CHECK, LOOPBACK
 
-_REWRITTEN = (b"/v1/chat/completions", b"/v1/completions")
+_REWRITTEN = (b"/v1/chat/completions", b"/v1/completions", b"/inference/v1/generate")
 """The router parses these into its own types, and drops the fields that it does not know."""
+_GENERATING = (*_REWRITTEN, b"/v1/responses", b"/v1/messages", b"/invocations")
 _ROUTES = {
     b"GET": (b"/health", b"/liveness", b"/readiness", b"/v1/models"),
-    b"POST": (
-        *_REWRITTEN,
-        *(b"/v1/responses", b"/v1/messages", b"/v1/messages/count_tokens"),
-        *(b"/inference/v1/generate", b"/invocations", b"/tokenize", b"/detokenize"),
-    ),
+    b"POST": (*_GENERATING, b"/v1/messages/count_tokens", b"/tokenize", b"/detokenize"),
 }
+_SESSION = "x-session-id"
+"""Of the headers that the router follows, it prefers this one. Others change with each request."""
 
 
 class _Relay(proxy.ProxyClient):
@@ -95,6 +96,7 @@ class _Front(resource.Resource):
     def __init__(self, router_port: int, key: str | None) -> None:
         super().__init__()
         self._router_port, self._key = router_port, key
+        self._conversations = Conversations()
 
     def _has_key(self, request: Any) -> bool:
         scheme, _, given = (request.getHeader(b"authorization") or b"").partition(b" ")
@@ -115,6 +117,10 @@ class _Front(resource.Resource):
             return _error(request, 404, "The router does not offer this route.")
         if self._key:
             headers.setRawHeaders("authorization", [f"Bearer {self._key}"])
+        if path in _GENERATING and not request.getHeader(_SESSION):
+            request.content.seek(0)
+            if name := self._conversations.name(request.content.read()):
+                headers.setRawHeaders(_SESSION, [name])
         # Twisted has already read the whole body.
         headers.removeHeader("expect")
         headers.removeHeader("transfer-encoding")

@@ -20,6 +20,7 @@ _REFUSED = {
     "--api-key": "Set VLLM_API_KEY, which the router enforces too.",
     "--docker": "Run `split` itself in the container.",
     "--json": "Use --dry-run.",
+    "--kv-offloading-size": "With it, vLLM would drop the NIXL connector.",
     **dict.fromkeys(
         ("--host", "--port", "--uds", "--headless", "--dry-run"),
         "`split` settles that for all three servers.",
@@ -90,9 +91,9 @@ def server(model: str, side: Side, port: int, environment: Mapping[str, str]) ->
         transfer["kv_buffer_device"] = "cpu"
         over_loopback = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
         env |= {name: environment.get(name, value) for name, value in over_loopback.items()}
-    # The prefill and decode recipes have the next two as well, but the user may choose another.
+    # The prefill and decode recipes have the connector as well, but the user may choose another.
     defaults = ["--recipe", side.name if side.gpus else "cpu"]
-    defaults += ["--no-enable-prefix-caching", _TRANSFER, json.dumps(transfer)]
+    defaults += [_TRANSFER, json.dumps(transfer)]
     address = ["--host", LOOPBACK, "--port", str(port + role.http)]
     argv = [*_SELF, "serve", model, *defaults, *address, *side.flags]
     return Service(side.name, LOOPBACK, port + role.http, argv, env)

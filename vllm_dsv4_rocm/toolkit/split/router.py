@@ -1,9 +1,10 @@
-"""vLLM's own router, set up for a prefill and a decode side, behind `front`."""
+"""vLLM's own router, set up for replicas or for a prefill and a decode side, behind `front`."""
 
 import contextlib
 import fcntl
 import importlib.util
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import socket
@@ -13,15 +14,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from vllm_dsv4_rocm.errors import SetupError, ending, one_line
-from vllm_dsv4_rocm.toolkit import display, keys
+from vllm_dsv4_rocm.toolkit import display, keys, scrape
 from vllm_dsv4_rocm.toolkit.servers import end_with_parent
 from vllm_dsv4_rocm.toolkit.split import layout
 
 STARTUP_S = 7800
 """How long a server may take to load, as in the recipes."""
 _DEFAULTS = {
-    # The default, cache_aware, keeps prompts to find prefix caches that these servers lack.
-    "--policy": "round_robin",
+    # It follows the name that `front` gives each conversation.
+    "--policy": "sticky_least_loaded",
+    # Unless the user gives it, the servers are asked.
+    "--intra-node-data-parallel-size": "0",
     "--worker-startup-timeout-secs": str(STARTUP_S),
     "--worker-startup-check-interval": "2",
     # It bounds a whole reply, and cannot be switched off. This is a month.
@@ -38,18 +41,62 @@ def require() -> None:
 
 def _check(args: Any) -> list[str]:
     """The servers' hosts."""
-    if not args.prefill_urls or not args.decode_urls:
-        raise SetupError("The router needs both --prefill URL and --decode URL.")
+    sides = [url for url, _ in args.prefill_urls], args.decode_urls
+    if any(sides) if args.worker_urls else not all(sides):
+        raise SetupError(
+            "The router needs either --worker-urls URL ..., or both --prefill URL and --decode URL."
+        )
     if args.api_key:
         raise SetupError(f"The router's --api-key keeps no client out. Set {keys.VARIABLE}.")
     for name in _WORK_ON_PARSED_REQUESTS:
         if getattr(args, name):
             flag = f"--{name.replace('_', '-')}"
             raise SetupError(f"{flag} needs routes that drop fields of a request. Drop it.")
-    urls = [urlsplit(url) for url in (*(url for url, _ in args.prefill_urls), *args.decode_urls)]
-    if not all(url.scheme in ("http", "https") and url.hostname for url in urls):
-        raise SetupError("Write each server's URL as http://HOST:PORT.")
-    return [str(url.hostname) for url in urls]
+    return [_host(url) for url in (*args.worker_urls, *sides[0], *sides[1])]
+
+
+def _host(url: str) -> str:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        # The router reads what follows an @ as a rank, and would log a login.
+        if parts.scheme in ("http", "https") and parts.hostname and "@" not in url:
+            return parts.hostname
+    raise SetupError("Write each server's URL as http://HOST:PORT.")
+
+
+def _ranks_of_replicas(args: Any) -> int:
+    """Their data-parallel size. The router asks only prefill and decode servers for theirs.
+
+    Each rank has a cache of its own, and vLLM would pick one by its load. Like the router, this
+    waits for one server.
+    """
+    display.note("Waiting for a server, to count its data-parallel ranks.")
+    deadline = time.monotonic() + args.worker_startup_timeout_secs
+    while True:
+        ranks = {
+            url: len({each.labels["engine"] for each in found if "engine" in each.labels})
+            for url in args.worker_urls
+            if (found := scrape.samples(url)) is not None
+        }
+        if ranks:
+            break
+        if time.monotonic() > deadline:
+            raise SetupError(
+                f"No server's /metrics answered in {args.worker_startup_timeout_secs} seconds. "
+                "Check the URLs, or give --intra-node-data-parallel-size."
+            )
+        time.sleep(args.worker_startup_check_interval)
+    if not (sizes := set(ranks.values()) - {0}):
+        display.warn(
+            "the servers' metrics name no ranks. If they are data parallel, give "
+            "--intra-node-data-parallel-size, or conversations will move among the ranks."
+        )
+    if len(sizes) > 1:
+        raise SetupError(
+            f"The router needs replicas of one data-parallel size, and these have {ranks}. "
+            "Give each size a router of its own."
+        )
+    return max(sizes, default=1)
 
 
 def _front(listener: socket.socket, router_port: int, key: str | None) -> None:
@@ -94,6 +141,9 @@ def _behind_front(args: Any, key: str | None) -> Iterator[None]:
         yield
     finally:
         fcntl.fcntl(child.sentinel, fcntl.F_SETFL, 0)
+        # Its pipe closes a moment before it has a status.
+        if multiprocessing.connection.wait([child.sentinel], timeout=0):
+            child.join()
         status = child.exitcode
         time.sleep(_POLL_S)  # For the last bytes of the last reply.
         child.kill()
@@ -108,11 +158,14 @@ def run(flags: Sequence[str], key: str | None) -> None:
     from vllm_router.launch_router import launch_router, parse_router_args
 
     defaults = [word for pair in _DEFAULTS.items() for word in pair]
-    args = parse_router_args(["--vllm-pd-disaggregation", *defaults, *flags])
+    args = parse_router_args([*defaults, *flags])
     keys.keep_from_proxies(_check(args))
-    # The router drops a client's key, and sends the servers this variable instead.
+    args.vllm_pd_disaggregation = not args.worker_urls
+    if not args.intra_node_data_parallel_size:
+        args.intra_node_data_parallel_size = _ranks_of_replicas(args) if args.worker_urls else 1
+    # The router drops a client's key, and sends prefill and decode servers this variable instead.
     os.environ["OPENAI_API_KEY"] = key or ""
-    # It sends this one when it asks them for their data-parallel ranks.
+    # It sends replicas this one.
     args.api_key = key
     with _behind_front(args, key):
         try:
