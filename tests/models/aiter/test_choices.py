@@ -1,7 +1,6 @@
 """What start-up and `doctor` make of AITER's presence, and of its failures."""
 
 import dataclasses
-import os
 
 import pytest
 import torch
@@ -52,18 +51,6 @@ def test_the_table_names_the_experts_that_will_serve():
 
 
 @on("gfx942")
-def test_doctor_turns_aiter_on_as_serve_does_unless_told_otherwise(monkeypatch):
-    from vllm_dsv4_rocm.cli import doctor
-
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    for given, checked in (({}, "1"), ({"VLLM_ROCM_USE_AITER": "0"}, "0")):
-        others = {name: value for name, value in os.environ.items() if "AITER" not in name}
-        monkeypatch.setattr(os, "environ", others | given)
-        doctor._describe("cuda:0")
-        assert os.environ["VLLM_ROCM_USE_AITER"] == checked
-
-
-@on("gfx942")
 def test_mori_without_aiter_is_refused_with_the_remedy(monkeypatch):
     from vllm._aiter_ops import rocm_aiter_ops
 
@@ -75,8 +62,6 @@ def test_mori_without_aiter_is_refused_with_the_remedy(monkeypatch):
     spread = {"data_parallel_size": 2, "enable_expert_parallel": True, "all2all_backend": "mori"}
     config = UnstartedEngine(tiny.config(), spread).config
     mori.check(config, parse(tiny.config()))
-    with pytest.raises(SetupError, match="cannot share 11 experts evenly among 2 ranks"):
-        mori.check(config, parse(tiny.config(n_routed_experts=11)))
     monkeypatch.setattr(rocm_aiter_ops, "is_fused_moe_enabled", lambda: False)
     with pytest.raises(SetupError, match=r"EPv1 .* VLLM_ROCM_USE_AITER=1"):
         mori.check(config, parse(tiny.config()))

@@ -9,10 +9,11 @@ from vllm_dsv4_rocm import compat, settings
 from vllm_dsv4_rocm.backends.aiter import AITER
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.errors import one_line
-from vllm_dsv4_rocm.runtime import selection
+from vllm_dsv4_rocm.runtime import crash_note, selection
 from vllm_dsv4_rocm.runtime.state import Choice, Runtime
 
 _CHECKS = {"moe": "experts_check", "indexer": "mxfp4_indexer_check"}
+_PARTS = {"moe": "AITER's experts", "indexer": "AITER's MXFP4 indexer"}
 _WHOLE_LAYER = "aiter checked in a whole layer, at each power of two of rows"
 
 
@@ -25,6 +26,13 @@ def problem(family: str, config: VllmConfig, spec: ModelSpec, runtime: Runtime) 
         return check.layer_problem(config, spec, runtime)
     except Exception as error:  # A kernel can fail to build or launch in many ways.
         return f"AITER failed in a trial layer with {one_line(error)}"
+
+
+def _guarded_problem(
+    family: str, config: VllmConfig, spec: ModelSpec, runtime: Runtime
+) -> str | None:
+    with crash_note.checking(_PARTS[family], f"Avoid it with {settings.variable(family)}=triton."):
+        return problem(family, config, spec, runtime)
 
 
 def _experts(runtime: Runtime, why: str | None) -> Choice:
@@ -48,13 +56,13 @@ def choose_layer_swaps(
     config: VllmConfig, spec: ModelSpec, agree: selection.Agree, runtime: Runtime
 ) -> Runtime:
     if runtime.choices["moe"].backend == "aiter":
-        experts = _experts(runtime, agree(problem("moe", config, spec, runtime)))
+        experts = _experts(runtime, agree(_guarded_problem("moe", config, spec, runtime)))
         runtime = dataclasses.replace(runtime, choices=runtime.choices | {"moe": experts})
     # vLLM asks for MXFP4 index keys on gfx950 with AITER. No other backend reads them.
     allowed = runtime.flags.backends["indexer"] in ("auto", "aiter")
     # That indexer is V4's, with keys of its own.
     allowed &= all(layer.overlap for layer in spec.layers if layer.has_indexer)
     if allowed and config.attention_config.indexer_kv_dtype == "mxfp4":
-        keys = _index_keys(agree(problem("indexer", config, spec, runtime)))
+        keys = _index_keys(agree(_guarded_problem("indexer", config, spec, runtime)))
         runtime = dataclasses.replace(runtime, index_keys=keys)
     return runtime
