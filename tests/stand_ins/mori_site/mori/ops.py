@@ -14,7 +14,7 @@ from rocm_on_cpu import hip
 
 
 class EpDispatchCombineKernelType(enum.Enum):
-    IntraNode, InterNodeV1, InterNodeV1LL = range(3)
+    IntraNode, InterNode, InterNodeV1, InterNodeV1LL, AsyncLL, IntraNodeLL = range(6)
 
 
 @dataclasses.dataclass
@@ -29,6 +29,7 @@ class EpDispatchCombineConfig:
     max_num_inp_token_per_rank: int
     num_experts_per_rank: int
     num_experts_per_token: int
+    _: dataclasses.KW_ONLY
     warp_num_per_block: int
     block_num: int
     kernel_type: EpDispatchCombineKernelType
@@ -46,6 +47,8 @@ class EpDispatchCombineOp:
     def __init__(self, config):
         assert shmem.GROUP is not None and config.world_size == shmem.GROUP.size()
         assert config.kernel_type is EpDispatchCombineKernelType.IntraNode
+        # As in MoRI, of every rank of the engine, and not only of this group.
+        dist.barrier()
         self.config = config
         capacity = config.world_size * config.max_num_inp_token_per_rank
         self._rows = torch.empty(capacity, config.hidden_dim, dtype=config.data_type)
@@ -56,9 +59,12 @@ class EpDispatchCombineOp:
         self._ids = torch.empty(self._weights.shape, dtype=torch.int32)
 
     @hip.kernel
-    def dispatch(self, rows, weights, scales, ids):
-        config = self.config
+    def dispatch(self, input, weights, scales, indices):
+        config, rows, ids = self.config, input, indices
+        # MoRI takes bare pointers, and checks none of this.
         assert rows.dtype == config.data_type and ids.dtype == torch.int32
+        assert weights.dtype == torch.float32 and weights.is_contiguous() and ids.is_contiguous()
+        assert weights.shape == ids.shape == (len(rows), config.num_experts_per_token)
         scale_bytes = self._scales[: len(rows)] if scales is None else scales.view(torch.uint8)
         assert (scales is None) == (config.scale_dim == 0)
         assert scale_bytes.shape == (len(rows), self._scales.shape[1])
@@ -67,7 +73,7 @@ class EpDispatchCombineOp:
         buffers = (self._rows.view(torch.uint8), self._weights, self._ids, self._scales)
         buffers[0].fill_(255), self._scales.fill_(255), self._weights.fill_(1)
         self._ids.fill_(config.rank * config.num_experts_per_rank)
-        self._sources, count = [], 0
+        self._sent, self._sources, count = len(rows), [], 0
         parts = (rows.view(torch.uint8), weights, ids, scale_bytes)
         for sent in _from_everyone([part.clone() for part in parts]):
             mine = (sent[2] // config.num_experts_per_rank == config.rank).any(1).nonzero()[:, 0]
@@ -79,10 +85,12 @@ class EpDispatchCombineOp:
         return self._rows, self._weights, received_scales, self._ids, ids.new_tensor([count])
 
     @hip.kernel
-    def combine(self, answers, weights, ids):
-        assert weights is None and answers.dtype == torch.bfloat16 and answers.is_contiguous()
+    def combine(self, input, weights, indices):
+        if len(indices) != self._sent:
+            raise ValueError(f"{len(indices)} rows of ids, for {self._sent} dispatched tokens")
+        assert weights is None and input.dtype == torch.bfloat16 and input.is_contiguous()
         counts = [len(tokens) for tokens in self._sources]
-        parts = [part.clone() for part in answers[: sum(counts)].split(counts)]
+        parts = [part.clone() for part in input[: sum(counts)].split(counts)]
         total = torch.zeros(self.config.max_num_inp_token_per_rank, self.config.hidden_dim).float()
         for theirs in _from_everyone(list(zip(self._sources, parts, strict=True))):
             tokens, part = theirs[self.config.rank]

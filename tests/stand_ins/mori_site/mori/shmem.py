@@ -1,8 +1,10 @@
-import torch
+import torch.distributed as dist
 
 GROUP = None
 
 
-def shmem_torch_process_group_init(name):
+def shmem_torch_process_group_init(group_name):
     global GROUP
-    GROUP = torch._C._distributed_c10d._resolve_process_group(name)
+    GROUP = dist.distributed_c10d._resolve_process_group(group_name)
+    # MoRI names the sender by its global rank, so a later pipeline stage fails here.
+    dist.broadcast_object_list([None], src=0, group=GROUP)
