@@ -44,3 +44,8 @@ def test_one_tensor_leaves_the_other_experts_as_they_were(mode, monkeypatch):
             model.load_weights([(name, new[name])])
     assert addresses(model) == before
     assert not differences(state(model), state(loaded(held)[0]))
+    # Without this mark, AITER passes over its tuned kernels.
+    weights = [
+        p for name, p in model.named_parameters() if name.endswith(("13_weight", "2_weight"))
+    ]
+    assert [weight.is_shuffled for weight in weights] == [True, True]
