@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.toolkit.commands import FLASH, dry_run, folder_with
+from tests.toolkit.commands import FLASH, dry_run, folder_with, run
 from vllm_dsv4_rocm.checkpoint import released
+from vllm_dsv4_rocm.toolkit.recipes import docker
 from vllm_dsv4_rocm.toolkit.recipes.deploy import IMAGE
 
 pytestmark = pytest.mark.usefixtures("hub")
@@ -51,6 +52,14 @@ class Container:
         )
 
 
+@pytest.fixture(autouse=True)
+def _plain_environment(monkeypatch):
+    """This machine's own libraries, proxies and mirrors would change the command."""
+    for name, value in list(os.environ.items()):
+        if name in docker.HOST_ONLY or "://" in value:
+            monkeypatch.delenv(name)
+
+
 @pytest.fixture
 def container(capsys):
     return lambda *words: Container(dry_run(capsys, *words, "--arch", "gfx950", "--docker")["argv"])
@@ -67,9 +76,9 @@ def test_variables_reach_it_by_name_and_never_by_value(container, monkeypatch):
     names = [
         *("VLLM_API_KEY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "S3_SECRET_ACCESS_KEY"),
         *("AWS_SECRET_ACCESS_KEY", "HIP_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "https_proxy"),
-        *("UCX_NET_DEVICES", "VLLM_NIXL_SIDE_CHANNEL_HOST"),
+        *("UCX_NET_DEVICES", "VLLM_NIXL_SIDE_CHANNEL_HOST", "PYTHONHASHSEED"),
     ]
-    for name in (*names, "HIP_PATH", "SSH_AUTH_SOCK"):
+    for name in (*names, "SSH_AUTH_SOCK"):
         monkeypatch.setenv(name, "sesame")
     made = container(FLASH)
     assert {name for name, value in made.env.items() if value == "sesame"} == set(names)
@@ -112,6 +121,48 @@ def test_files_that_flags_and_variables_name_are_there(container, tmp_path, monk
     for path in (made.words[0], config, "chat.jinja", draft, made.env["NCCL_TOPO_FILE"]):
         assert made.on_host(path) == (tmp_path / path, False)
     assert "--served-model-name=model" in made.words and "127.0.0.1:8123:8123" in made.options
+
+
+def test_paths_inside_json_and_lists_are_there(container, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("store", "logs", "auto", "sesame"):
+        Path(name).mkdir()
+    for name in ("a.csv", "b.csv"):
+        Path(name).touch()
+    store = {"shared_storage_path": str(tmp_path / "store"), "password": str(tmp_path / "sesame")}
+    transfer = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+    monkeypatch.setenv("AITER_CONFIG_FMOE", f"{tmp_path}/a.csv:{tmp_path}/b.csv")
+    monkeypatch.setenv("NCCL_DEBUG_FILE", f"{tmp_path}/logs/rccl.%p")
+    made = container(
+        FLASH,
+        *("--profiler-config", '{"profiler": "torch", "torch_profiler_dir": "traces"}'),
+        *("--kv-transfer-config", json.dumps(transfer | {"kv_connector_extra_config": store})),
+        *("--load-format", "auto", "--root-path", "/v1", "--api-key", str(tmp_path / "sesame")),
+    )
+    for path in ("traces/rank0.json", "store/block", "logs/rccl.7"):
+        assert made.on_host(tmp_path / path) == (tmp_path / path, True)
+    for path in ("a.csv", "b.csv"):
+        assert made.on_host(tmp_path / path) == (tmp_path / path, False)
+    assert made.workdir == str(tmp_path)
+    assert not {tmp_path, tmp_path / "auto", tmp_path / "sesame"} & set(made.mounts)
+
+
+def test_what_cannot_be_carried_is_named(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("NCCL_DEBUG_FILE", str(tmp_path / "rccl.log"))
+    monkeypatch.setenv("HIP_PATH", "/opt/rocm")
+    words = [FLASH, "--arch", "gfx950", "--docker", "--json", "--allowed-local-media-path", "/"]
+    status, out, err = run(capsys, "serve", *words)
+    made, names = Container(json.loads(out)["argv"]), ("media-path", "NCCL_DEBUG_FILE", "HIP_PATH")
+    assert status == 0 and not {Path("/"), tmp_path} & set(made.mounts)
+    assert all(name in line for name, line in zip(names, err.splitlines(), strict=True))
+    assert "HIP_PATH" not in made.env
+
+
+def test_a_service_on_the_hosts_loopback_is_reached_and_the_server_stays_local(container):
+    events = {"enable_kv_cache_events": True, "endpoint": "tcp://127.0.0.1:5557"}
+    made = container(FLASH, "--kv-events-config", json.dumps(events))
+    assert "--network=host" in made.options and made.words[-2:] == ["--host", "127.0.0.1"]
 
 
 @pytest.mark.parametrize(

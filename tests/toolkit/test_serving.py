@@ -5,7 +5,18 @@ import shlex
 
 import pytest
 
-from tests.toolkit.commands import FLASH, FLASH_0731, PRO, PRO_0813, dry_run, parse, refusal, run
+from tests.toolkit.commands import (
+    FLASH,
+    FLASH_0731,
+    PRO,
+    PRO_0813,
+    dry_run,
+    folder_with,
+    parse,
+    refusal,
+    run,
+)
+from vllm_dsv4_rocm.checkpoint import released
 from vllm_dsv4_rocm.toolkit import serving
 from vllm_dsv4_rocm.toolkit.recipes import deploy, machine
 from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
@@ -16,6 +27,7 @@ V41 = "deepseek-ai/DeepSeek-V4.1-Flash"
 DSPARK = {"method": "dspark", "num_speculative_tokens": 6, "draft_sample_method": "probabilistic"}
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 AITER = {"VLLM_ROCM_USE_AITER": "1"}
+NOT_HYBRID = '{"kv_connector":"ExampleConnector","kv_role":"kv_both"}'
 TWO_STAGES = "-pp 2 --nnodes 2 --master-addr 127.0.0.1"
 
 
@@ -107,6 +119,8 @@ def test_a_hand_over_that_can_start_is_announced(model, card, flags, variables):
         (V41, "--gpu mi355x --block-size 256 -ep --enable-eplb", {}, "balances V4.1's"),
         (PRO_0813, f"--gpu mi355x --recipe agentic --block-size 512 {TWO_STAGES}", {}, "stage to"),
         (V41, "--gpu mi300x --monokernel -tp 2", {}, "--tensor-parallel-size 4 or 8"),
+        (FLASH, "--gpu mi300x --disable-hybrid-kv-cache-manager", {}, "hybrid"),
+        (FLASH, f"--gpu mi300x --kv-transfer-config {NOT_HYBRID}", {}, "hybrid"),
         (FLASH, "--gpu mi300x --recipe decode -pp 2", {}, "NIXL"),
         (FLASH, "--gpu mi300x --recipe prefill -pp 2", {}, "NIXL"),
         (FLASH, "--gpu mi300x --recipe agentic -pp 2 --no-async-scheduling", {}, "async"),
@@ -130,6 +144,11 @@ def test_ours_serves_where_no_layer_qualifies_for_the_monokernel(capsys):
     words = [FLASH_0731, "--recipe", "mi355x-agentx", "--gpu", "mi355x", "--json"]
     status, _, err = run(capsys, "serve", *words)
     assert status == 0 and "--monokernel has no effect" in err and "own model class" not in err
+
+
+def test_tune_refuses_a_checkpoint_that_only_vllms_class_reads(capsys, tmp_path):
+    model = folder_with(released.config("flash", vision_n_layers=4), tmp_path)
+    assert "vLLM's own model class serves" in refusal(capsys, "tune", model)
 
 
 def test_the_plugins_switch_is_announced(monkeypatch):

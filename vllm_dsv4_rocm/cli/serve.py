@@ -13,7 +13,6 @@ import shutil
 import sys
 import sysconfig
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from vllm_dsv4_rocm.checkpoint import generations
 from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive
@@ -24,9 +23,6 @@ from vllm_dsv4_rocm.toolkit.recipes import access, checks, deploy, docker, machi
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # vLLM's parser finds MODEL, since only it knows which words are the values of its flags.
@@ -35,9 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--concurrency", type=positive, metavar="N", help="clients at once")
     named = parser.add_mutually_exclusive_group()
     named.add_argument("--arch", choices=ARCHITECTURES, help="plan for a node of eight of these")
-    named.add_argument(
-        "--gpu", choices=machine.CARDS, type=str.lower, metavar="CARD", help="or of %(choices)s"
-    )
+    named.add_argument("--gpu", type=machine.card_name, metavar="CARD", help=machine.CARD_HELP)
     parser.add_argument("--gpus", type=positive, metavar="N", help="how many a node has")
     parser.add_argument("--dry-run", action="store_true", help="print the command and stop")
     parser.add_argument("--json", action="store_true", help="a dry run that prints JSON")
@@ -59,10 +53,10 @@ def _machine(args: argparse.Namespace, dry: bool) -> Machine:
     return dataclasses.replace(found, gpus=args.gpus or found.gpus)
 
 
-def _problem(
+def _judge(
     deployment: deploy.Deployment, gpus: Machine
-) -> tuple["VllmConfig | None", str | None, bool]:
-    """vLLM's config, why the deployment should fail, and whether that is sure enough to stop it."""
+) -> tuple[serving.Verdict, str | None, bool]:
+    """Who serves, why the deployment should fail, and whether that is sure enough to stop it."""
     from vllm_dsv4_rocm.toolkit.plan import engine, report
     from vllm_dsv4_rocm.toolkit.plan.budget import Budget
 
@@ -71,14 +65,16 @@ def _problem(
         card = machine.assumed(gpus) if gpus.architecture else machine.of_cards("mi355x")
         config = engine.configured(deployment, card)
     except (engine.Rejected, engine.Unchecked) as error:
-        return None, str(error), isinstance(error, engine.Rejected)
+        verdict = serving.who_serves(deployment, gpus.architecture)
+        return verdict, str(error), isinstance(error, engine.Rejected)
+    verdict = serving.who_serves(deployment, gpus.architecture, config)
     budget = Budget(config, deployment, card)
     if gpus.architecture is None or budget.fits(budget.shape):
-        return config, None, False
+        return verdict, None, False
     if gpus.memory_bytes is None and len(cards := machine.cards_of(gpus.architecture)) > 1:
         problem = f"{report.shortfall(budget)} Name yours with --gpu {' or '.join(cards)}."
-        return config, problem, False
-    return config, report.shortfall(budget), True
+        return verdict, problem, False
+    return verdict, report.shortfall(budget), True
 
 
 def _check_host_memory(deployment: deploy.Deployment, force: bool) -> None:
@@ -98,15 +94,15 @@ def _check_host_memory(deployment: deploy.Deployment, force: bool) -> None:
         display.warn(problem)
 
 
-def _check(deployment: deploy.Deployment, gpus: Machine, force: bool) -> serving.Verdict:
+def check(deployment: deploy.Deployment, gpus: Machine, force: bool) -> serving.Verdict:
+    """Warn of, or refuse, what would fail on these GPUs."""
     checks.hardware(deployment.flags, gpus)
     if deployment.unchecked:
         display.warn(f"{deployment.unchecked} It is taken for DeepSeek-V4, and nothing is checked.")
     if deployment.content is None:
         return serving.who_serves(deployment, gpus.architecture)
     with session.waiting("Checking that it fits"), session.with_vllm():
-        config, problem, is_certain = _problem(deployment, gpus)
-    verdict = serving.who_serves(deployment, gpus.architecture, config)
+        verdict, problem, is_certain = _judge(deployment, gpus)
     if is_certain and not force:
         raise SetupError(f"{problem} Add --force to try anyway.")
     if problem:
@@ -134,7 +130,7 @@ def run(args: argparse.Namespace) -> int:
         model, user = deploy.read(args.vllm_flags)
         deployment = deploy.prepare(recipe, model, user, os.environ, gpus, args.concurrency)
     if not recipe.on_cpu:
-        verdict = _check(deployment, gpus, args.force)
+        verdict = check(deployment, gpus, args.force)
     else:
         verdict = serving.who_serves(deployment, None)
         if args.recipe is None:
@@ -144,7 +140,9 @@ def run(args: argparse.Namespace) -> int:
     command = deployment.command
     if args.docker:
         has_rdma = dry or Path(docker.RDMA_DEVICES).exists()
-        command = docker.in_container(deployment, recipe, os.environ, has_rdma)
+        command, left_out = docker.in_container(deployment, recipe, os.environ, has_rdma)
+        for what in left_out:
+            display.warn(f"The container does not get {what}.")
     if dry:
         print(command.as_json() if args.json else command.as_shell())
         return 0

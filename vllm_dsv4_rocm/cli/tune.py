@@ -152,6 +152,22 @@ def _engine(args: argparse.Namespace, content: dict[str, Any], tp_size: int) -> 
     return engine
 
 
+def _check_ours_reads(content: dict[str, Any]) -> None:
+    if foreign := generations.foreign_format(content):
+        raise SetupError(
+            f"vLLM's own model class serves a checkpoint with {foreign}, and reads no tuning file."
+        )
+
+
+def _warn_of_handover(engine: "UnstartedEngine") -> None:
+    """Of one that this environment causes. The server's may be another."""
+    from vllm_dsv4_rocm.deployment import features
+
+    switch = None if settings.load().enable else f"{settings.variable('enable')}=0"
+    if reason := switch or features.handover_reason(engine.config):
+        display.warn(f"With {reason}, vLLM's own model class serves, and reads no tuning file.")
+
+
 def _conclude(session: "Session", path: Path, was_stopped: bool) -> int:
     from vllm_dsv4_rocm.toolkit.tune import report
 
@@ -189,6 +205,7 @@ def run(args: argparse.Namespace) -> int:
     args.batch = _batches(args.batch, 1 + args.drafted, args.context)
     settings.require_supported_vllm()
     content, folder = _content(args.model, args.drafted), settings.load().tuning_folder
+    _check_ours_reads(content)
     tp_size = _tp_size(args, generations.parse(content))
     device, gpu = hardware()
     _claim(folder)
@@ -209,6 +226,7 @@ def run(args: argparse.Namespace) -> int:
         from vllm_dsv4_rocm.toolkit.tune.session import Session
 
         engine = _engine(args, content, tp_size)
+        _warn_of_handover(engine)
         list_works = functools.partial(
             deployment.works, engine, batches=args.batch, context=args.context
         )

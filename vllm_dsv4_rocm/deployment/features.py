@@ -257,6 +257,7 @@ def options(config: VllmConfig) -> Options:
         kv_cache_dtype=cache.cache_dtype,
         dtype=str(config.model_config.dtype).removeprefix("torch."),
         enable_eplb=parallel.enable_eplb,
+        places_experts=parallel.enable_eplb and parallel.eplb_config.initial_placement is not None,
         enable_elastic_ep=parallel.enable_elastic_ep,
         ubatch_size=0 if parallel.enable_dbo else parallel.ubatch_size,
         tensor_parallel_size=parallel.tensor_parallel_size,
@@ -266,6 +267,7 @@ def options(config: VllmConfig) -> Options:
         decode_context_parallel_size=parallel.decode_context_parallel_size,
         prefill_context_parallel_size=parallel.prefill_context_parallel_size,
         async_scheduling=config.scheduler_config.async_scheduling,
+        disable_hybrid_kv_cache_manager=config.scheduler_config.disable_hybrid_kv_cache_manager,
         spec_method=draft.method if draft else None,
         kv_connectors=connectors(vars(transfer)) if transfer else (),
     )

@@ -36,6 +36,8 @@ class Options:
     kv_cache_dtype: str
     dtype: str
     enable_eplb: bool
+    places_experts: bool
+    """Whether --eplb-config has an initial_placement."""
     enable_elastic_ep: bool
     ubatch_size: int
     """0 with --enable-dbo, which wins."""
@@ -46,6 +48,7 @@ class Options:
     decode_context_parallel_size: int
     prefill_context_parallel_size: int
     async_scheduling: bool | None
+    disable_hybrid_kv_cache_manager: bool | None
     spec_method: str | None
     kv_connectors: tuple[tuple[str, str | None], ...]
     """The name and the role of each."""

@@ -78,10 +78,21 @@ REFUSED = (
         "--prefill-context-parallel-size.",
         lambda given: given.decode_context_parallel_size * given.prefill_context_parallel_size > 1,
     ),
+    Rule(
+        "initial_placement",
+        "Our experts start in their stored order. Drop initial_placement from --eplb-config.",
+        lambda given: given.places_experts,
+    ),
 )
 """Where our model would serve. Each note is the error's text."""
 
 REFUSED_BY_THE_ENGINE = (
+    Rule(
+        "--disable-hybrid-kv-cache-manager",
+        "These caches need vLLM's hybrid KV cache manager. Drop --disable-hybrid-kv-cache-manager, "
+        "or the KV connector that does not support that manager.",
+        lambda given: given.disable_hybrid_kv_cache_manager,
+    ),
     Rule(
         "a pipeline with NIXL",
         "vLLM's NIXL cannot move these caches to or from a pipeline, but for a NixlPushConnector's "

@@ -11,6 +11,7 @@ from vllm.model_executor.models.expert_substitution import as_expert_substitutio
 
 from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.deployment import features, rules
+from vllm_dsv4_rocm.runtime import metrics
 
 
 def follows_stock_target(config: VllmConfig, stock_attention: type) -> bool:
@@ -29,6 +30,7 @@ def reason(config: VllmConfig, stock_attention: type) -> str | None:
 def build(stock: type, is_derived: bool, why: str, config: VllmConfig, prefix: str) -> Any:
     """If vLLM has derived a class from ours, it would have done the same to its own."""
     compat.logger().info_once("vllm-dsv4-rocm leaves %s to vLLM's own model class.", why)
+    metrics.report_handover(why)
     if is_derived:
         stock = convert_model_cls(stock, config.model_config)
         stock = as_expert_substitution_model(stock, config.model_config)

@@ -1,9 +1,11 @@
 """Which model class serves a deployment: ours, or vLLM's own."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.deployment import monokernel, rules
+from vllm_dsv4_rocm.deployment.options import Options
 from vllm_dsv4_rocm.toolkit.recipes import checks, session
 from vllm_dsv4_rocm.toolkit.recipes.deploy import Deployment
 
@@ -29,7 +31,7 @@ def who_serves(
 ) -> Verdict:
     """Raises `SetupError` where that class could not start on this architecture.
 
-    Without vLLM's `config` for the deployment, the hand-overs of `features.HANDED_OVER` are unseen.
+    Without vLLM's `config` for the deployment, what only that shows goes unseen.
     """
     options = checks.options(
         deployment.flags, deployment.checkpoint, architecture, deployment.environment
@@ -38,7 +40,7 @@ def who_serves(
     if not settings.load().enable:
         reason: str | None = f"{settings.variable('enable')}=0"
     else:
-        reason = rules.decide(options, _reason_in(config, deployment))
+        reason = _decide(options, config, deployment)
     if reason and monokernel.is_used(options):
         notices.append("vLLM's own model class and its monokernel serve, and not this plugin's.")
     elif reason:
@@ -52,10 +54,12 @@ def who_serves(
     return Verdict(reason, tuple(notices))
 
 
-def _reason_in(config: "VllmConfig | None", deployment: Deployment) -> str | None:
+def _decide(options: Options, config: "VllmConfig | None", deployment: Deployment) -> str | None:
     if config is None:
-        return None
+        return rules.decide(options)
     with session.with_vllm(deployment.env):
         from vllm_dsv4_rocm.deployment import features
 
-        return features.handover_reason(config)
+        # That config was made with no GPU, or with another.
+        settled = replace(features.options(config), architecture=options.architecture)
+        return rules.decide(settled, features.handover_reason(config))

@@ -46,6 +46,8 @@ def options(
         kv_cache_dtype=args.kv_cache_dtype,
         dtype=args.dtype,
         enable_eplb=args.enable_eplb,
+        places_experts=args.enable_eplb
+        and bool(flags.keys("eplb_config").get("initial_placement")),
         enable_elastic_ep=args.enable_elastic_ep,
         ubatch_size=0 if args.enable_dbo else args.ubatch_size,
         tensor_parallel_size=args.tensor_parallel_size,
@@ -55,6 +57,7 @@ def options(
         decode_context_parallel_size=args.decode_context_parallel_size,
         prefill_context_parallel_size=args.prefill_context_parallel_size,
         async_scheduling=args.async_scheduling,
+        disable_hybrid_kv_cache_manager=args.disable_hybrid_kv_cache_manager,
         spec_method=_spec_method(flags),
         kv_connectors=connectors(flags.keys("kv_transfer_config")),
     )
@@ -74,7 +77,7 @@ def _kernels(flags: Flags, architecture: str | None) -> None:
         )
 
 
-def _ranks_here(args: Any) -> int:
+def ranks_here(args: Any) -> int:
     replica = args.tensor_parallel_size * args.pipeline_parallel_size
     if args.nnodes > 1:
         return dims.cdiv(replica * args.data_parallel_size, args.nnodes)
@@ -90,7 +93,7 @@ def _nodes(flags: Flags, machine: Machine) -> None:
         raise SetupError("A --headless node has no API servers. Drop --api-server-count.")
     if uses_ray(args):
         return
-    if (ranks := _ranks_here(args)) > machine.gpus:
+    if (ranks := ranks_here(args)) > machine.gpus:
         raise SetupError(
             f"These flags put {ranks} ranks on a node of {machine.gpus} GPUs. "
             "Lower the parallel sizes, or add nodes with --nnodes."

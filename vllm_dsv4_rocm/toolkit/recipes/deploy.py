@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from vllm_dsv4_rocm import cpu, settings
-from vllm_dsv4_rocm.checkpoint import generations, locate, spec, speculation
-from vllm_dsv4_rocm.deployment import deepep, rules
+from vllm_dsv4_rocm.checkpoint import generations, locate, speculation
+from vllm_dsv4_rocm.deployment import offloading, rules, transport
+from vllm_dsv4_rocm.deployment.all2all import Setup
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit.recipes import access, checks, configs, placeholders, secrets
+from vllm_dsv4_rocm.toolkit.recipes import access, all2all, checks, configs, placeholders, secrets
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags, check_files
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 from vllm_dsv4_rocm.toolkit.recipes.placeholders import largest_tp_size as largest_tp_size
@@ -23,7 +24,6 @@ IMAGE = "vllm-dsv4-rocm"
 OWN_DRAFTS = ("mtp", "dspark")
 _OTHER_CONFIGS = ("--hf-c", "--hf_c", "--hf-o", "--hf_o", "--config")
 """The starts of the flags that may replace a folder's config.json."""
-_LOW_LATENCY_TOKENS = 256  # vLLM's default there.
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Deployment:
     """The model's config.json, if our model can read the checkpoint."""
     draft_content: dict[str, Any] | None
     """The same for a draft from another checkpoint."""
-    deepep: deepep.Setup | None
+    deepep: Setup | None
     unchecked: str | None
     """Why a config was not to be had."""
     checkpoint: dict[str, Any]
@@ -112,40 +112,22 @@ def _draft_content(flags: Flags) -> dict[str, Any] | None:
     return configs.find(name, flags.keys("speculative_config").get("revision"), flags.args.hf_token)
 
 
-def _deepep(described: spec.ModelSpec, flags: Flags, machine: Machine) -> deepep.Setup:
-    if machine.architecture is None:
-        raise SetupError("DeepEP needs an AMD GPU, and PyTorch sees none. Name one with --arch.")
-    args = flags.args
-    return deepep.Setup(
-        spec=described,
-        backend=args.all2all_backend,
-        expert_parallel=args.enable_expert_parallel,
-        dp_size=args.data_parallel_size,
-        tp_size=args.tensor_parallel_size,
-        max_num_batched_tokens=args.max_num_batched_tokens or _LOW_LATENCY_TOKENS,
-        architecture=machine.architecture,
-        compute_units=machine.compute_units,
-        memory_bytes=machine.memory_bytes,
-        moe_backend=flags.value("moe_backend"),
-    )
-
-
 def _variables(
     recipe: Recipe,
     machine: Machine,
-    setup: deepep.Setup | None,
+    setup: Setup | None,
     environment: Mapping[str, str],
 ) -> dict[str, str]:
     env = recipe.variables(machine.architecture)
     if recipe.on_cpu:
         env |= cpu.LOCAL_ENVIRONMENT
     if setup is not None:
-        env |= deepep.variables(setup, environment)
+        env |= transport.variables(setup, environment)
     env = {name: environment.get(name, value) for name, value in env.items()}
     if recipe.on_cpu:
         env |= cpu.ENVIRONMENT  # Not a preference: the platform starts with no other values.
     if setup is not None:
-        deepep.check(setup, {**environment, **env})
+        transport.check(setup, {**environment, **env})
     return env
 
 
@@ -178,9 +160,12 @@ def prepare(
     generation = generations.or_default(overridden)
     own = placeholders.fill(recipe, model, generation, described, user, machine, concurrency)
     flags = user.over(own, model)
+    connector = flags.keys("kv_transfer_config").get("kv_connector")
+    offloading.check_connector(args.kv_offloading_size, args.kv_offloading_backend, connector)
     if described is not None:
         described.check_tensor_parallel(flags.args.tensor_parallel_size)
-    setup = _deepep(described, flags, machine) if described and uses_deepep else None
+    has_limits = transport.has_limits(str(backend))
+    setup = all2all.setup(described, flags, machine) if described and has_limits else None
     env = _variables(recipe, machine, setup, environment)
     checkpoint, environment = overridden if content else {}, {**environment, **env}
     if settings.load().enable:
@@ -190,7 +175,7 @@ def prepare(
         if draft_content is not None and flags.value("spec_model") != model:
             speculation.check_format(described, draft_content)
         speculation.speculating(described, method, drafting)
-    content = content if described else None
+    content, setup = content if described else None, setup if uses_deepep else None
     return Deployment(
         model, flags, env, content, draft_content, setup, unchecked, checkpoint, environment
     )

@@ -1,12 +1,13 @@
 """The same deployment in our image: its variables, files, caches and network."""
 
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm_dsv4_rocm.checkpoint import locate
-from vllm_dsv4_rocm.toolkit.recipes import access
+from vllm_dsv4_rocm.toolkit.recipes import access, named
 from vllm_dsv4_rocm.toolkit.recipes.deploy import IMAGE, Command, Deployment
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 from vllm_dsv4_rocm.toolkit.recipes.placeholders import uses_ray
@@ -21,19 +22,24 @@ _PREFIXES = (
     *("NCCL_", "RCCL_", "GLOO_", "UCX_", "NIXL_", "NVSHMEM_", "ROCSHMEM_", "MORI_"),
     *("AWS_", "S3_", "AZURE_", "RUNAI_", "GOOGLE_APPLICATION_CREDENTIALS"),
     *("CUDA_VISIBLE_DEVICES", "DO_NOT_TRACK", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
+    *("AMD_", "DEBUG_CLR_", "DEBUG_HIP_", "FLYDSL_", "MIOPEN_", "MOONCAKE_", "TOKENIZERS_"),
+    *("PYTHONHASHSEED", "PROMETHEUS_", "SSL_CERT_", "REQUESTS_CA_BUNDLE", "ALL_PROXY"),
 )
 # These name the host's own toolchain, and the image has another.
-_HOST_ONLY = ("HIP_PATH", "HIP_CLANG_PATH", "HIP_DEVICE_LIB_PATH", "HSA_PATH", "TRITON_PTXAS_PATH")
+HOST_ONLY = (
+    *("HIP_PATH", "HIP_CLANG_PATH", "HIP_DEVICE_LIB_PATH", "HSA_PATH", "TRITON_PTXAS_PATH"),
+    *("PYTHONPATH", "LD_PRELOAD", "LD_LIBRARY_PATH"),
+)
 # The variables that move a cache. The first three have a default that is mounted otherwise.
 _CACHES = (
     *("HF_HOME", "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TRITON_HOME", "HF_HUB_CACHE"),
     *("HUGGINGFACE_HUB_CACHE", "HF_XET_CACHE", "TORCHINDUCTOR_CACHE_DIR", "AITER_JIT_DIR"),
 )
-_PATH_FLAGS = (
-    *("tokenizer", "hf_config_path", "generation_config", "chat_template"),
-    *("ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "allowed_local_media_path"),
-    *("tool_parser_plugin", "reasoning_parser_plugin"),
+_IMAGES_FOLDERS = re.compile(
+    r"/(|bin|sbin|etc|opt|var|root|home|lib(64)?|usr(/local)?(/(bin|lib|lib64|share))?|opt/rocm[^/]*)"
 )
+"""A mount of one of these would hide the image's own."""
+_KERNELS_FOLDERS = ("/dev", "/proc", "/sys")
 
 
 class _Mount(NamedTuple):
@@ -76,7 +82,7 @@ def _variables(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in sorted(environment.items())
-        if name.upper().startswith(_PREFIXES) and name not in _HOST_ONLY
+        if name.upper().startswith(_PREFIXES) and name not in HOST_ONLY
     }
 
 
@@ -95,22 +101,30 @@ def _caches(environment: Mapping[str, str]) -> Iterator[_Mount]:
             yield _Mount(defaults[name][0], Path("/root", defaults[name][1]), writable=True)
 
 
-def _exists(text: Any) -> bool:
-    """Most of these settings also take a hub id, a keyword or a whole template."""
-    return isinstance(text, str) and text.strip("/.") != "" and os.path.exists(text)  # noqa: PTH110
+def _obstacle(path: named.NamedPath) -> str | None:
+    """Why a container cannot be given it."""
+    target = _absolute(path.path)
+    if _IMAGES_FOLDERS.fullmatch(str(target)):
+        return "its folder would hide the image's own"
+    if path.is_written and target == Path.home():
+        return "it would open your whole home folder to writing"
+    return None
 
 
-def _named_paths(flags: Flags, variables: Mapping[str, str]) -> tuple[list[str], list[str]]:
-    """What the server will read, and the folders that it will write in."""
-    args = flags.args
-    read = [getattr(args, name) for name in _PATH_FLAGS]
-    read += [flags.value("spec_model"), *(module.path for module in args.lora_modules or ())]
-    read += [value for name, value in variables.items() if name not in _CACHES and "/" in value]
-    written = [args.download_dir, args.uds and str(Path(args.uds).parent)]
-    return list(filter(_exists, read)), list(filter(None, written))
+def _named_paths(values: Iterable[named.Value]) -> tuple[list[named.NamedPath], list[str]]:
+    """Those to mount, and the settings whose paths cannot be."""
+    found, left_out = [], []
+    for path in (path for value in values for path in named.paths(value)):
+        if why := _obstacle(path):
+            left_out.append(f"the path in {path.setting}: {why}")
+        elif not any(map(_absolute(path.path).is_relative_to, _KERNELS_FOLDERS)):
+            found.append(path)
+    return found, left_out
 
 
-def _network(flags: Flags, recipe: Recipe, has_rdma: bool) -> tuple[list[str], list[str]]:
+def _network(
+    flags: Flags, recipe: Recipe, has_rdma: bool, names_the_host: bool
+) -> tuple[list[str], list[str]]:
     """Docker's options, and the server's flags."""
     args, is_local = flags.args, access.stays_local(flags)
     has_peers = args.nnodes > 1 or args.data_parallel_address or args.kv_transfer_config
@@ -118,19 +132,25 @@ def _network(flags: Flags, recipe: Recipe, has_rdma: bool) -> tuple[list[str], l
         rdma = [f"--device={RDMA_DEVICES}"] * has_rdma
         options = ["--network=host", *rdma, "--cap-add=IPC_LOCK", "--ulimit=memlock=-1"]
         return options, ["--host", access.LOOPBACK] * is_local
-    if args.host:
-        return ["--network=host"], []  # The address is one of the host's own.
+    if args.host or names_the_host:
+        return ["--network=host"], ["--host", access.LOOPBACK] * is_local
     # The container's own loopback cannot be published, so Docker does the limiting.
     return ["-p", f"{access.LOOPBACK}:" * is_local + f"{args.port}:{args.port}"], []
 
 
 def in_container(
     deployment: Deployment, recipe: Recipe, environment: Mapping[str, str], has_rdma: bool
-) -> Command:
-    """The command for the image that our Dockerfile builds."""
+) -> tuple[Command, list[str]]:
+    """The command for the image that our Dockerfile builds, and what it could not carry."""
     model, words, args = deployment.model, deployment.words, deployment.flags.args
     variables = _variables(environment)
-    read, written = _named_paths(deployment.flags, variables)
+    others = {name: value for name, value in variables.items() if name not in _CACHES}
+    values = list(named.values(deployment.flags, others))
+    paths, left_out = _named_paths(values)
+    read = [each.path for each in paths if not each.is_written]
+    written = [each.path for each in paths if each.is_written]
+    if hosts := [name for name in HOST_ONLY if environment.get(name)]:
+        left_out.append(f"{', '.join(hosts)}: the image has programs and libraries of its own")
     if "--config" in words:
         index = words.index("--config") + 1
         words[index] = str(_absolute(words[index]))
@@ -146,7 +166,8 @@ def in_container(
 
     options = [] if recipe.on_cpu else ["--device=/dev/kfd", "--device=/dev/dri"]
     options += ["--security-opt", "seccomp=unconfined", "--group-add", "video", "--ipc=host"]
-    network, address = _network(deployment.flags, recipe, has_rdma)
+    names_the_host = any(map(named.needs_hosts_network, values))
+    network, address = _network(deployment.flags, recipe, has_rdma, names_the_host)
     options += network
     for mount in {mount.target: mount for mount in mounts}.values():
         options += mount.options()
@@ -157,4 +178,4 @@ def in_container(
         options += ["-e", f"{name}={value}"]
     # Given only a name, Docker copies the value from its own environment, so no secret is shown.
     options += [word for name in variables if name not in deployment.env for word in ("-e", name)]
-    return Command({}, ["docker", "run", *options, IMAGE, model, *words, *address])
+    return Command({}, ["docker", "run", *options, IMAGE, model, *words, *address]), left_out

@@ -81,8 +81,8 @@ class Flags:
         check_files(words)
         self.words = _with_negations(_with_config_apart(words))
         """All but MODEL."""
-        self.args, self._given = _read(self.words)
-        self.model: str | None = self.args.model_tag or self._given.get("model", [None])[0]
+        self.args, self.given = _read(self.words)
+        self.model: str | None = self.args.model_tag or self.given.get("model", [None])[0]
         if self.args.config:
             raise SetupError("vLLM would ignore an abbreviated --config. Spell it out.")
         if self.args.model_tag is not None:
@@ -96,19 +96,19 @@ class Flags:
             given = _read([str(self.model), *words])[1]
         except SetupError:
             return False
-        return given | {"model": []} == self._given | {"model": []}
+        return given | {"model": []} == self.given | {"model": []}
 
     def has(self, name: str) -> bool:
         """Whether the setting of this name in `args` was given, in any spelling or by a file."""
         if name in _TWINS:
             whole, key = _TWINS[name]
-            return name in self._given or key in self.keys(whole)
-        return name in self._given
+            return name in self.given or key in self.keys(whole)
+        return name in self.given
 
     def keys(self, name: str) -> dict[str, Any]:
         """What was given for a JSON flag, before vLLM added its defaults."""
         try:
-            content = json.loads(self._given.get(name, ["{}"])[0])
+            content = json.loads(self.given.get(name, ["{}"])[0])
         except ValueError:
             return {}  # A few of vLLM's JSON flags also take a plain word.
         is_object = isinstance(content, dict)
@@ -118,7 +118,7 @@ class Flags:
         """That of a setting which a key of a JSON flag can also give."""
         whole, key = _TWINS[name]
         plain = getattr(self.args, name)
-        return plain if name in self._given and plain else self.keys(whole).get(key, plain)
+        return plain if name in self.given and plain else self.keys(whole).get(key, plain)
 
     def _dotted_spelling(self, name: str) -> str | None:
         """As in `-sc` for `-sc.method=mtp`, if the JSON flag was given key by key."""

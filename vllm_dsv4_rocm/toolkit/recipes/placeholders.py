@@ -9,12 +9,10 @@ from vllm_dsv4_rocm.checkpoint.generations import Generation
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
-from vllm_dsv4_rocm.toolkit.recipes.machine import GIB, Machine, assumed
+from vllm_dsv4_rocm.toolkit.recipes.machine import Machine, default_batched_tokens
 from vllm_dsv4_rocm.toolkit.recipes.recipe import Recipe
 
 _RPC_PORT = "13345"
-_DEFAULT_TOKENS = {160: 16384, 70: 8192, 0: 2048}
-"""What vLLM batches, unless told otherwise, on a GPU of at least so many GiB."""
 _DRAFTS = {
     # As InferenceX publishes it for agentic traffic.
     "dspark": {"num_speculative_tokens": 6, "draft_sample_method": "probabilistic"},
@@ -54,9 +52,7 @@ def _sequences(
     """
     if not (concurrency := concurrency or recipe.concurrency):
         return None
-    memory = assumed(machine).memory_bytes or 0
-    usual = next(tokens for gib, tokens in _DEFAULT_TOKENS.items() if memory >= gib * GIB)
-    default = recipe.flags.get("max-num-batched-tokens", usual)
+    default = recipe.flags.get("max-num-batched-tokens", default_batched_tokens(machine))
     return str(min(2 * concurrency, user.args.max_num_batched_tokens or int(default)))
 
 
