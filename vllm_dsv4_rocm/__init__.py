@@ -9,10 +9,11 @@ __all__ = ["register"]
 def _verify(config: Any) -> None:
     from vllm_dsv4_rocm.checkpoint import speculation
     from vllm_dsv4_rocm.compat import vllm_server
-    from vllm_dsv4_rocm.deployment import graphs
+    from vllm_dsv4_rocm.deployment import graphs, offloading
     from vllm_dsv4_rocm.runtime import metrics
 
     speculation.check_method(config)
+    offloading.check(config)
     graphs.choose_sizes(config)
     # Here and not in `register`, so that another model's server is left as it is.
     vllm_server.before_serving(metrics.publish)
@@ -51,11 +52,12 @@ def register() -> None:
     from vllm import ModelRegistry
 
     from vllm_dsv4_rocm.checkpoint import generations
-    from vllm_dsv4_rocm.compat import vllm_config
+    from vllm_dsv4_rocm.compat import vllm_config, vllm_nixl
 
     for generation in generations.GENERATIONS.values():
         vllm_config.also_verify(generation.parts["target"].architecture, _verify)
     vllm_config.also_break_graphs(frozenset(generations.model_classes()), _is_served)
+    vllm_nixl.move_whole_windows(frozenset(generations.model_classes()))
     vllm_hooks.declare_variables(variables)
     for warning in settings.misspellings():
         compat.logger().warning_once(warning)
