@@ -58,6 +58,7 @@ def test_a_size_is_read_as_mori_reads_it(size):
         ({"architecture": "gfx950"}, {HEAP: "2G", "VLLM_MORI_EP_V2": "0"}, f"Set {HEAP}=4G"),
         ({}, {HEAP: "9.5G"}, "is not a size"),
         ({}, {HEAP: "200G"}, "does not fit this GPU"),
+        ({"pp_size": 2}, {}, "cannot start in a pipeline"),
         ({"dp_size": 6}, {}, "2, 4 or a multiple of 8 ranks, not 6"),
         ({"redundant_experts": 12}, {}, "num_redundant_experts to 16"),
         ({"ranks_on_this_node": 4}, {}, "MoRI takes every 8 ranks for one node"),

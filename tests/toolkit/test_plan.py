@@ -1,19 +1,28 @@
 """`dsv4-rocm plan`, and `serve` on what it says."""
 
+import dataclasses
 import json
 import os
 import re
 import shlex
+import sys
 
 import pytest
 
 from tests.harness import ROOT
-from tests.toolkit.commands import FLASH, PRO, PRO_0813, dry_run, parse, refusal, run
+from tests.toolkit.commands import FLASH, FLASH_0731, PRO, PRO_0813, dry_run, parse, refusal, run
 from vllm_dsv4_rocm.toolkit.recipes import machine
 
 pytestmark = pytest.mark.usefixtures("hub")
 
 README = (ROOT / "README.md").read_text()
+
+
+MILLION = 1_000_000
+
+
+def load(concurrency, length):
+    return "--concurrency", concurrency, "--request-length", length
 
 
 @pytest.fixture
@@ -23,7 +32,7 @@ def plan(capsys):
             capsys, "plan", model, "--gpu", card, "--gpus", gpus, *flags, "--json"
         )
         found = json.loads(out)
-        assert (status, err) == (int(not found["fits"]), "")
+        assert (status, err) == (int(not found["fits"] or found["holds_load"] is False), "")
         return found
 
     return report
@@ -89,15 +98,134 @@ def test_the_longest_context_is_the_last_that_fits(plan):
     assert plan(*words, "--max-model-len", "auto")["settings"]["max_model_len"] == longest
 
 
-def test_requests_are_counted_against_the_cache_and_the_sequences(plan):
-    def count(length, *flags):
-        found = plan(FLASH, "mi300x", 8, "-tp", 8, "--request-length", length, *flags)
-        return found["requests"][str(length)]
+def test_requests_are_counted_against_the_cache_and_apart_from_the_sequences(plan):
+    def count(length, *flags, key="requests"):
+        return plan(FLASH, "mi300x", 8, "-tp", 8, "--request-length", length, *flags)[key][
+            str(length)
+        ]
 
     # Flash keeps 3.8 GiB for a million tokens, beside 12.5 for the batches in flight.
     assert count(1 << 20, "--kv-cache-memory-bytes", 52 * machine.GIB) == 10
-    assert count(1024, "--concurrency", 16) == 32
+    assert count(1024, "--concurrency", 16, key="requests_running") == 32
+    assert count(1024, "--concurrency", 16) > 1000
     assert count(8192, "--max-model-len", 4096) == 0
+
+
+def test_a_load_ranks_the_layouts_and_gets_the_widest_that_holds_it(plan, capsys):
+    found = plan(FLASH_0731, "mi300x", 8, "--recipe", "agentic", *load(64, MILLION))
+    held = {
+        each["layout"].removesuffix(", agentic"): each["requests"][str(MILLION)]
+        for each in found["layouts"]
+    }
+    assert list(held.values()) == sorted(held.values(), reverse=True)
+    assert held["TP8"] < 64 <= held["DP2 TP4"] < held["DP4 TP2"] < held["DP8"]
+    assert (found["layout"], found["holds_load"]) == ("DP2 TP4, agentic", True)
+    assert (found["served_by"], found["notices"]) == ("vllm-dsv4-rocm", [])
+    args = parse(dry_run(capsys, *shlex.split(found["command"])[2:], "--gpu", "mi300x"))
+    assert (args.data_parallel_size, args.tensor_parallel_size) == (2, 4)
+    assert args.enable_expert_parallel and args.speculative_config["method"] == "dspark"
+
+
+def test_every_remedy_for_a_load_holds_it(plan):
+    flags = ("-tp", 8, "--gpu-memory-utilization", 0.9, *load(38, MILLION))
+    found = plan(FLASH, "mi300x", 8, *flags)
+    assert (found["fits"], found["holds_load"]) == (True, False)
+    assert [each["change"] for each in found["remedies"]] == [
+        "fewer batched tokens",
+        "more of each GPU's memory",
+        "16 GPUs on 2 nodes",
+    ]
+    for remedy in found["remedies"]:
+        assert plan(FLASH, "mi300x", remedy["gpus"] or 8, *flags, *remedy["flags"])["holds_load"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "cause", "step"),
+    [
+        (load(64, MILLION), 1, "its cache holds only", "--gpus 16"),
+        ((*load(4, 8192), "--max-model-len", 4096), 1, "--max-model-len ends at 4,096", "len 8192"),
+        (load(4, 2 * MILLION), 1, "the model's context ends at 1,048,576", "a smaller load"),
+        ((*load(64, 8192), "--max-num-seqs", 8), 0, "--max-num-seqs lets only 8 run", "serve"),
+        (("--kv-cache-memory-bytes", 8 << 30), 1, "fix its cache at 8.0", "--max-num-batched"),
+        (("--max-model-len", 4096, "--gpu-memory-utilization", 0.1), 1, "for weights", "0.95"),
+    ],
+)
+def test_a_shortfall_names_its_cause(flags, status, cause, step, capsys):
+    found, out, _ = run(capsys, "plan", FLASH, "--gpu", "mi300x", "-tp", 8, *flags)
+    assert found == status and cause in out.splitlines()[-2] and step in out.splitlines()[-1], out
+
+
+def test_the_host_has_a_cache_for_each_data_parallel_rank(plan):
+    def on_host(*flags):
+        found = plan(FLASH, "mi300x", 8, *flags, "--kv-offloading-size", 200, *load(1, 1 << 20))
+        return found["host_cache_gib"], found["requests_on_host"][str(1 << 20)]
+
+    # Flash keeps 3.8 GiB for a million tokens, of which every tensor-parallel rank has a copy.
+    assert on_host("-tp", 8) == (200, 6)
+    assert on_host("-dp", 2, "-ep") == (400, 24)
+    assert on_host("-tp", 4, "-pp", 2)[1] == 12
+
+
+def test_a_cache_in_host_memory_holds_the_conversations_that_the_gpus_cannot(plan):
+    words = (PRO, "mi300x", 8, "-tp", 8, *load(100, 200_000))
+    remedies = {each["change"]: each["flags"] for each in plan(*words)["remedies"]}
+    assert remedies["a cache in host memory"] == ["--kv-offloading-size", "1024"]
+    found = plan(*words, "--kv-offloading-size", 1024)
+    assert found["holds_load"] and found["requests"]["200000"] < 100
+
+
+def spent(report):
+    """All that a rank of the DeepEP recipes may use, by its parts."""
+    parts = ("weights", "activations", "graphs", "deepep", "dbo", "eplb", "cache", "block_tables")
+    return sum(report[f"{part}_gib"] for part in parts)
+
+
+def test_dbo_and_the_heaps_are_counted(plan):
+    found = plan(PRO, "mi300x", 8, "--recipe", "deepep-ll", "--enable-dbo")
+    # A receive buffer and a workspace, each of 256 BF16 rows for every expert.
+    assert found["dbo_gib"] == round(2 * 384 * 256 * 7168 * 2 / machine.GIB, 2)
+    assert spent(found) == pytest.approx(found["allowed_gib"], abs=0.05)
+    found = plan(FLASH, "mi300x", 16, "--recipe", "mori")
+    assert (found["mori_gib"], found["deepep_gib"], found["dbo_gib"]) == (6, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("model", "gpus", "recipe", "sizes"),
+    [
+        (FLASH, 4, "prefill", (4, 1, 1)),
+        (FLASH, 4, "mori", (1, 1, 4)),
+        (PRO, 16, "decode", (16, 1, 1)),
+        (PRO_0813, 16, "agentic", (8, 2, 1)),
+    ],
+)
+def test_a_recommended_command_keeps_its_sizes_on_a_whole_node(
+    model, gpus, recipe, sizes, plan, capsys
+):
+    words = shlex.split(plan(model, "mi300x", gpus, "--recipe", recipe)["command"])[2:]
+    assert "--tensor-parallel-size" in words
+    args = parse(dry_run(capsys, *words, "--gpu", "mi300x"))
+    assert (
+        args.tensor_parallel_size,
+        args.pipeline_parallel_size,
+        args.data_parallel_size,
+    ) == sizes
+
+
+def test_it_says_who_serves_and_what_would_not_start(plan, capsys):
+    assert plan(PRO_0813, "mi355x", 8, "--recipe", "mi355x-agentx")["served_by"] == "vllm"
+    refused = plan(FLASH, "mi300x", 2, "--recipe", "decode")["refused"]
+    assert list(refused) == ["PP2, decode"] and "NIXL" in refused["PP2, decode"]
+    words = ("plan", FLASH, "--gpu", "mi250", "-tp", 8, "--offload-group-size", 8)
+    assert "AITER" in refusal(capsys, *words)
+
+
+def test_a_library_that_this_machine_lacks_is_not_recommended(capsys, monkeypatch):
+    here = dataclasses.replace(machine.of_cards("mi300x", 2), is_present=True)
+    monkeypatch.setattr(machine, "present", lambda: here)
+    monkeypatch.setitem(sys.modules, "deep_ep", None)
+    found = json.loads(run(capsys, "plan", FLASH, "--json")[1])
+    assert [each["layout"] for each in found["layouts"]] == ["TP2", "PP2"]
+    assert "deep_ep does not import" in found["refused"]["DP2, deepep-ll"]
 
 
 def test_a_fixed_cache_must_hold_a_request_and_fit_the_gpu(plan):

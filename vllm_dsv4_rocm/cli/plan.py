@@ -1,7 +1,8 @@
 """Say whether a model fits some GPUs, in which layout, and with what command.
 
 It needs only the model's config, and no GPU. Flags that are not listed here are those of
-`vllm serve`. With no recipe and no parallel flags it compares the layouts.
+`vllm serve`. With no parallel flags it compares the layouts. With --concurrency and
+--request-length it recommends one that holds that many conversations.
 """
 
 import argparse
@@ -29,10 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="in all; each of the two dies of an MI250 or MI250X counts as one",
     )
     recipes = [name for name, recipe in load_recipes().items() if not recipe.on_cpu]
-    parser.add_argument("--recipe", choices=recipes, help="plan only this one")
+    parser.add_argument("--recipe", choices=recipes, help="tp, and the DeepEP recipes")
     parser.add_argument("--concurrency", type=positive, metavar="N", help="clients at once")
     parser.add_argument(
-        "--request-length", type=positive, metavar="TOKENS", help="count requests of this length"
+        "--request-length", type=positive, metavar="TOKENS", help="of each conversation"
     )
     parser.add_argument("--json", action="store_true", help="print only JSON")
     parser.set_defaults(vllm_flags=[])
@@ -51,11 +52,13 @@ def run(args: argparse.Namespace) -> int:
     gpus = _machine(args.gpu, args.gpus)
     with session.waiting("Asking vLLM"), session.with_vllm():
         from vllm_dsv4_rocm.toolkit.plan import layouts, report
+        from vllm_dsv4_rocm.toolkit.plan.load import Load
 
         model, user = deploy.read(args.vllm_flags)
-        found = layouts.compare(model, user, gpus, args.recipe, args.concurrency)
+        load = Load(args.concurrency, args.request_length)
+        found = layouts.compare(model, user, gpus, args.recipe, load)
     if args.json:
-        print(json.dumps(report.as_dict(found, args.request_length), indent=1))
+        print(json.dumps(report.as_dict(found), indent=1))
     else:
-        report.show(found, args.request_length)
-    return int(not layouts.best(found).fits)
+        report.show(found)
+    return int(not found.is_enough)

@@ -26,6 +26,7 @@ class Setup:
     tp_size: int
     max_num_batched_tokens: int
     architecture: str
+    pp_size: int = 1
     compute_units: int | None = None
     memory_bytes: int | None = None
     moe_backend: str = "auto"

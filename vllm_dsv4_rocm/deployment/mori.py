@@ -85,6 +85,11 @@ def problems(setup: Setup, environment: Mapping[str, str]) -> Iterator[str]:
     yield from all2all.problems(setup, "MoRI")
     if _is_v2(setup, environment):
         return
+    if setup.pp_size > 1:  # Each stage's group would wait for a broadcast from the world's rank 0.
+        yield (
+            "MoRI's EPv1 cannot start in a pipeline. Drop --pipeline-parallel-size, or use "
+            "--all2all-backend allgather_reducescatter."
+        )
     ranks = setup.ranks
     if ranks not in (2, 4) and ranks % GPUS_PER_NODE:
         yield f"MoRI needs 2, 4 or a multiple of 8 ranks, not {ranks}. Change --data-parallel-size."
@@ -102,6 +107,11 @@ def problems(setup: Setup, environment: Mapping[str, str]) -> Iterator[str]:
 
 
 def check(config: "VllmConfig", spec: ModelSpec) -> None:
+    check_experts(config)
+
+
+def check_experts(config: "VllmConfig") -> None:
+    """In an engine, where vLLM has chosen between EPv1 and EPv2."""
     parallel = config.parallel_config
     dispatches = parallel.enable_expert_parallel and parallel.data_parallel_size > 1
     if not (dispatches and parallel.all2all_backend.startswith("mori")):
@@ -112,10 +122,4 @@ def check(config: "VllmConfig", spec: ModelSpec) -> None:
         raise SetupError(
             "vLLM runs MoRI's EPv1 here, and only with AITER's MoE switched on. Set "
             "VLLM_ROCM_USE_AITER=1 and VLLM_ROCM_USE_AITER_MOE=1, or serve with --recipe mori."
-        )
-    ranks = parallel.data_parallel_size * parallel.tensor_parallel_size
-    if (experts := spec.n_routed_experts + parallel.eplb_config.num_redundant_experts) % ranks:
-        raise SetupError(
-            f"MoRI cannot share {experts} experts evenly among {ranks} ranks. "
-            "Choose a --data-parallel-size that divides them."
         )

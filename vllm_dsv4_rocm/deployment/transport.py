@@ -51,6 +51,7 @@ def of_engine(
         expert_parallel=parallel.enable_expert_parallel,
         dp_size=parallel.data_parallel_size,
         tp_size=parallel.tensor_parallel_size,
+        pp_size=parallel.pipeline_parallel_size,
         max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
         architecture=architecture,
         compute_units=compute_units,
@@ -85,4 +86,4 @@ def check_engine(
         return
     check(replace(setup, ranks_on_this_node=min(_ranks_by_node())), os.environ)
     deepep.check_library(setup.backend)
-    mori.check(config, setup.spec)
+    mori.check_experts(config)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
@@ -88,6 +89,12 @@ class Footprint:
 
     def layer_bytes(self, indices: range) -> int:
         return sum(self._layer_bytes[self._skeleton.stand_in(index)] for index in indices)
+
+    @property
+    def routed_expert_bytes(self) -> int:
+        """This rank's experts of one layer."""
+        modules = (module for layer in self._layers.values() for module in layer.modules())
+        return max(_own_bytes(module) for module in modules if isinstance(module, RoutedExperts))
 
     def _tables(self, indices: range) -> list[torch.Tensor]:
         return _rope_tables(*(self._layers[i] for i in set(map(self._skeleton.stand_in, indices))))

@@ -15,7 +15,8 @@ from dsv4_kernels import gpus
 from dsv4_kernels.dims import next_power_of_2
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint import speculation
-from vllm_dsv4_rocm.deployment import deepep, host_memory
+from vllm_dsv4_rocm.deployment import deepep, host_memory, transport
+from vllm_dsv4_rocm.deployment.all2all import Setup
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.models.launches.footprint import Footprint
 from vllm_dsv4_rocm.runtime.state import on_triton
@@ -26,7 +27,6 @@ from vllm_dsv4_rocm.toolkit.recipes.deploy import Deployment
 from vllm_dsv4_rocm.toolkit.recipes.machine import GIB, Machine
 
 _PLAIN_TRANSPORT = "allgather_reducescatter"
-_HEAP, _BUFFER = "ROCSHMEM_HEAP_SIZE", "VLLM_DEEPEP_BUFFER_SIZE_MB"
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,12 @@ class RankMemory:
     runtime: int
     margin: int
     """It and `runtime` count only as far as the memory outside `allowed` cannot hold them."""
-    deepep: int
+    heap: int
+    """DeepEP's or MoRI's."""
+    overlap: int
+    """DBO's second buffers."""
+    balancing: int
+    """EPLB's transfer buffer and counts. Its redundant experts are among the weights."""
     block_bytes: int
     request: int
     """The cache that vLLM demands: that of one request at the maximum length."""
@@ -72,10 +77,9 @@ class RankMemory:
     @property
     def left(self) -> int:
         """For the cache. It is negative if even the rest does not fit."""
-        held = self.weights + self.draft - self.offloaded + self.deepep + self.runtime
-        return (
-            self.allowed - held - self.activations - self.block_tables - self.graphs - self.margin
-        )
+        held = self.weights + self.draft - self.offloaded + self.runtime + self.block_tables
+        working = self.activations + self.graphs + self.heap + self.overlap + self.balancing
+        return self.allowed - held - working - self.margin
 
     @property
     def cache(self) -> int:
@@ -100,8 +104,11 @@ def _has_mxfp4_keys(config: VllmConfig, machine: Machine) -> bool:
 
 class Budget:
     def __init__(self, config: VllmConfig, deployment: Deployment, machine: Machine) -> None:
-        self.config, self._deepep, self.machine = config, deployment.deepep, machine
+        self.config, self.machine = config, machine
         self._environment = os.environ | deployment.env
+        self._setup = transport.of_engine(
+            config, machine.architecture or "", machine.compute_units, machine.memory_bytes
+        )
         self.spec = spec = speculation.engine_spec(config)
         gpu = gpus.find(machine.architecture or "")
         self._runtime = on_triton(settings.load(self._environment), torch.device("meta"), gpu)
@@ -110,6 +117,8 @@ class Budget:
         if parallel.pipeline_parallel_size > spec.num_layers:
             raise SetupError(f"{spec.num_layers} layers cannot fill so many pipeline stages.")
         self.host_bytes = host_memory.node_bytes(config, spec)
+        """Those of the Engram tables, on the fullest node."""
+        self.host_cache_bytes = host_memory.node_cache_bytes(config)
         self.shape = Shape(
             parallel.tensor_parallel_size,
             parallel.pipeline_parallel_size,
@@ -135,7 +144,7 @@ class Budget:
         config.parallel_config = parallel = copy.copy(config.parallel_config)
         parallel.tensor_parallel_size, parallel.data_parallel_size = tp_size, dp_size
         parallel.enable_expert_parallel = expert_parallel
-        if self._deepep is None:
+        if not parallel.all2all_backend.startswith("deepep"):
             # The other transports hold the same layers, and may need their library to build them.
             parallel.all2all_backend = _PLAIN_TRANSPORT
         with session.with_vllm(self._environment):
@@ -146,14 +155,38 @@ class Budget:
             shape.tensor_parallel_size, shape.data_parallel_size, shape.enable_expert_parallel
         )
 
+    def _setup_of(self, shape: Shape) -> Setup:
+        return dataclasses.replace(
+            self._setup,
+            dp_size=shape.data_parallel_size,
+            tp_size=shape.tensor_parallel_size,
+            pp_size=shape.pipeline_parallel_size,
+            expert_parallel=shape.enable_expert_parallel,
+            max_num_batched_tokens=shape.max_num_batched_tokens,
+        )
+
+    def _environment_of(self, shape: Shape) -> dict[str, str]:
+        """`serve` would size the heaps again, unless the user has."""
+        sized = transport.variables(self._setup, self._environment)
+        rest = {name: value for name, value in self._environment.items() if name not in sized}
+        return rest | transport.variables(self._setup_of(shape), rest) | dict(os.environ)
+
+    def is_allowed(self, shape: Shape) -> bool:
+        """Whether the transport, EPLB and the layers that share keys take these sizes."""
+        setup = self._setup_of(shape)
+        try:
+            transport.check(setup, self._environment_of(shape))
+            for stage in self._cache.stages(shape.pipeline_parallel_size):
+                self.spec.check_stage(stage.layers.start, stage.layers.stop)
+        except SetupError:
+            return False
+        return not (self.config.parallel_config.enable_eplb and setup.experts % setup.ranks)
+
     def step_bytes(self, shape: Shape, num_tokens: int) -> int:
         """The peak of one forward pass, with what vLLM holds around it."""
         # Rounded up, since a search for the longest context would otherwise trace each length.
         length = next_power_of_2(shape.max_model_len)
-        backend = self._deepep.backend if self._deepep else _PLAIN_TRANSPORT
-        rows = working.return_buffer_rows(
-            self.spec, backend, shape.tensor_parallel_size, shape.data_parallel_size
-        )
+        rows = working.return_buffer_rows(self._setup_of(shape))
         rows += working.draft_rows(self.spec) if speculation.method(self.config) else 0
         around = 2 * self.spec.hidden_size * rows * num_tokens
         return self._footprint(shape).step_bytes(num_tokens, length) + around
@@ -170,24 +203,24 @@ class Budget:
         drafts = self.config.speculative_config
         return 1 + (drafts.num_speculative_tokens if drafts else 0)
 
-    def _deepep_bytes(self, shape: Shape) -> int:
-        """rocSHMEM's heap, and the buffer for peers on the same node."""
-        if self._deepep is None:
+    def _overlap_bytes(self, shape: Shape) -> int:
+        if not self.config.parallel_config.enable_dbo:
             return 0
-        changed = dataclasses.replace(
-            self._deepep,
-            dp_size=shape.data_parallel_size,
-            max_num_batched_tokens=shape.max_num_batched_tokens,
-        )
-        environment = self._environment
-        heap = deepep.variables(changed, environment).get(_HEAP, "0")
-        if _HEAP in environment and changed == self._deepep:
-            heap = environment[_HEAP]  # It may be the user's.
-        return int(heap) + (int(environment.get(_BUFFER, 1024)) << 20)
+        rows = working.overlap_rows(self._setup_of(shape))
+        return 2 * self.spec.hidden_size * rows * shape.max_num_batched_tokens
+
+    def _balancing_bytes(self, shape: Shape, num_layers: int) -> int:
+        """Experts move one layer at a time."""
+        parallel = self.config.parallel_config
+        if not (parallel.enable_eplb and parallel.eplb_config.rebalance):
+            return 0
+        window_size = parallel.eplb_config.window_size
+        counts = working.load_window_bytes(self._setup_of(shape), window_size, num_layers)
+        return self._footprint(shape).routed_expert_bytes + counts
 
     def _capture_sizes(self, shape: Shape) -> list[int]:
         graphs = self.config.compilation_config
-        has_none = self._deepep is not None and self._deepep.backend == deepep.HIGH_THROUGHPUT
+        has_none = self._setup.backend == deepep.HIGH_THROUGHPUT
         if has_none or graphs.cudagraph_mode == CUDAGraphMode.NONE:
             return []
         sizes = graphs.cudagraph_capture_sizes or []
@@ -231,7 +264,9 @@ class Budget:
             graphs=self._graph_bytes(shape, len(stage.layers)),
             runtime=runtime,
             margin=margin,
-            deepep=self._deepep_bytes(shape),
+            heap=transport.reserved_bytes(self._setup_of(shape), self._environment_of(shape)),
+            overlap=self._overlap_bytes(shape),
+            balancing=self._balancing_bytes(shape, len(stage.layers)),
             block_bytes=stage.block_bytes,
             request=request_blocks * stage.block_bytes,
             fixed_cache=fixed_cache,
@@ -251,10 +286,14 @@ class Budget:
     def fits(self, shape: Shape) -> bool:
         return self.fullest(shape).shortfall <= 0
 
+    @property
+    def context_limit(self) -> int:
+        model = self.config.model_config
+        return max(model.hf_config.max_position_embeddings, model.max_model_len)
+
     def longest_context(self, shape: Shape) -> int:
         """The largest --max-model-len that fits, up to the model's own limit, or 0."""
-        model = self.config.model_config
-        limit = max(model.hf_config.max_position_embeddings, model.max_model_len)
+        limit = self.context_limit
 
         def is_too_long(length: int) -> bool:
             return not self.fits(dataclasses.replace(shape, max_model_len=length))
@@ -266,8 +305,13 @@ class Budget:
             return 0
         return bisect.bisect_left(range(1, limit + 1), True, key=is_too_long)
 
+    def _decoding_blocks(self, shape: Shape, length: int) -> int:
+        return self._cache.request_blocks(
+            shape.pipeline_parallel_size, length, self._rows_a_request
+        )
+
     def requests(self, shape: Shape, length: int) -> int:
-        """How many of this length the whole deployment holds at once.
+        """How many of this length the GPUs' caches hold at once, whatever --max-num-seqs.
 
         vLLM's logged figure is lower, as it gives every request all the batches in flight.
         """
@@ -275,8 +319,11 @@ class Budget:
             return 0
         pp_size, tokens = shape.pipeline_parallel_size, shape.max_num_batched_tokens
         blocks = min(rank.cache // rank.block_bytes for rank in self.ranks(shape)) - 1
-        step, longest = self._rows_a_request, shape.max_model_len
-        in_flight = self._cache.request_blocks(pp_size, longest, tokens)
-        in_flight -= self._cache.request_blocks(pp_size, longest, step)
-        count = (blocks - in_flight) // self._cache.request_blocks(pp_size, length, step)
-        return shape.data_parallel_size * max(1, min(count, shape.max_num_seqs))
+        in_flight = self._cache.request_blocks(pp_size, shape.max_model_len, tokens)
+        in_flight -= self._decoding_blocks(shape, shape.max_model_len)
+        count = (blocks - in_flight) // self._decoding_blocks(shape, length)
+        return shape.data_parallel_size * max(1, count)
+
+    def offloaded_request_bytes(self, length: int) -> int:
+        """What one request takes of the cache in host memory, in this deployment's own shape."""
+        return self._decoding_blocks(self.shape, length) * self._cache.host_block_bytes()

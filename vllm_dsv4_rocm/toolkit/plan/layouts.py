@@ -5,13 +5,17 @@ import os
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dsv4_kernels import gpus
 from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.toolkit import serving
 from vllm_dsv4_rocm.toolkit.plan import engine
 from vllm_dsv4_rocm.toolkit.plan.budget import Budget
+from vllm_dsv4_rocm.toolkit.plan.load import Capacity, Load, capacity
 from vllm_dsv4_rocm.toolkit.plan.remedies import splits
 from vllm_dsv4_rocm.toolkit.recipes import checks, configs, deploy, secrets
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
@@ -27,6 +31,12 @@ _PARALLEL_SETTINGS = (
 )
 
 
+def _name(recipe: str, dp_size: int, tp_size: int, pp_size: int) -> str:
+    sizes = {"DP": dp_size, "TP": tp_size, "PP": pp_size}
+    name = " ".join(f"{kind}{size}" for kind, size in sizes.items() if size > 1) or "TP1"
+    return name if recipe == "tp" else f"{name}, {recipe}"
+
+
 @dataclass(frozen=True)
 class Layout:
     recipe: str
@@ -34,21 +44,20 @@ class Layout:
     """What follows `dsv4-rocm serve`."""
     deployment: deploy.Deployment
     budget: Budget
+    serves: serving.Verdict
 
     @property
     def name(self) -> str:
         shape = self.budget.shape
-        sizes = {
-            "DP": shape.data_parallel_size,
-            "TP": shape.tensor_parallel_size,
-            "PP": shape.pipeline_parallel_size,
-        }
-        name = " ".join(f"{kind}{size}" for kind, size in sizes.items() if size > 1) or "TP1"
-        return name if self.recipe == "tp" else f"{name}, {self.recipe}"
+        sizes = (shape.data_parallel_size, shape.tensor_parallel_size, shape.pipeline_parallel_size)
+        return _name(self.recipe, *sizes)
 
     @property
     def fits(self) -> bool:
         return self.budget.fits(self.budget.shape)
+
+    def capacity(self, length: int) -> Capacity:
+        return capacity(self.budget, self.budget.shape, length)
 
     def command(self, *more: str) -> str:
         return shlex.join(["dsv4-rocm", "serve", *secrets.redacted(self.words), *more])
@@ -81,50 +90,108 @@ def one(
     if "--nnodes" in placement and (nodes := math.ceil(ranks / machine.gpus)) < machine.nodes:
         # The flags leave whole nodes idle, and vLLM would spread the ranks over them all.
         return one(model, words, replace(machine, nodes=nodes), recipe, concurrency)
-    words = [*words, *placement]
+    # `serve` would otherwise spread the model over all the GPUs that it finds.
+    sizes = {"tensor_parallel_size": args.tensor_parallel_size}
+    sizes |= {"data_parallel_size": args.data_parallel_size} if args.data_parallel_size > 1 else {}
+    unstated = [(name, size) for name, size in sizes.items() if not user.has(name)]
+    stated = [
+        word for name, size in unstated for word in (f"--{name.replace('_', '-')}", str(size))
+    ]
+    words = [*stated, *words, *placement]
     checks.hardware(deployment.flags, machine)
     if deployment.content is None:
         raise SetupError(deployment.unchecked or "Only vLLM's own class reads this checkpoint.")
     options = ["--recipe", recipe] * (recipe != "tp")
     options += ["--concurrency", str(concurrency)] * (concurrency is not None)
-    return Layout(recipe, [model, *options, *words], deployment, budget(deployment, machine))
+    planned = budget(deployment, machine)
+    serves = serving.who_serves(deployment, machine.architecture, planned.config)
+    return Layout(recipe, [model, *options, *words], deployment, planned, serves)
 
 
-def _candidates(spec: ModelSpec, machine: Machine) -> Iterator[tuple[str, list[str]]]:
-    """In the order of preference: tensor parallelism needs no DeepEP and has no idle stages."""
-    count = machine.gpus * machine.nodes
-    for tp_size, pp_size in splits(spec, machine, count):
-        stages = ["--pipeline-parallel-size", str(pp_size)] * (pp_size > 1)
-        yield "tp", ["--tensor-parallel-size", str(tp_size), *stages]
-    if count > 1 and gpus.find(str(machine.architecture)).has_deepep:
-        for recipe in ("deepep-ll", "deepep-ht"):
-            yield recipe, ["--data-parallel-size", str(count)]
+class _Candidate(NamedTuple):
+    recipe: str
+    dp_size: int
+    tp_size: int
+    pp_size: int = 1
+
+    @property
+    def words(self) -> list[str]:
+        words = ["--tensor-parallel-size", str(self.tp_size)]
+        if self.pp_size > 1:
+            words += ["--pipeline-parallel-size", str(self.pp_size)]
+        if self.dp_size > 1:
+            words += ["--data-parallel-size", str(self.dp_size), "--enable-expert-parallel"]
+        return words
+
+
+def _candidates(
+    spec: ModelSpec, machine: Machine, recipe: str | None, with_replicas: bool
+) -> Iterator[_Candidate]:
+    """In the order of preference. The widest tensor parallelism gives a user most of the GPUs.
+
+    At one width, data parallelism has no idle stages, and a pipeline sends less between nodes.
+    DeepEP comes last, since vLLM's image lacks it.
+    """
+    count, base = machine.gpus * machine.nodes, recipe or "tp"
+    for tp_size, rest in splits(spec, machine, count):
+        stages, replicas = _Candidate(base, 1, tp_size, rest), _Candidate(base, rest, tp_size)
+        if rest == 1 or not with_replicas:
+            yield stages
+        else:
+            yield from (replicas, stages) if machine.nodes == 1 else (stages, replicas)
+    if recipe is None and count > 1 and gpus.find(str(machine.architecture)).has_deepep:
+        yield from (_Candidate(name, count, 1) for name in ("deepep-ll", "deepep-ht"))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    load: Load
+    layouts: list[Layout]
+    """Those that would start, memory aside, in the order of preference."""
+    refused: dict[str, str]
+    """Why each of the others would not."""
+
+    @property
+    def best(self) -> Layout:
+        """The first that holds the load, on its GPUs if any does. Else the one that holds most."""
+        fitting = [layout for layout in self.layouts if layout.fits] or self.layouts
+        wanted, length = self.load
+        if wanted is None or length is None:
+            return fitting[0]
+
+        def served(layout: Layout) -> tuple[int, bool]:
+            found = layout.capacity(length)
+            return min(found.held, wanted), found.on_gpus >= wanted
+
+        return max(fitting, key=served)
+
+    @property
+    def is_enough(self) -> bool:
+        budget = self.best.budget
+        return self.load.is_held(budget, budget.shape)
 
 
 def compare(
-    model: str, user: Flags, machine: Machine, recipe: str | None, concurrency: int | None
-) -> list[Layout]:
-    """The layouts that would start, memory aside. A recipe or a parallel flag leaves only one."""
-    if recipe or any(map(user.has, _PARALLEL_SETTINGS)):
-        return [one(model, user.words, machine, recipe or "tp", concurrency)]
+    model: str, user: Flags, machine: Machine, recipe: str | None, load: Load
+) -> Comparison:
+    """A parallel flag leaves only one layout, and so does a recipe that has its own."""
+    is_open = load_recipes()[recipe or "tp"].flags.get("tensor-parallel-size") == "$gpus"
+    if not is_open or any(map(user.has, _PARALLEL_SETTINGS)):
+        only = one(model, user.words, machine, recipe or "tp", load.concurrency)
+        return Comparison(load, [only], {})
     content = configs.find(
         user.args.hf_config_path or model, user.args.revision, user.args.hf_token
     )
-    found, refusals = [], []
-    for name, words in _candidates(parse(content | user.keys("hf_overrides")), machine):
+    spec, found, refused = parse(content | user.keys("hf_overrides")), [], {}
+    wants_replicas = load.length is not None or user.args.enable_eplb
+    for each in _candidates(spec, machine, recipe, wants_replicas):
         try:
-            found.append(one(model, [*words, *user.words], machine, name, concurrency))
+            layout = one(model, [*each.words, *user.words], machine, each.recipe, load.concurrency)
+            if machine.is_present:
+                deepep.check_library(layout.deployment.flags.args.all2all_backend)
+            found.append(layout)
         except SetupError as refusal:
-            refusals.append(refusal)
-    if not found:
-        raise (
-            refusals[0]
-            if refusals
-            else SetupError("The model has too few layers for so many GPUs.")
-        )
-    return found
-
-
-def best(layouts: list[Layout]) -> Layout:
-    """The first that fits, or else the first."""
-    return next((layout for layout in layouts if layout.fits), layouts[0])
+            refused[_name(*each)] = str(refusal)
+    if not found:  # What is left is the recipe's own layout, which may leave GPUs idle.
+        found.append(one(model, user.words, machine, recipe or "tp", load.concurrency))
+    return Comparison(load, found, refused)

@@ -1,12 +1,15 @@
-"""The nearest changes that make a deployment fit."""
+"""The nearest changes that make a deployment fit, and hold its load."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from dsv4_kernels.dims import cdiv, next_power_of_2
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.toolkit.plan.budget import Budget, Shape
+from vllm_dsv4_rocm.toolkit.plan.load import Load
 from vllm_dsv4_rocm.toolkit.recipes.machine import GIB, Machine
 
 _FEWEST_TOKENS = 2048
@@ -47,11 +50,31 @@ def _shortened(budget: Budget, shape: Shape) -> Shape | None:
 
 
 def _offloaded(budget: Budget, shape: Shape) -> Shape | None:
-    if budget.machine.shares_host_memory:
-        return None
     more = math.ceil(budget.fullest(shape).shortfall / GIB)
-    changed = replace(shape, cpu_offload_gb=math.ceil(shape.cpu_offload_gb) + more)
-    return changed if budget.fits(changed) else None
+    if budget.machine.shares_host_memory or more <= 0:
+        return None
+    return replace(shape, cpu_offload_gb=math.ceil(shape.cpu_offload_gb) + more)
+
+
+def _host_cache(budget: Budget, load: Load) -> Remedy | None:
+    """Up to as much as the GPUs have. The flag would replace any other KV connector."""
+    shape, machine, config = budget.shape, budget.machine, budget.config
+    has_other = config.kv_transfer_config and config.cache_config.kv_offloading_size is None
+    if load.concurrency is None or load.length is None or machine.shares_host_memory or has_other:
+        return None
+    if not (config.cache_config.enable_prefix_caching and budget.requests(shape, load.length)):
+        return None
+    count, ranks = (
+        cdiv(load.concurrency, shape.data_parallel_size),
+        shape.gpus // shape.data_parallel_size,
+    )
+    # PyTorch pins a power of two for each rank in any case.
+    size = ranks * next_power_of_2(
+        cdiv(count * budget.offloaded_request_bytes(load.length), ranks * GIB)
+    )
+    if size * GIB * shape.data_parallel_size > shape.gpus * (machine.memory_bytes or 0):
+        return None
+    return Remedy("a cache in host memory", ["--kv-offloading-size", str(size)])
 
 
 def splits(spec: ModelSpec, machine: Machine, gpus: int) -> list[tuple[int, int]]:
@@ -72,23 +95,38 @@ def _wider(budget: Budget, shape: Shape) -> Iterator[Shape]:
         gpus *= 2
 
 
-def find(budget: Budget) -> list[Remedy]:
-    """Each of them fits by itself. Those that cost the least come first."""
-    shape, smaller = budget.shape, list(_smaller_batches(budget.shape))
-    changes = {
-        "fewer batched tokens": next(filter(budget.fits, smaller), None),
-        "a shorter context": _shortened(budget, shape),
-    }
-    if smaller and not changes["fewer batched tokens"]:
-        changes["fewer batched tokens and a shorter context"] = _shortened(budget, smaller[-1])
+def _is_enough(budget: Budget, load: Load, shape: Shape | None) -> bool:
+    return shape is not None and budget.is_allowed(shape) and load.is_held(budget, shape)
+
+
+def find(budget: Budget, load: Load) -> list[Remedy]:
+    """Each of them is enough by itself. Those that cost the least come first."""
+    given = shape = budget.shape
+    is_enough = functools.partial(_is_enough, budget, load)
+    if load.length and load.concurrency and load.length > shape.max_model_len:
+        if load.length > budget.context_limit:
+            return []
+        if is_enough(shape := replace(shape, max_model_len=load.length)):
+            return [Remedy("a longer context", _flags(given, shape))]
+    smaller = list(_smaller_batches(shape))
+    changes = {"fewer batched tokens": next(filter(is_enough, smaller), None)}
+    if not budget.fits(shape):
+        changes["a shorter context"] = _shortened(budget, shape)
+        if smaller and not changes["fewer batched tokens"]:
+            changes["fewer batched tokens and a shorter context"] = _shortened(budget, smaller[-1])
     if shape.gpu_memory_utilization < 0.95:
-        roomier = replace(shape, gpu_memory_utilization=0.95)
-        changes["more of each GPU's memory"] = roomier if budget.fits(roomier) else None
-    found = [Remedy(change, _flags(shape, new)) for change, new in changes.items() if new]
-    if wider := next(filter(budget.fits, _wider(budget, shape)), None):
+        changes["more of each GPU's memory"] = replace(shape, gpu_memory_utilization=0.95)
+    found = [
+        Remedy(change, _flags(given, new))
+        for change, new in changes.items()
+        if new and is_enough(new)
+    ]
+    if host_cache := _host_cache(budget, load):
+        found.append(host_cache)
+    if wider := next(filter(is_enough, _wider(budget, shape)), None):
         nodes = math.ceil(wider.gpus / budget.machine.max_per_node)
         change = f"{wider.gpus} GPUs" + f" on {nodes} nodes" * (nodes > 1)
-        found.append(Remedy(change, _flags(shape, wider), wider.gpus))
-    if offloaded := _offloaded(budget, shape):
-        found.append(Remedy("slow offload to host memory", _flags(shape, offloaded)))
+        found.append(Remedy(change, _flags(given, wider), wider.gpus))
+    if (offloaded := _offloaded(budget, shape)) and is_enough(offloaded):
+        found.append(Remedy("slow offload to host memory", _flags(given, offloaded)))
     return found

@@ -3,8 +3,11 @@
 The allowances for graphs and the runtime are round figures.
 """
 
+import math
+
 from dsv4_kernels.dims import HC_MULT, cdiv
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
+from vllm_dsv4_rocm.deployment.all2all import Setup
 from vllm_dsv4_rocm.deployment.deepep import HIGH_THROUGHPUT, LOW_LATENCY
 
 _CONTEXT_BYTES = 1 << 30
@@ -17,16 +20,34 @@ _LEAST_MARGIN_ON_ROCM, _LEAST_MARGIN_ON_CUDA, _MARGIN_SHARE = 2 << 30, 1 << 30, 
 """vLLM's own, which it fixes on import for the platform at hand. A test compares them."""
 
 
-def return_buffer_rows(spec: ModelSpec, backend: str, tp_size: int, dp_size: int) -> int:
+def return_buffer_rows(setup: Setup) -> int:
     """For each token of a step, the rows that wait to go back to other ranks.
 
     A dummy step holds only the rows that arrive. In high throughput it has room for all that
     could, of which about half do, so that covers both ways.
     """
-    if dp_size == 1 or backend == HIGH_THROUGHPUT:
+    if setup.dp_size == 1 or setup.backend == HIGH_THROUGHPUT:
         return 0
-    ranks = tp_size * dp_size
-    return ranks * cdiv(spec.n_routed_experts, ranks) if backend == LOW_LATENCY else dp_size
+    if setup.backend == LOW_LATENCY:
+        return setup.ranks * cdiv(setup.experts, setup.ranks)
+    return setup.dp_size
+
+
+def overlap_rows(setup: Setup) -> int:
+    """For each token of a whole step, the rows that DBO adds.
+
+    vLLM gives the second half a workspace as large as a whole step's, for the rows that go back.
+    In low latency each half also has a receive buffer, whose size does not follow the batch.
+    """
+    if setup.backend == HIGH_THROUGHPUT:
+        arriving = 1 - (1 - 1 / setup.ranks) ** setup.spec.num_experts_per_tok
+        return math.ceil(setup.dp_size * arriving)
+    return return_buffer_rows(setup) * (2 if setup.backend == LOW_LATENCY else 1)
+
+
+def load_window_bytes(setup: Setup, window_size: int, num_layers: int) -> int:
+    """EPLB's int32 counts by physical expert, and by logical expert while it rearranges."""
+    return 4 * window_size * num_layers * (setup.experts + setup.spec.n_routed_experts + 1)
 
 
 def draft_rows(spec: ModelSpec) -> int:

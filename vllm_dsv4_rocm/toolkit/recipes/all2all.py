@@ -38,6 +38,7 @@ def setup(spec: ModelSpec, flags: Flags, machine: Machine) -> Setup:
         expert_parallel=args.enable_expert_parallel,
         dp_size=args.data_parallel_size,
         tp_size=args.tensor_parallel_size,
+        pp_size=args.pipeline_parallel_size,
         max_num_batched_tokens=args.max_num_batched_tokens or usual_tokens,
         architecture=machine.architecture or "",
         compute_units=machine.compute_units,
