@@ -14,6 +14,7 @@ _FP8_STD, _FP4_STD = 64.0, 2.93  # Of the stored codes.
 # At ordinary sizes these parts barely move the output, and a test could not see them break.
 _SINK, _C128_GAIN, _GATE_BIAS = 4.0, 2.5, 0.1
 _UNSCALED = (".ape", "embed.weight")
+_HUGE_ROWS, _PERIOD = 1 << 24, 1_000_003
 
 
 def _scales(
@@ -56,6 +57,20 @@ def _tensor(
     return values.bfloat16() if dtypes == schema.BF16 else values
 
 
+def _huge_table(
+    name: str, entries: schema.Schema, spec: ModelSpec, random: torch.Generator
+) -> torch.Tensor:
+    """A released Engram table, or its scales. Stored, one would take 98 GB in every rank.
+
+    Here each row starts one byte after the last, in host memory, where a copy needs no buffer.
+    """
+    rows, width = entries[name].shape
+    period = entries | {name: entries[name]._replace(shape=(_PERIOD, 1))}
+    values = _tensor(name, period, spec, random, plain=True)
+    repeated = values.view(torch.uint8).flatten().cpu().repeat((rows + width) // _PERIOD + 1)
+    return repeated.as_strided((rows, width), (1, 1)).view(values.dtype)
+
+
 def stream(
     spec: ModelSpec, seed: int, device: str | torch.device, plain: bool = False
 ) -> Iterator[tuple[str, torch.Tensor]]:
@@ -67,7 +82,10 @@ def stream(
     random = torch.Generator(device)
     for name in entries:
         random.manual_seed(zlib.crc32(name.encode()) + seed)
-        yield name, _tensor(name, entries, spec, random, plain)
+        if ".engram.embed." in name and entries[name].shape[0] >= _HUGE_ROWS:
+            yield name, _huge_table(name, entries, spec, random)
+        else:
+            yield name, _tensor(name, entries, spec, random, plain)
 
 
 def generate(spec: ModelSpec, seed: int = 0, device: str = "cpu") -> dict[str, torch.Tensor]:

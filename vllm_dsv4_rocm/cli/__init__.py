@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.cli import (
     bench,
+    compare,
     demo,
     doctor,
     needle,
@@ -33,6 +34,7 @@ _COMMANDS = {
     "recipes": recipes,
     "doctor": doctor,
     "tune": tune,
+    "compare": compare,
     "bench": bench,
     "needle": needle,
 }

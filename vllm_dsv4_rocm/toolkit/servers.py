@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_dsv4_rocm.errors import SetupError, ending
@@ -42,6 +42,8 @@ class Service:
     argv: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict)
     """Laid over this process's own variables."""
+    log: Callable[[str], None] | None = None
+    """Takes each line of its output. Without one, they go to stderr after its name."""
 
     @property
     def url(self) -> str:
@@ -69,10 +71,11 @@ class Stopped(Exception):
 
 
 class _Child:
-    """A process group, whose output goes to stderr with the service's name before each line."""
+    """A process group."""
 
     def __init__(self, service: Service) -> None:
         self.name, self.last_line = service.name, ""
+        self._log = service.log or (lambda line: sys.stderr.write(f"[{self.name}] {line}\n"))
         self.process = subprocess.Popen(
             service.argv,
             env={**os.environ, "PYTHONUNBUFFERED": "1", **service.env},
@@ -95,7 +98,7 @@ class _Child:
                 self.last_line = line.strip() or self.last_line
                 # If our own reader has gone, the child must still be drained, or it would block.
                 with contextlib.suppress(OSError):
-                    sys.stderr.write(f"[{self.name}] {line.rstrip()}\n")
+                    self._log(line.rstrip())
 
     def kill(self) -> None:
         """Also the workers, which outlive a server that has crashed."""
@@ -114,7 +117,8 @@ class Supervisor:
     def _on_signal(self, *_: object) -> None:
         self._signals += 1
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Raises `Stopped` on a signal, and `SetupError` when a server has ended."""
         if self._signals:
             raise Stopped
         for child in self._children:
@@ -132,22 +136,22 @@ class Supervisor:
             self._children.append(_Child(service))
         waiting, deadline = list(services), time.monotonic() + timeout_s
         while waiting := [s for s in waiting if s.status("/health", self._key) != 200]:
-            self._check()
+            self.check()
             if time.monotonic() > deadline:
                 raise SetupError(
                     f"The {waiting[0].name} server was not healthy after {timeout_s} seconds, "
-                    "so all are stopped. Read its log above, or raise --timeout."
+                    "so all are stopped. Read its log, or raise --timeout."
                 )
             time.sleep(_POLL_S)
-        self._check()
+        self.check()
 
     def watch(self) -> None:
-        """Raises `Stopped` on a signal, and `SetupError` when a server ends."""
+        """Until `check` raises."""
         while True:
-            self._check()
+            self.check()
             time.sleep(_POLL_S)
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         """Another signal cuts the grace short."""
         signals, deadline = self._signals, time.monotonic() + GRACE_S
         for child in reversed(self._children):
@@ -156,8 +160,8 @@ class Supervisor:
             if all(child.process.poll() is not None for child in self._children):
                 break
             time.sleep(_POLL_S)
-        for child in self._children:
-            child.kill()
+        while self._children:
+            self._children.pop().kill()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -170,6 +174,6 @@ class Supervisor:
             with contextlib.suppress(Stopped):
                 yield
         finally:
-            self._stop()
+            self.stop()
             for number, handler in earlier.items():
                 signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""`dsv4-rocm compare`: this plugin's server and stock vLLM's, on the same conversations."""
