@@ -1,24 +1,26 @@
-"""Hide a passcode in a long text, and ask a server to repeat it.
+"""Hide a passcode in a long text, and ask a server to repeat it: cold, cached and in a crowd.
 
 Past 4,096 tokens the indexer discards rows, so only a working one finds the passcode.
 """
 
-import contextlib
-import ipaddress
-import json
 import random
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
-from urllib.parse import urlsplit
+import statistics
+import uuid
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit import keys
+from vllm_dsv4_rocm.toolkit.evaluation.client import Metrics, Model, Reply, Server, at_once, total
 
 THRESHOLD = 4096
 """Up to here Pro's indexer keeps every row. Flash's keeps them up to half of that."""
 MAX_LENGTH = 1 << 24
 REPLY = 16
+MAX_DIFFERENCE = 0.5
+"""Between the log-probabilities of two answers to one prompt. Batches change the rounding, so they
+are never equal. It was not measured on real weights."""
+CACHEABLE = 1024
+"""A hit is whole blocks, of which a draft gives one back. From here on it is half of the prompt."""
 
 _WHO = ("ferryman", "baker", "surveyor", "night nurse", "beekeeper", "archivist", "tailor")
 _DID = ("painted", "counted", "repaired", "borrowed", "measured", "forgot", "polished", "sold")
@@ -30,16 +32,53 @@ _FEWEST_TOKENS = 4
 _WHOLE = 0.8
 """The least share of the expected tokens that a server counts in a prompt that it has not cut."""
 
-_Answer = TypeVar("_Answer")
-
 
 class Trial(NamedTuple):
-    found: bool
-    tokens: int
-    """As the server counted them."""
-    reply: str
+    """A prompt, and the answer that it got alone and with nothing cached."""
+
+    prompt: str
+    code: str
+    salt: str
+    reply: Reply
     is_whole: bool
     """False if the server read much less than was sent."""
+
+    @property
+    def found(self) -> bool:
+        return repeats(self.reply.text, self.code)
+
+    @property
+    def tokens(self) -> int:
+        return self.reply.prompt_tokens
+
+
+class Retrial(NamedTuple):
+    """Another answer to the same prompt."""
+
+    cold: Trial
+    reply: Reply
+
+    @property
+    def difference(self) -> float | None:
+        """The mean over the cold answer's tokens, until the answers part and contexts differ."""
+        gaps = []
+        for cold, again in zip(self.cold.reply.tokens, self.reply.tokens, strict=False):
+            if cold.text != again.text:
+                at_most = min([again.logprob, *again.likeliest.values()])
+                gaps.append(abs(cold.logprob - again.likeliest.get(cold.text, at_most)))
+                break
+            gaps.append(abs(cold.logprob - again.logprob))
+        return statistics.fmean(gaps) if gaps else None
+
+    @property
+    def agrees(self) -> bool:
+        is_lost = self.cold.found and not repeats(self.reply.text, self.cold.code)
+        return not is_lost and (self.difference or 0) <= MAX_DIFFERENCE
+
+    @property
+    def missed_the_cache(self) -> bool:
+        cached, tokens = self.reply.cached_tokens, self.cold.tokens
+        return cached is not None and tokens >= CACHEABLE and cached < tokens // 2
 
 
 def _filler(sentences: int, source: random.Random) -> list[str]:
@@ -53,110 +92,43 @@ def repeats(reply: str, code: str) -> bool:
     return re.search(rf"(?<!\d){digits}(?!\d)", reply) is not None
 
 
-def _count(value: Any) -> int | None:
-    return value if type(value) is int and value > 0 else None
+def ask_cold(server: Server, model: Model, length: int, depth: int) -> Trial:
+    """A prompt of just under `length` tokens, with the passcode at `depth` percent."""
+    salt = uuid.uuid4().hex
+    sample = _filler(min(length // 64 + 1, 400), random.Random(0))
+    counted = server.complete(model, " ".join(sample), 1, salt).prompt_tokens
+    # A count that is too low must not blow the prompt up. It shows in `is_whole`.
+    each = max(counted / len(sample), _FEWEST_TOKENS)
+    source = random.Random(f"{length} {depth}")
+    code = str(source.randrange(10**6, 10**7))
+    # The margin covers the question, the reply and the sample's error.
+    text = _filler(max(int(0.96 * length / each) - 8, 0), source)
+    expected = each * len(text)
+    text.insert(len(text) * depth // 100, f"The passcode of the vault is {code}.")
+    prompt = " ".join(text) + _QUESTION
+    reply = server.complete(model, prompt, REPLY, salt)
+    return Trial(prompt, code, salt, reply, reply.prompt_tokens >= _WHOLE * expected)
 
 
-def _is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        address = ipaddress.ip_address(host)
-        return address.is_loopback or address.is_unspecified
-    return host == "localhost"
+def ask_cached(server: Server, model: Model, metrics: Metrics, cold: Trial) -> Retrial:
+    """Call it right after `ask_cold`, before other prompts can push that one out."""
+    before = metrics.read()
+    reply = server.complete(model, cold.prompt, REPLY, cold.salt)
+    if reply.cached_tokens is None and before:
+        hits = [
+            total(now, "prefix_cache_hits") - total(then, "prefix_cache_hits")
+            for then, now in zip(before, metrics.read(), strict=True)
+        ]
+        # Both sides of a split pair may hit, and other clients' hits are counted too.
+        reply = reply._replace(cached_tokens=min(max(hits), cold.tokens))
+    return Retrial(cold, reply)
 
 
-class Server:
-    def __init__(self, url: str, key: str | None, timeout: float) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise SetupError("That is not a URL. Write it as http://127.0.0.1:8000.")
-        import openai
+def ask_at_once(server: Server, model: Model, trials: Sequence[Trial]) -> list[Retrial]:
+    """Cold again, and each twice, so that a request hits blocks which its twin is still filling."""
+    salt = uuid.uuid4().hex
 
-        try:
-            parts = urlsplit(url)
-        except ValueError as error:
-            raise SetupError(f"The URL cannot be read ({error}).") from None
-        if "@" in parts.netloc or parts.query:
-            raise SetupError(
-                f"Give the URL without a login or query, and a key as {keys.VARIABLE}."
-            )
-        # A proxy reads all that plain HTTP carries, and cannot reach this machine's own ports.
-        if (key and parts.scheme == "http") or _is_loopback(parts.hostname or ""):
-            keys.keep_from_proxies(["*"])
-        self.url, self._key = url.rstrip("/").removesuffix("/v1") + "/v1", key
-        self._client = self._ask(
-            lambda: openai.OpenAI(
-                base_url=self.url,
-                api_key=key or "none",
-                timeout=timeout,
-                max_retries=0,
-                http_client=openai.DefaultHttpxClient(follow_redirects=False),
-            )
-        )
+    def ask(cold: Trial) -> Retrial:
+        return Retrial(cold, server.complete(model, cold.prompt, REPLY, salt))
 
-    def _ask(self, call: Callable[[], _Answer]) -> _Answer:
-        import openai
-
-        try:
-            return call()
-        except (openai.AuthenticationError, openai.PermissionDeniedError):
-            message = "refused the key. Set VLLM_API_KEY to the server's."
-        except openai.APITimeoutError:
-            message = "did not answer in time. Raise --timeout, or read the server's log."
-        except openai.APIStatusError as error:
-            body = self._quoted(error.body or "no reason")
-            message = f"answered with status {error.status_code} ({body}). Read the server's log."
-        except Exception as error:  # The client lets its parser's and transport's errors through.
-            cause = f"{type(error).__name__}: {self._quoted(error)}"
-            message = f"did not answer as vLLM does ({cause}). Check the URL."
-        raise SetupError(f"{self.url} {message}")
-
-    def _quoted(self, said: object) -> str:
-        """One short line, without the key, which an error may repeat from the request."""
-        text = str(said)
-        if key := self._key:
-            # An error may hold it as the text of a JSON or a Python string.
-            for spelling in (repr(key)[1:-1], repr(f'"{key}')[2:-1], json.dumps(key)[1:-1], key):
-                text = text.replace(spelling, "REDACTED")
-        return "".join(filter(str.isprintable, " ".join(text.split())[:200]))
-
-    def models(self) -> dict[str, int | None] | None:
-        """Each model's context limit, where the server tells it. None if it lists no models."""
-        import openai
-
-        def call() -> dict[str, int | None] | None:
-            try:
-                listed = self._client.models.list().data
-            except openai.APIStatusError as error:
-                if error.status_code in (404, 405, 501):
-                    return None
-                raise
-            return {model.id: _count(getattr(model, "max_model_len", None)) for model in listed}
-
-        return self._ask(call) or None
-
-    def _complete(self, model: str, prompt: str, most: int) -> tuple[int, str]:
-        def call() -> tuple[int, str]:
-            reply = self._client.completions.create(
-                model=model, prompt=prompt, max_tokens=most, temperature=0
-            )
-            if (tokens := _count(reply.usage and reply.usage.prompt_tokens)) is None:
-                raise ValueError("its reply does not count the prompt's tokens")
-            if not reply.choices or not isinstance(reply.choices[0].text, str):
-                raise ValueError("its reply has no text")
-            return tokens, reply.choices[0].text
-
-        return self._ask(call)
-
-    def trial(self, model: str, length: int, depth: int) -> Trial:
-        """A prompt of just under `length` tokens, with the passcode at `depth` percent."""
-        sample = _filler(min(length // 64 + 1, 400), random.Random(0))
-        counted, _ = self._complete(model, " ".join(sample), 1)
-        # A count that is too low must not blow the prompt up. It shows in `is_whole`.
-        each = max(counted / len(sample), _FEWEST_TOKENS)
-        source = random.Random(f"{length} {depth}")
-        code = str(source.randrange(10**6, 10**7))
-        # The margin covers the question, the reply and the sample's error.
-        text = _filler(max(int(0.96 * length / each) - 8, 0), source)
-        expected = each * len(text)
-        text.insert(len(text) * depth // 100, f"The passcode of the vault is {code}.")
-        tokens, reply = self._complete(model, " ".join(text) + _QUESTION, REPLY)
-        return Trial(repeats(reply, code), tokens, reply, tokens >= _WHOLE * expected)
+    return at_once(ask, [trial for trial in trials for _ in range(2)])
