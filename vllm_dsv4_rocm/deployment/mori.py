@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from dsv4_kernels.dims import FP4_BLOCK, cdiv
 from dsv4_kernels.gpus import GPUS_PER_NODE
-from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.deployment import all2all
 from vllm_dsv4_rocm.deployment.all2all import Setup
 from vllm_dsv4_rocm.errors import SetupError
@@ -104,10 +103,6 @@ def problems(setup: Setup, environment: Mapping[str, str]) -> Iterator[str]:
             f"MoRI's buffers take {request / _GIB:.2f} GiB of a heap of {heap / _GIB:.2f}. "
             f"Set {_HEAP}={_enough(setup)}, or lower --max-num-batched-tokens."
         )
-
-
-def check(config: "VllmConfig", spec: ModelSpec) -> None:
-    check_experts(config)
 
 
 def check_experts(config: "VllmConfig") -> None:

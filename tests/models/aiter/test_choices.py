@@ -55,13 +55,12 @@ def test_mori_without_aiter_is_refused_with_the_remedy(monkeypatch):
     from vllm._aiter_ops import rocm_aiter_ops
 
     from vllm_dsv4_rocm.checkpoint import tiny
-    from vllm_dsv4_rocm.checkpoint.generations import parse
     from vllm_dsv4_rocm.deployment import mori
     from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 
     spread = {"data_parallel_size": 2, "enable_expert_parallel": True, "all2all_backend": "mori"}
     config = UnstartedEngine(tiny.config(), spread).config
-    mori.check(config, parse(tiny.config()))
+    mori.check_experts(config)
     monkeypatch.setattr(rocm_aiter_ops, "is_fused_moe_enabled", lambda: False)
     with pytest.raises(SetupError, match=r"EPv1 .* VLLM_ROCM_USE_AITER=1"):
-        mori.check(config, parse(tiny.config()))
+        mori.check_experts(config)
