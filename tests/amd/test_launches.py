@@ -2,6 +2,9 @@
 
 import collections
 import dataclasses
+import json
+import os
+import pickle
 import re
 import tempfile
 from pathlib import Path
@@ -146,14 +149,22 @@ def test_a_tile_that_triton_compiles_with_a_race_is_refused_everywhere():
 @on("gfx950")
 def test_doctor_checks_the_launches_and_layers_that_serve_would_run():
     from vllm_dsv4_rocm.toolkit.doctor import deployment, op_checks
+    from vllm_dsv4_rocm.toolkit.recipes import deploy, machine
+    from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
-    engine = deployment.engine_for(tiny.config(index_n_heads=64), 2)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(tiny.config(index_n_heads=64)))
+        given = (*deploy.read([folder, "-tp", "2"]), os.environ, machine.of_cards("mi355x"))
+        prepared = deploy.prepare(load_recipes()["tp"], *given)
+    # As it reaches the process that checks.
+    engine = deployment.engine_for(pickle.loads(pickle.dumps(prepared)))
+    assert engine.config.parallel_config.tensor_parallel_size == 2
     runtime = on_triton(settings.load(), CPU, detect(GPU))
     listed = engine.launches(runtime)
     jobs = op_checks.jobs(CPU, detect(GPU), [], listed)
     checked = [job.check for job in jobs if job.backend == "triton"]
     assert {str(served.case_for(launch)) for launch in listed} < set(checked)
     assert [job.run()[:3] for job in deployment.layer_jobs(engine, runtime)] == [
-        ("moe: experts in a small layer", "aiter", "passed"),
-        ("indexer: MXFP4 keys in a small layer", "aiter", "passed"),
+        ("moe: experts in a trial layer", "aiter", "passed"),
+        ("indexer: MXFP4 keys in a trial layer", "aiter", "passed"),
     ]

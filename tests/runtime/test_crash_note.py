@@ -5,14 +5,18 @@ import multiprocessing
 import os
 import resource
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.runtime.test_self_check import build, library
+from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.backends import BACKENDS
 from vllm_dsv4_rocm.errors import SetupError
+from vllm_dsv4_rocm.models.layers.aiter import selection as layer_swaps
 from vllm_dsv4_rocm.runtime import crash_note
+from vllm_dsv4_rocm.runtime.state import Choice
 
 CRASHES = {
     -signal.SIGABRT: lambda *_: os.abort(),
@@ -51,6 +55,24 @@ def test_a_crash_names_the_library_and_the_flag(status, device, monkeypatch):
         "vllm-dsv4-rocm: a process died while it was checking library's mhc kernels. "
         "Avoid it with VLLM_DSV4_ROCM_MHC=triton.\n",
     )
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("moe", "status", "part", "flag"),
+    [
+        ("aiter", -signal.SIGABRT, "AITER's experts", "MOE"),
+        ("triton", -signal.SIGSEGV, "AITER's MXFP4 indexer", "INDEXER"),
+    ],
+)
+def test_so_does_one_in_a_trial_layer(moe, status, part, flag, monkeypatch):
+    monkeypatch.setattr(layer_swaps, "problem", CRASHES[status])
+    config = SimpleNamespace(attention_config=SimpleNamespace(indexer_kv_dtype="mxfp4"))
+    runtime = SimpleNamespace(choices={"moe": Choice(moe, "")}, flags=settings.load({}))
+    ended, said = in_a_child(
+        lambda: layer_swaps.choose_layer_swaps(config, SimpleNamespace(layers=()), str, runtime)
+    )
+    assert ended == status and f"{part}. Avoid it with VLLM_DSV4_ROCM_{flag}=triton." in said
 
 
 @pytest.mark.cpu

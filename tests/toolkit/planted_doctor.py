@@ -27,7 +27,7 @@ def faulting(gpu, *args):
     os.kill(os.getpid(), signal.SIGABRT)
 
 
-def few_jobs(name, **_):
+def few_jobs(name, deployed):
     device = torch.device(name)
     if device.type == "cpu":
         triton_interpreter.patch()

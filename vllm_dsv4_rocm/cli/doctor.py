@@ -1,32 +1,35 @@
-"""Check this GPU's results, a checkpoint's files, or the kernels' builds for an AMD GPU.
+"""Check a deployment on this machine: who serves it, each GPU, their links, and every kernel.
 
-With no options it runs every backend of every op against its reference, on fixed cases and on each
-deployment that `serve` would make here for MODEL, or else for Flash. It reads no weights.
+It takes the MODEL, recipe and vLLM flags that `serve` takes, and without MODEL checks Flash's
+shapes. It reads no weights. With no GPU it fails, unless you give --recipe cpu.
 """
 
 import argparse
-import contextlib
 import functools
 import json
 import os
 import platform
 import shlex
 import sys
-from collections import Counter
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from vllm_dsv4_rocm import cpu, settings
-from vllm_dsv4_rocm.checkpoint import files, generations, spec
-from vllm_dsv4_rocm.cli.support import ARCHITECTURES, rocm_version, use_best_device, versions
+from vllm_dsv4_rocm.checkpoint import released
+from vllm_dsv4_rocm.cli import serve
+from vllm_dsv4_rocm.cli.support import ARCHITECTURES, positive, rocm_version, versions
+from vllm_dsv4_rocm.deployment import deepep
 from vllm_dsv4_rocm.errors import SetupError
-from vllm_dsv4_rocm.toolkit import display
-from vllm_dsv4_rocm.toolkit.doctor import checkpoint, supervisor
-from vllm_dsv4_rocm.toolkit.recipes.deploy import largest_tp_size
+from vllm_dsv4_rocm.toolkit import display, serving
+from vllm_dsv4_rocm.toolkit.doctor import checkpoint, no_gpu, report, supervisor
+from vllm_dsv4_rocm.toolkit.doctor.supervisor import Finding
+from vllm_dsv4_rocm.toolkit.recipes import checks, deploy, machine, secrets
+from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
+from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
-_SHOWN = 20
-_REPORT = "Please send this output in a hardware report."
 _FIELDS = ("name", "vgprs", "spills", "lds_bytes", "matrix_instructions")
 # Only these are reported, since other variables may hold secrets.
 _OTHER_VARIABLES = (
@@ -34,17 +37,21 @@ _OTHER_VARIABLES = (
     "VLLM_USE_BREAKABLE_CUDAGRAPH",
     "HSA_OVERRIDE_GFX_VERSION",
 )
+_CPU = Machine("a CPU")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="also check this checkpoint")
+    parser.usage = "%(prog)s [MODEL] [options] [vllm serve flags]"
+    parser.add_argument("--recipe", choices=load_recipes(), help="as for serve (tp)")
+    parser.add_argument("--concurrency", type=positive, metavar="N", help="as for serve")
     parser.add_argument("--json", action="store_true", help="print only JSON")
     parser.add_argument(
         "--skip-tokenizer-init", action="store_true", help="MODEL need not hold a tokenizer"
     )
     only = parser.add_mutually_exclusive_group()
-    only.add_argument("--checkpoint-only", action="store_true", help="skip the ops")
+    only.add_argument("--checkpoint-only", action="store_true", help="only read MODEL's files")
     only.add_argument("--compile-for", choices=ARCHITECTURES, help="only compile; needs no GPU")
+    parser.set_defaults(vllm_flags=[])
 
 
 def _compile(architecture: str, as_json: bool) -> int:
@@ -64,154 +71,177 @@ def _compile(architecture: str, as_json: bool) -> int:
         display.table(("VGPRs", "spills", "LDS", "matrix", "kernel"), rows, range(4))
         for problem in problems:
             display.note(problem)
-        next_step = _REPORT if problems else f"Run `dsv4-rocm doctor` on a {architecture}."
+        next_step = (
+            report.PLEASE_REPORT if problems else f"Run `dsv4-rocm doctor` on a {architecture}."
+        )
         display.verdict(not problems, summary, next_step)
     return int(bool(problems))
 
 
-def _served_model(model: str | None) -> tuple[dict[str, Any], spec.ModelSpec]:
-    """The config whose shapes are checked. The checkpoint's own report names what is wrong."""
-    if model is not None:
-        with contextlib.suppress(SetupError):
-            content = files.read_json(checkpoint.folder_of(model) / "config.json")
-            return content, generations.parse(content)
-    from vllm_dsv4_rocm.checkpoint import released
-
-    content = released.config("flash")
-    return content, generations.parse(content)
+def _model(words: list[str]) -> str | None:
+    """vLLM's parser takes seconds to import, so it is asked only if a flag comes first."""
+    if not words:
+        return None
+    return Flags(words).model if words[0].startswith("-") else words[0]
 
 
-def _describe(name: str) -> tuple[str, int]:
-    """The device in words, and the number of GPUs. It also sets what `serve` would set."""
-    import torch
-
-    from dsv4_kernels.device import detect
-
-    device = torch.device(name)
-    if device.type == "cpu":
-        return "no GPU, so kernels run in Triton's interpreter", 0
-    card, count = torch.cuda.get_device_properties(device), torch.cuda.device_count()
-    for variable, value in load_recipes()["tp"].variables(detect(device).name).items():
-        os.environ.setdefault(variable, value)
+def _describe(node: Machine | None) -> str:
+    if node is None:
+        return "none"
+    if node is _CPU:
+        return "a CPU, so kernels run in Triton's interpreter"
     return (
-        f"{count} x {card.name}, {detect(device).name}, "
-        f"{card.total_memory / 2**30:.0f} GiB, {card.multi_processor_count} compute units"
-    ), count
-
-
-def _findings(name: str, gpus: int, model: str | None) -> Iterator[supervisor.Finding]:
-    from vllm_dsv4_rocm.toolkit.doctor import op_checks
-
-    content, described = _served_model(model)
-    list_jobs = functools.partial(
-        op_checks.on_this_machine, name, tp_size=largest_tp_size(described.o_groups, gpus)
+        f"{node.gpus} x {node.title}, {node.architecture}, "
+        f"{(node.memory_bytes or 0) / machine.GIB:.0f} GiB, {node.compute_units} compute units"
     )
-    try:
-        settings.require_supported_vllm()
-    except SetupError as error:
-        yield supervisor.Finding("vLLM's version", "", "failed", str(error))
-        yield from supervisor.run(functools.partial(list_jobs, content=None))
-    else:
-        yield from supervisor.run(functools.partial(list_jobs, content=content))
 
 
-def _pairs(values: dict[str, Any]) -> str:
-    return ", ".join(f"{key} {value}" for key, value in values.items())
+class _Examination:
+    """One run over this machine, with the variables that `serve` would set."""
 
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+        self._recipe_name = args.recipe or ("cpu" if settings.load().cpu else "tp")
+        self._recipe = load_recipes()[self._recipe_name]
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        if self._recipe.on_cpu:
+            os.environ.update(cpu.ENVIRONMENT)
+        self._node = _CPU if self._recipe.on_cpu else machine.present()
+        if self._node is not None:
+            # vLLM and AITER read these as they are imported.
+            architecture = None if self._node is _CPU else self._node.architecture
+            os.environ.update(self._recipe.variables(architecture) | os.environ)
+        self.model = _model(args.vllm_flags)
+        self.deployment: deploy.Deployment | None = None
+        self._verdict: serving.Verdict | None = None
 
-def _line(check: dict[str, str]) -> str:
-    return "  {status}: {check} [{backend}]: {detail}".format(**check).removesuffix(": ")
+    def _prepare(self, node: Machine, words: list[str]) -> deploy.Deployment:
+        words = words + ["--skip-tokenizer-init"] * self._args.skip_tokenizer_init
+        deploy.check_inputs(words)
+        given = (*deploy.read(words), os.environ, node, self._args.concurrency)
+        return deploy.prepare(self._recipe, *given)
 
+    def _deploy(self, node: Machine) -> tuple[deploy.Deployment, serving.Verdict]:
+        """Raises what `serve` would."""
+        if self.model is None:
+            with tempfile.TemporaryDirectory() as flash:
+                Path(flash, "config.json").write_text(json.dumps(released.config("flash")))
+                deployment = self._prepare(node, [flash, *self._args.vllm_flags])
+        else:
+            deployment = self.deployment = self._prepare(node, self._args.vllm_flags)
+        if deployment.unchecked:
+            raise SetupError(deployment.unchecked)
+        if node is _CPU:
+            return deployment, serving.who_serves(deployment, None)
+        deepep.check_library(deployment.flags.args.all2all_backend)
+        if self.model is not None:
+            return deployment, serve.check(deployment, node, force=False)
+        # Flash only lends its shapes, so it need not fit.
+        checks.hardware(deployment.flags, node)
+        return deployment, serving.who_serves(deployment, node.architecture)
 
-def _machine(model: str | None, as_json: bool) -> dict[str, Any]:
-    """Each line is printed at once, so that a hang of the whole machine loses none."""
+    def _devices(self, node: Machine, deployment: deploy.Deployment | None) -> list[str]:
+        count = node.gpus if deployment is None else checks.ranks_here(deployment.flags.args)
+        if node is _CPU:
+            return ["cpu"] * (1 if deployment is None else max(count, 1))
+        named = (deployment and deployment.flags.args.device_ids) or ()
+        indices = [index for index in named if isinstance(index, int)] or range(node.gpus)
+        return [f"cuda:{index}" for index in indices[: max(count, 1)]]
 
-    def say(*lines: str) -> None:
+    def _on_hardware(
+        self, node: Machine, deployment: deploy.Deployment | None
+    ) -> Iterator[Finding]:
+        from vllm_dsv4_rocm.toolkit.doctor import op_checks, ranks
+
+        devices = self._devices(node, deployment)
+        for index in range(0 if node is _CPU else node.gpus):
+            if f"cuda:{index}" not in devices:
+                yield Finding(f"GPU {index}", "", "skipped", "the deployment does not use it")
+        yield from ranks.run(devices)
+        if self._verdict is not None and not self._verdict.is_ours:
+            yield Finding("this plugin's kernels", "", "skipped", "vLLM's class uses none of them")
+            return
+        # The interpreter has no binaries to list, so its process is spared vLLM's import.
+        listed = None if node is _CPU else deployment
+        yield from supervisor.run(functools.partial(op_checks.on_this_machine, devices[0], listed))
+
+    def _findings(self) -> Iterator[Finding]:
+        if self._node is None:
+            yield Finding(report.GPU, "", "failed", f"PyTorch sees none. {no_gpu.cause()}")
+            return
+        try:
+            settings.require_supported_vllm()
+        except SetupError as error:
+            yield Finding("vLLM's version", "", "failed", str(error))
+            yield from self._on_hardware(self._node, None)
+            return
+        try:
+            deployment, self._verdict = self._deploy(self._node)
+        except SetupError as error:
+            yield Finding(report.DEPLOYMENT, "", "failed", str(error))
+            return
+        os.environ.update(deployment.env)
+        ours = ["This plugin's model class serves."] * self._verdict.is_ours
+        about = " ".join([f"Recipe {self._recipe_name}.", *ours, *self._verdict.notices])
+        yield Finding(report.DEPLOYMENT, "", "passed", about)
+        yield from self._on_hardware(self._node, deployment)
+
+    def _say(self, *lines: str) -> None:
         # Looked up each time, since a progress bar puts its own streams in their place.
-        print(*lines, sep="\n", file=sys.stderr if as_json else sys.stdout, flush=True)
+        print(*lines, sep="\n", file=sys.stderr if self._args.json else sys.stdout, flush=True)
 
-    flags = {settings.variable(flag): value for flag, value in settings.values().items()}
-    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    name = use_best_device()
-    about, gpus = _describe(name)
-    flags |= {name: os.environ[name] for name in _OTHER_VARIABLES if name in os.environ}
-    software = {"python": platform.python_version(), "rocm": str(rocm_version()), **versions()}
-    say(f"Device: {about}\nVersions: {_pairs(software)}\nFlags:")
-    say(*(f"  {name}={value}" for name, value in flags.items()))
-    checks = []
-    with display.progress("Checking the ops. This takes a few minutes."):
-        for finding in _findings(name, gpus, model):
-            checks.append(finding._asdict())
-            say(_line(checks[-1]))
-    return {"device": about, "versions": software, "flags": flags, "checks": checks}
-
-
-def _print_checkpoint(found: dict[str, Any]) -> None:
-    problems = found["problems"]
-    display.say(f"Checkpoint: {len(problems) or 'no'} problem{'s' * (len(problems) != 1)}")
-    for problem in problems[:_SHOWN]:
-        display.say(f"  {problem}", "red")
-    if len(problems) > _SHOWN:
-        display.say(f"  ... and {len(problems) - _SHOWN} more, which --json lists.")
-    for note in found["notes"]:
-        display.say(f"  Note: {note}")
-    if "format" in found:
-        display.say(f"  {found['layers']} layers, {found['format']} experts")
-    if "weights_gib_a_rank" in found:
-        weights = found["weights_gib_a_rank"]
-        display.table(
-            ("GiB a rank", *weights), [("Weights", *weights.values())], range(1, len(weights) + 1)
-        )
-        display.say(
-            f"GiB of cache for a million tokens: {found['cache_gib_a_million_tokens']}, "
-            f"at {found['max_num_batched_tokens']} batched tokens"
-        )
+    def run(self) -> dict[str, Any]:
+        """Each line is printed at once, so that a hang of the whole machine loses none."""
+        flags = {settings.variable(flag): value for flag, value in settings.values().items()}
+        flags |= {name: os.environ[name] for name in _OTHER_VARIABLES if name in os.environ}
+        software = {"python": platform.python_version(), "rocm": str(rocm_version()), **versions()}
+        device, rows = _describe(self._node), []
+        self._say(f"Device: {device}\nVersions: {report.pairs(software)}\nFlags:")
+        self._say(*(f"  {name}={value}" for name, value in flags.items()))
+        with display.progress("Checking. This takes a few minutes."):
+            for finding in self._findings():
+                rows.append(finding._asdict())
+                self._say(report.line(rows[-1]))
+        found = {"device": device, "versions": software, "flags": flags, "checks": rows}
+        if self._verdict is not None:
+            found["deployment"] = {"recipe": self._recipe_name, **self._verdict._asdict()}
+        return found
 
 
-def _failures(report: dict[str, Any]) -> list[dict[str, str]]:
-    return [check for check in report.get("checks", ()) if check["status"] == "failed"]
-
-
-def _verdict(report: dict[str, Any], model: str | None) -> tuple[bool, str, str]:
-    if report.get("checkpoint", {}).get("problems"):
-        return False, "FAILED. The checkpoint is not fit to serve.", "Mend it, and run this again."
-    if failures := _failures(report):
-        return (
-            False,
-            f"FAILED. {len(failures)} of {len(report['checks'])} checks failed.",
-            f"Serve with the flag that each failure names. {_REPORT}",
-        )
-    passed = ["every check that ran has passed"] if "checks" in report else []
-    passed += ["no problem was found in the checkpoint"] if model is not None else []
-    next_step = f"dsv4-rocm plan {shlex.quote(model or 'MODEL')}"
-    return True, f"{', and '.join(passed)}.", next_step
-
-
-def _print(report: dict[str, Any]) -> None:
-    if "checks" in report:
-        display.say(f"Checks: {_pairs(Counter(check['status'] for check in report['checks']))}")
-        for check in _failures(report):
-            display.say(_line(check), "red")
-    if "checkpoint" in report:
-        _print_checkpoint(report["checkpoint"])
+def _next_step(args: argparse.Namespace, model: str | None) -> str:
+    if model is None or args.checkpoint_only:
+        return f"dsv4-rocm plan {shlex.quote(model or 'MODEL')}"
+    words = secrets.redacted(args.vllm_flags) + ["--recipe", args.recipe] * bool(args.recipe)
+    words += ["--concurrency", str(args.concurrency)] * bool(args.concurrency)
+    words += ["--skip-tokenizer-init"] * args.skip_tokenizer_init
+    return shlex.join(["dsv4-rocm", "serve", *words])
 
 
 def run(args: argparse.Namespace) -> int:
+    words = args.vllm_flags
     if args.compile_for:
-        if args.model is not None:
-            raise SetupError("--compile-for builds for the released models. Drop MODEL.")
+        if words or args.recipe:
+            raise SetupError(
+                "--compile-for builds for the released models. Drop MODEL and its flags."
+            )
         return _compile(args.compile_for, args.json)
-    if args.checkpoint_only and args.model is None:
-        raise SetupError("--checkpoint-only needs a MODEL.")
-    report = {} if args.checkpoint_only else _machine(args.model, args.json)
-    if args.model is not None:
+    if args.checkpoint_only and (len(words) != 1 or words[0].startswith("-") or args.recipe):
+        raise SetupError("--checkpoint-only needs a MODEL, and takes no recipe or flag of vLLM's.")
+    examination = None if args.checkpoint_only else _Examination(args)
+    found, model = (examination.run(), examination.model) if examination else ({}, words[0])
+    if model is not None:
+        needs_tokenizer = not args.skip_tokenizer_init
         with display.progress("Checking the checkpoint.", announce=False):
-            report["checkpoint"] = checkpoint.report(args.model, not args.skip_tokenizer_init)
-    is_good, finding, next_step = _verdict(report, args.model)
+            found["checkpoint"] = (
+                checkpoint.report_as_served(model, needs_tokenizer, examination.deployment)
+                if examination
+                else checkpoint.report(model, needs_tokenizer)
+            )
+    is_good, finding, next_step = report.verdict(found, _next_step(args, model))
     if args.json:
-        print(json.dumps(report | {"ok": is_good}, indent=1))
+        print(json.dumps(found | {"ok": is_good}, indent=1))
     else:
-        _print(report)
+        report.show(found)
         display.verdict(is_good, finding, next_step)
     return int(not is_good)

@@ -9,6 +9,7 @@ from vllm_dsv4_rocm.checkpoint import files, generations, headers, locate
 from vllm_dsv4_rocm.errors import SetupError, one_line
 from vllm_dsv4_rocm.toolkit.plan import summary
 from vllm_dsv4_rocm.toolkit.recipes import session
+from vllm_dsv4_rocm.toolkit.recipes.deploy import Deployment
 
 _RESTORE = "Restore the model's own config.json."
 _FORMAT_KEYS = ("quantization_config", "expert_dtype", "vision_n_layers")
@@ -72,11 +73,16 @@ def _ask_vllm(found: dict[str, Any], folder: Path, content: Mapping[str, Any]) -
         found["notes"].append(f"Its memory was not estimated. {error}")
 
 
-def report(model: str, needs_tokenizer: bool = True) -> dict[str, Any]:
-    """`problems` stop the model or spoil its answers. `notes` say what was not checked."""
+def report(
+    model: str, needs_tokenizer: bool = True, config: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """`problems` stop the model or spoil its answers. `notes` say what was not checked.
+
+    `config` takes the place of its config.json.
+    """
     try:
         folder = folder_of(model)
-        content = files.read_json(folder / "config.json")
+        content = config or files.read_json(folder / "config.json")
         foreign = _handed_over(content)
         kept = {k: v for k, v in content.items() if not foreign or k not in _FORMAT_KEYS}
         described = generations.parse(kept)
@@ -96,3 +102,31 @@ def report(model: str, needs_tokenizer: bool = True) -> dict[str, Any]:
         if not problems or not any(folder.rglob("*.safetensors")):
             _ask_vllm(found, folder, content)
     return found
+
+
+def _why_absent(model: str) -> str | None:
+    from huggingface_hub import constants
+
+    if locate.is_object_storage(model):
+        return "only vLLM reads object storage"
+    try:
+        if locate.folder(model):
+            return None
+    except SetupError:
+        return None  # `report` names it.
+    cache = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+    return None if any(cache.glob("snapshots/*/*.safetensors")) else "it is not downloaded yet"
+
+
+def report_as_served(
+    model: str, needs_tokenizer: bool, deployment: Deployment | None
+) -> dict[str, Any]:
+    """Of those files that a server would read from this machine. vLLM downloads the rest."""
+    why, config = _why_absent(model), None
+    if deployment is not None:
+        args, config = deployment.flags.args, deployment.checkpoint
+        needs_tokenizer &= not args.tokenizer
+        why = "--load-format dummy reads no weights" if args.load_format == "dummy" else why
+    if why:
+        return {"problems": [], "notes": [f"Its files were not checked, as {why}."]}
+    return report(model, needs_tokenizer, config)

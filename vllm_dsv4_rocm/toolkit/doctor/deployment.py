@@ -1,34 +1,43 @@
 """What `dsv4-rocm serve` would run on this machine, as far as one rank can check it."""
 
 import functools
-from typing import Any
+from dataclasses import dataclass
 
 import torch
-from vllm.config import set_current_vllm_config
-from vllm.engine.arg_utils import EngineArgs
-from vllm.platforms import current_platform
-from vllm.usage.usage_lib import UsageContext
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.backends.aiter import AITER
 from vllm_dsv4_rocm.compat import vllm_hooks
+from vllm_dsv4_rocm.deployment import rules
 from vllm_dsv4_rocm.models.launches.unstarted import UnstartedEngine
 from vllm_dsv4_rocm.models.layers.aiter import selection as layer_swaps
 from vllm_dsv4_rocm.runtime.state import Runtime
 from vllm_dsv4_rocm.toolkit.doctor.supervisor import Job, job
+from vllm_dsv4_rocm.toolkit.plan.engine import create
+from vllm_dsv4_rocm.toolkit.recipes import session
+from vllm_dsv4_rocm.toolkit.recipes.deploy import Deployment
 
 
-def _batched_tokens(tp_size: int) -> int:
-    """What `vllm serve` chooses for this GPU's memory, as `plan` assumes too."""
-    current_platform.pre_register_and_update()
-    return EngineArgs.get_batch_defaults(tp_size)[0][UsageContext.OPENAI_API_SERVER]
+@dataclass(frozen=True, kw_only=True)
+class _Deployed(UnstartedEngine):
+    deployment: Deployment
+
+    @functools.cached_property
+    def config(self) -> VllmConfig:
+        """From vLLM's real platform, which chooses such things as the format of index keys."""
+        with session.with_vllm():
+            config = create(self.deployment)
+        config.cache_config.cache_dtype = rules.CACHE_DTYPE
+        config.cache_config.block_size = self.spec.block_size
+        return config
 
 
-def engine_for(content: dict[str, Any], tp_size: int) -> UnstartedEngine:
-    """The model of a config.json with this `content`, tensor parallel over `tp_size`."""
-    options = {"tensor_parallel_size": tp_size, "max_num_batched_tokens": _batched_tokens(tp_size)}
-    return UnstartedEngine(content, options, torch.cuda.get_device_properties(0).total_memory)
+def engine_for(deployment: Deployment) -> UnstartedEngine:
+    """With its drafts, its parallelism and its limits, on the current GPU."""
+    memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+    return _Deployed(deployment.checkpoint, {}, memory, deployment=deployment)
 
 
 def layer_jobs(engine: UnstartedEngine, runtime: Runtime) -> list[Job]:
@@ -46,7 +55,7 @@ def layer_jobs(engine: UnstartedEngine, runtime: Runtime) -> list[Job]:
     }
     return [
         job(
-            f"{family}: {part} in a small layer",
+            f"{family}: {part} in a trial layer",
             "aiter",
             functools.partial(problem, family),
             f"{settings.variable(family)}=triton",

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -23,6 +22,7 @@ from vllm_dsv4_rocm.runtime import selection, self_check, tuning
 from vllm_dsv4_rocm.runtime.state import on_triton
 from vllm_dsv4_rocm.toolkit.doctor import graph_check
 from vllm_dsv4_rocm.toolkit.doctor.supervisor import Finding, Job, job, skipped
+from vllm_dsv4_rocm.toolkit.recipes.deploy import Deployment
 
 _PAST_4_GIB_BYTES = 30 << 30
 """A case past 4 GiB holds up to five buffers of 4.5 GiB at once."""
@@ -92,19 +92,20 @@ def jobs(
     ]
 
 
-def on_this_machine(name: str, content: dict[str, Any] | None, tp_size: int) -> list[Job]:
-    """For the device `name`, and the model of a config.json at a tensor-parallel size."""
+def on_this_machine(name: str, deployed: Deployment | None) -> list[Job]:
+    """For the device `name`: the fixed cases, and each launch of a deployment."""
     device = torch.device(name)
     gpu = tuning.in_use(detect(device))
     if gpu.interpreted:
         triton_interpreter.patch()
         # The interpreter would take minutes over all cases, and has no binaries to list.
         return jobs(device, gpu, QUICK_CASES)
-    if content is None:
+    torch.cuda.set_device(device)
+    if deployed is None:
         return jobs(device, gpu, CASES + LARGE_CASES)
     from vllm_dsv4_rocm.toolkit.doctor import deployment  # It needs a supported vLLM.
 
-    engine, flags = deployment.engine_for(content, tp_size), settings.load()
+    engine, flags = deployment.engine_for(deployed), settings.load()
     launches = engine.launches(selection.unchecked_runtime(flags, device, gpu))
     layer_jobs = deployment.layer_jobs(engine, on_triton(flags, device, gpu))
     return jobs(device, gpu, CASES + LARGE_CASES, launches) + layer_jobs
