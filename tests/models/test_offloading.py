@@ -5,6 +5,7 @@ import torch
 
 from tests.harness import in_engine, prompt
 from tests.models.outputs import generate, scored
+from tests.models.test_construction import configure
 from tests.models.test_pairs import counted, reset_prefix_cache
 
 TURN, REPLY = prompt(600), 6
@@ -41,3 +42,9 @@ def test_a_prefix_comes_back_from_host_memory(model, checkpoint):
     )
     assert loaded >= 256 and far.tokens == near.tokens
     torch.testing.assert_close(far.logprobs, near.logprobs, rtol=0, atol=0.02)
+
+
+def test_plain_vllm_serve_refuses_it_beside_another_connector(checkpoint):
+    transfer = {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
+    with pytest.raises(ValueError, match="would replace NixlConnector"):
+        configure(checkpoint(), kv_transfer_config=transfer, kv_offloading_size=1)

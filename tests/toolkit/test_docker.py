@@ -125,7 +125,7 @@ def test_files_that_flags_and_variables_name_are_there(container, tmp_path, monk
 
 def test_paths_inside_json_and_lists_are_there(container, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("store", "logs", "auto", "sesame"):
+    for name in ("store", "logs", "certs", "auto", "sesame"):
         Path(name).mkdir()
     for name in ("a.csv", "b.csv"):
         Path(name).touch()
@@ -133,6 +133,7 @@ def test_paths_inside_json_and_lists_are_there(container, tmp_path, monkeypatch)
     transfer = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
     monkeypatch.setenv("AITER_CONFIG_FMOE", f"{tmp_path}/a.csv:{tmp_path}/b.csv")
     monkeypatch.setenv("NCCL_DEBUG_FILE", f"{tmp_path}/logs/rccl.%p")
+    monkeypatch.setenv("S3_CERT_DIR", str(tmp_path / "certs"))
     made = container(
         FLASH,
         *("--profiler-config", '{"profiler": "torch", "torch_profiler_dir": "traces"}'),
@@ -141,7 +142,7 @@ def test_paths_inside_json_and_lists_are_there(container, tmp_path, monkeypatch)
     )
     for path in ("traces/rank0.json", "store/block", "logs/rccl.7"):
         assert made.on_host(tmp_path / path) == (tmp_path / path, True)
-    for path in ("a.csv", "b.csv"):
+    for path in ("a.csv", "b.csv", "certs"):
         assert made.on_host(tmp_path / path) == (tmp_path / path, False)
     assert made.workdir == str(tmp_path)
     assert not {tmp_path, tmp_path / "auto", tmp_path / "sesame"} & set(made.mounts)

@@ -88,13 +88,15 @@ def _candidates(value: Value) -> list[str]:
 
 def paths(value: Value) -> Iterator[NamedPath]:
     is_folder = bool(_FOLDER.search(value.name))
-    is_read = bool(_ONLY_READ.search(value.name)) and not is_folder
+    is_read = bool(_ONLY_READ.search(value.name)) and "cache" not in value.name
     is_written = bool(_WRITTEN.search(value.name)) and not is_read
     for text in _candidates(value):
         if _exists(text) and value.name != "uds":
             may_write = is_written or (Path(text).is_dir() and not is_read)
             yield NamedPath(value.setting, text, may_write and os.access(text, os.W_OK))
+        elif is_read:
+            continue
         elif is_folder and ("/" in text or value.name.endswith("dir")):
             yield NamedPath(value.setting, text, True)
-        elif not is_read and (text.startswith(("/", "./", "../")) or value.name == "uds"):
+        elif text.startswith(("/", "./", "../")) or value.name == "uds":
             yield NamedPath(value.setting, str(Path(text).parent), True)
