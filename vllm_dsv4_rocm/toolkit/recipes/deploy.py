@@ -54,7 +54,6 @@ class Deployment:
     """The model's config.json, if our model can read the checkpoint."""
     draft_content: dict[str, Any] | None
     """The same for a draft from another checkpoint."""
-    deepep: Setup | None
     unchecked: str | None
     """Why a config was not to be had."""
     checkpoint: dict[str, Any]
@@ -175,7 +174,5 @@ def prepare(
         if draft_content is not None and flags.value("spec_model") != model:
             speculation.check_format(described, draft_content)
         speculation.speculating(described, method, drafting)
-    content, setup = content if described else None, setup if uses_deepep else None
-    return Deployment(
-        model, flags, env, content, draft_content, setup, unchecked, checkpoint, environment
-    )
+    content = content if described else None
+    return Deployment(model, flags, env, content, draft_content, unchecked, checkpoint, environment)
