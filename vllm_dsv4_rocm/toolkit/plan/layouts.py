@@ -103,8 +103,9 @@ def one(
         raise SetupError(deployment.unchecked or "Only vLLM's own class reads this checkpoint.")
     options = ["--recipe", recipe] * (recipe != "tp")
     options += ["--concurrency", str(concurrency)] * (concurrency is not None)
-    planned = budget(deployment, machine)
-    serves = serving.who_serves(deployment, machine.architecture, planned.config)
+    config = engine.configured(deployment, machine)
+    serves = serving.who_serves(deployment, machine.architecture, config)
+    planned = Budget(config, deployment, machine)
     return Layout(recipe, [model, *options, *words], deployment, planned, serves)
 
 
