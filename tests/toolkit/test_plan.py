@@ -189,6 +189,13 @@ def test_dbo_and_the_heaps_are_counted(plan):
     assert (found["mori_gib"], found["deepep_gib"], found["dbo_gib"]) == (6, 0, 0)
 
 
+def test_dbo_follows_vllms_rules_for_rocm(plan, capsys):
+    found = plan(FLASH, "mi300x", 8, "-dp", 8, "-ep", "--enable-dbo")
+    assert found["dbo_gib"] == 8 * 16384 * 4096 * 2 / machine.GIB
+    words = ("--gpu", "mi300x", "--recipe", "deepep-ht", "--enable-dbo", "--async-scheduling")
+    assert "Async scheduling is not compatible" in refusal(capsys, "plan", FLASH, *words)
+
+
 @pytest.mark.parametrize(
     ("model", "gpus", "recipe", "sizes"),
     [
@@ -219,13 +226,15 @@ def test_it_says_who_serves_and_what_would_not_start(plan, capsys):
     assert "AITER" in refusal(capsys, *words)
 
 
-def test_a_library_that_this_machine_lacks_is_not_recommended(capsys, monkeypatch):
+def test_what_this_machine_lacks_is_not_recommended(capsys, monkeypatch):
     here = dataclasses.replace(machine.of_cards("mi300x", 2), is_present=True)
     monkeypatch.setattr(machine, "present", lambda: here)
     monkeypatch.setitem(sys.modules, "deep_ep", None)
     found = json.loads(run(capsys, "plan", FLASH, "--json")[1])
     assert [each["layout"] for each in found["layouts"]] == ["TP2", "PP2"]
     assert "deep_ep does not import" in found["refused"]["DP2, deepep-ll"]
+    words = ("plan", FLASH, "-tp", 2, "--kv-offloading-size", 1 << 20)
+    assert "Lower --kv-offloading-size" in refusal(capsys, *words)
 
 
 def test_a_fixed_cache_must_hold_a_request_and_fit_the_gpu(plan):

@@ -14,7 +14,7 @@ def _always(value: Any) -> Any:
 
 
 def finish_as_rocm(config: Any) -> None:
-    """The one choice of memory that vLLM makes by `is_rocm`, which `as_gpu` cannot claim.
+    """The one choice of memory that `with_rocms_rules` does not reach.
 
     RDMA cannot register an extensible cache there, so a connector such as NIXL gets a fixed one,
     and with it a lower default for --gpu-memory-utilization.
@@ -24,6 +24,30 @@ def finish_as_rocm(config: Any) -> None:
     transfer = config.kv_transfer_config
     if transfer is not None and KVCacheAccess.REGISTERS in transfer.kv_cache_access():
         config.cache_config.enable_extensible_kv_cache = False
+
+
+@contextlib.contextmanager
+def with_rocms_rules() -> Iterator[None]:
+    """Inside `as_gpu`, `VllmConfig` takes the platform for ROCm, as in its rules for DBO.
+
+    The platform itself cannot claim that, or other modules would import ROCm's libraries.
+    """
+    from vllm.config import vllm as module
+
+    real = module.current_platform
+
+    class Rocm:
+        is_rocm = _always(True)
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(real, name)
+
+    # The original would remember its answer for the rest of the process.
+    uncached = module.default_breakable_cudagraph_architectures.__wrapped__
+    with mock.patch.multiple(
+        module, current_platform=Rocm(), default_breakable_cudagraph_architectures=uncached
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -66,9 +66,11 @@ def configured(deployment: Deployment, machine: Machine) -> VllmConfig:
     assert machine.memory_bytes is not None and deployment.content is not None
     paths = generations.model_classes()
     models = {architecture: pkgutil.resolve_name(path) for architecture, path in paths.items()}
+    is_amd = gpus.find(machine.architecture or "").is_amd
     with (
         session.with_vllm(deployment.env),
         vllm_planning.as_gpu(machine.title, machine.memory_bytes, models),
+        vllm_planning.with_rocms_rules() if is_amd else contextlib.nullcontext(),
     ):
         try:
             config = create(deployment)
@@ -77,6 +79,6 @@ def configured(deployment: Deployment, machine: Machine) -> VllmConfig:
             if isinstance(error, _REFUSALS):
                 raise Rejected(f"vLLM would refuse this command: {reason}.") from error
             raise Unchecked(f"vLLM cannot check this command here: {reason}.") from error
-        if gpus.find(machine.architecture or "").is_amd:
+        if is_amd:
             vllm_planning.finish_as_rocm(config)
         return config

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dsv4_kernels import gpus
 from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
-from vllm_dsv4_rocm.deployment import deepep
+from vllm_dsv4_rocm.deployment import deepep, host_memory
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import serving
 from vllm_dsv4_rocm.toolkit.plan import engine
@@ -106,6 +106,8 @@ def one(
     config = engine.configured(deployment, machine)
     serves = serving.who_serves(deployment, machine.architecture, config)
     planned = Budget(config, deployment, machine)
+    if machine.is_present and planned.host_cache_bytes:
+        host_memory.check(config, planned.spec)
     return Layout(recipe, [model, *options, *words], deployment, planned, serves)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from vllm.utils.cpu_resource_utils import get_available_memory
+
 from dsv4_kernels.dims import cdiv, next_power_of_2
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.toolkit.plan.budget import Budget, Shape
@@ -56,25 +58,31 @@ def _offloaded(budget: Budget, shape: Shape) -> Shape | None:
     return replace(shape, cpu_offload_gb=math.ceil(shape.cpu_offload_gb) + more)
 
 
+def _host_room(budget: Budget) -> int:
+    """On each node. A host that is not this one is taken to have as much as its GPUs."""
+    machine = budget.machine
+    if machine.shares_host_memory:
+        return 0
+    whole = (
+        get_available_memory() if machine.is_present else machine.gpus * (machine.memory_bytes or 0)
+    )
+    return whole - budget.host_bytes
+
+
 def _host_cache(budget: Budget, load: Load) -> Remedy | None:
-    """Up to as much as the GPUs have. The flag would replace any other KV connector."""
-    shape, machine, config = budget.shape, budget.machine, budget.config
+    """Not beside another KV connector, which the flag would replace."""
+    shape, config, (concurrency, length) = budget.shape, budget.config, load
     has_other = config.kv_transfer_config and config.cache_config.kv_offloading_size is None
-    if load.concurrency is None or load.length is None or machine.shares_host_memory or has_other:
+    if concurrency is None or length is None or has_other:
         return None
-    if not (config.cache_config.enable_prefix_caching and budget.requests(shape, load.length)):
+    if not (config.cache_config.enable_prefix_caching and budget.requests(shape, length)):
         return None
-    count, ranks = (
-        cdiv(load.concurrency, shape.data_parallel_size),
-        shape.gpus // shape.data_parallel_size,
-    )
-    # PyTorch pins a power of two for each rank in any case.
-    size = ranks * next_power_of_2(
-        cdiv(count * budget.offloaded_request_bytes(load.length), ranks * GIB)
-    )
-    if size * GIB * shape.data_parallel_size > shape.gpus * (machine.memory_bytes or 0):
+    ranks = shape.tensor_parallel_size * shape.pipeline_parallel_size
+    needed = cdiv(concurrency, shape.data_parallel_size) * budget.offloaded_request_bytes(length)
+    gib_a_rank = next_power_of_2(cdiv(needed, ranks * GIB))  # PyTorch would pin as much anyway.
+    if gib_a_rank * GIB * min(shape.gpus, budget.machine.gpus) > _host_room(budget):
         return None
-    return Remedy("a cache in host memory", ["--kv-offloading-size", str(size)])
+    return Remedy("a cache in host memory", ["--kv-offloading-size", str(ranks * gib_a_rank)])
 
 
 def splits(spec: ModelSpec, machine: Machine, gpus: int) -> list[tuple[int, int]]:
