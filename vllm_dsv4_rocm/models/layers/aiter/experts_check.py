@@ -101,6 +101,7 @@ def loaded_layer(
     weights = moe.expert_weights(rng, "fp4", distinct, spec.hidden_size, intermediate_size)
     weights = weights._replace(swiglu_limit=spec.swiglu_limit)
     for name, (_, values, scales, _) in (("w13", weights.w13), ("w2", weights.w2)):
+        assert scales is not None
         for expert in range(distinct):
             getattr(layer, f"{name}_weight")[expert::distinct] = values[expert]
             getattr(layer, f"{name}_weight_scale")[expert::distinct] = scales[expert]
