@@ -80,6 +80,12 @@ class _Fork:
         return self.poll()
 
 
+def _excerpt(log, size=12000):
+    """Its end, and its first traceback, which later ones often only follow from."""
+    first = log.find("Traceback", 0, -size)
+    return (f"{log[first:-size][:size]}\n...\n" if first >= 0 else "") + log[-size:]
+
+
 class EngineFailed(Exception):
     """Its text is the engine's log."""
 
@@ -137,7 +143,7 @@ class Engine:
                 stop(self.process)
                 self.log = self._log.read_text(errors="replace")
             if status:
-                raise EngineFailed(f"{self.log[-12000:]}\nThe engine ended with {status}.")
+                raise EngineFailed(f"{_excerpt(self.log)}\nThe engine ended with {status}.")
             return pickle.loads(self._job.read_bytes())
 
 
@@ -156,9 +162,9 @@ def wait_until(condition, timeout_s=120):
         time.sleep(0.05)
 
 
-def results(engines):
+def results(engines, timeout=TIMEOUT):
     """Wait for engines that depend on one another. If one fails, stop them all."""
-    deadline = time.monotonic() + TIMEOUT
+    deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         statuses = [engine.process.poll() for engine in engines]
         if any(statuses) or None not in statuses:

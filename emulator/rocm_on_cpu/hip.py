@@ -35,6 +35,10 @@ class Stream:
     def __init__(self, *_: Any, **__: Any) -> None:
         self.cuda_stream = next(_numbers)
         self._entered: list[contextlib.AbstractContextManager[None]] = []
+        self.capture: Graph | None = None
+        """The one that began on it."""
+        self.unfinished: list[Callable[[], object]] = []
+        """Last steps of its work, which run only once something waits for it."""
 
     def __repr__(self) -> str:
         return f"stream {self.cuda_stream}"
@@ -46,13 +50,21 @@ class Stream:
     def __exit__(self, *error: Any) -> None:
         self._entered.pop().__exit__(*error)
 
-    def wait_stream(self, other: "Stream") -> None:
+    def _follow(self, other: "Stream", work: list[Callable[[], object]]) -> None:
         if _thread.capture is not None:
             _thread.capture.order(other, self)
+        other.finish(work)
+
+    def finish(self, work: list[Callable[[], object]]) -> None:
+        while self.unfinished and self.unfinished[0] in work:
+            self.unfinished.pop(0)()
+
+    def wait_stream(self, other: "Stream") -> None:
+        self._follow(other, other.unfinished)
 
     def wait_event(self, event: "Event") -> None:
         if event.stream is not None:
-            self.wait_stream(event.stream)
+            self._follow(event.stream, event.work)
 
     def record_event(self, event: "Event | None" = None) -> "Event":
         event = event or Event()
@@ -61,6 +73,7 @@ class Stream:
 
     def synchronize(self) -> None:
         synchronize()
+        self.finish(self.unfinished)
 
 
 class Event:
@@ -68,9 +81,11 @@ class Event:
 
     def __init__(self, *_: Any, **__: Any) -> None:
         self.stream: Stream | None = None
+        self.work: list[Callable[[], object]] = []
 
     def record(self, stream: Stream | None = None) -> None:
         self.stream = stream or current_stream()
+        self.work = list(self.stream.unfinished)
 
     def wait(self, stream: Stream | None = None) -> None:
         (stream or current_stream()).wait_event(self)
@@ -101,10 +116,10 @@ class Graph:
         first_use("the queue", per_stream=True)
         self._watching = contextlib.ExitStack()
         self._watching.enter_context(_watched())
-        _thread.capture = self
+        _thread.capture = self._origin.capture = self
 
     def capture_end(self) -> None:
-        _thread.capture = None
+        _thread.capture = self._origin.capture = None
         self._watching.close()
         if self._unjoined:
             raise CaptureError(f"the capture ended before {self._unjoined.pop()} was joined")
@@ -140,6 +155,7 @@ class _Thread(threading.local):
     capture: Graph | None = None
     watched = False
     inside_kernel = False
+    until_exit: contextlib.ExitStack
 
 
 _thread = _Thread()
@@ -151,7 +167,21 @@ def current_stream(*_: Any) -> Stream:
 
 
 def set_stream(stream: Stream) -> None:
+    """A capture belongs to its stream, so it also takes the work that other threads put there."""
     _thread.stream = stream
+    if stream.capture is not None and _thread.capture is None:
+        _thread.capture = stream.capture
+        _thread.until_exit.enter_context(_watched())
+
+
+def in_thread(run: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
+    """For `Thread.run`."""
+
+    def wrapped(thread: threading.Thread) -> None:
+        with contextlib.ExitStack() as _thread.until_exit:
+            run(thread)
+
+    return wrapped
 
 
 def is_capturing() -> bool:

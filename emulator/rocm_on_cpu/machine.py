@@ -3,6 +3,7 @@
 import collections
 import functools
 import sys
+import threading
 from types import SimpleNamespace
 from typing import Any
 
@@ -102,15 +103,18 @@ def install() -> None:
         graph_pool_handle=_returning((0, 1)),
         is_current_stream_capturing=hip.is_capturing,
         current_device=_returning(0),
+        current_blas_handle=_returning(0),
         get_device_properties=_properties,
         mem_get_info=_returning(memory),
     )
     _replace(
         torch.accelerator,
         current_device_index=_returning(0),
+        set_device_index=_returning(None),
         get_memory_info=_returning(memory),
         empty_host_cache=_returning(None),
     )
+    _replace(threading.Thread, run=hip.in_thread(threading.Thread.run))
     _replace(torch.Tensor, pin_memory=lambda tensor: tensor, record_stream=_returning(None))
     triton.runtime.driver.set_active(_Driver(rocm_on_cpu.architecture()))
     triton.knobs.runtime.kernel_load_start_hook.add(_loading)

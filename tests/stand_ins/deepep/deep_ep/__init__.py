@@ -1,10 +1,17 @@
 """A stand-in for ROCm DeepEP over gloo. It is stricter than the real library, never kinder.
 
-It enforces the real limits, fills unused rows with NaN, shuffles arrivals, and withholds
-low-latency results until their hook has run. An emulated GPU can capture that mode in a graph.
+It enforces the real limits, fills unused rows with NaN and shuffles arrivals. It withholds results
+until they are waited for: by their hook, their event, or the stream that carried them. An emulated
+GPU can capture low latency in a graph.
+
+It follows ROCm/DeepEP: `deep_ep/buffer.py` at e84464ec, the low-latency checks of
+`csrc/deep_ep.cpp` at 727de3b8, and the limits at 92b4ae1. vLLM's image pins 0f63d3e9 and our
+Dockerfile e38ca42b, and neither has been compared. Arguments that it leaves out of the real order
+make the later ones keyword-only.
 """
 
 import os
+import threading
 from typing import NamedTuple
 
 import torch
@@ -16,6 +23,12 @@ IS_STAND_IN = True
 _LOW_LATENCY_WIDTHS = (2048, 2560, 4096, 5120, 7168)
 # gfx942, as built with --rocm-gfx942-fp8-fnuz-max 224, and gfx950.
 _FP8_MAX = {torch.float8_e4m3fnuz: 224, torch.float8_e4m3fn: 448}
+TRACE = []
+"""Each thread's transfers, as ("sent", thread) once the rows are ready, and then "arrived"."""
+
+
+def trace(what):
+    TRACE.append((what, threading.get_ident()))
 
 
 def _require(condition, message):
@@ -42,17 +55,36 @@ class EventOverlap:
     """An asynchronous call's results appear only once its event has been waited for."""
 
     def __init__(self, deliver=None):
-        self.event = deliver
+        self.event, self.stream = deliver, hip.current_stream()
 
     def current_stream_wait(self):
         self.event()
 
 
-def _deferred(values, asynchronous):
-    if not asynchronous:
-        return values, EventOverlap()
-    late = _poison(*values.shape, dtype=values.dtype)
-    return late, EventOverlap(lambda: late.copy_(values))
+def _arrival():
+    thread = threading.get_ident()
+    return lambda: TRACE.append(("arrived", thread))
+
+
+def _deferred(values, source, previous_event, asynchronous):
+    """The results of a high-throughput transfer of `source`, and its event."""
+    late = [_poison(*each.shape, dtype=each.dtype) for each in values]
+    sent, arrived = source.clone(), _arrival()
+
+    def deliver():
+        is_unchanged = torch.equal(source.view(torch.int16), sent.view(torch.int16))
+        _require(is_unchanged, "the rows changed while they were being sent")
+        for target, each in zip(late, values, strict=True):
+            target.copy_(each)
+        arrived()
+
+    if asynchronous:
+        return *late, EventOverlap(deliver)
+    if previous_event is None or previous_event.stream is hip.current_stream():
+        deliver()
+    else:
+        hip.current_stream().unfinished.append(deliver)
+    return *late, EventOverlap()
 
 
 class Buffer:
@@ -64,9 +96,10 @@ class Buffer:
         num_nvl_bytes=0,
         num_rdma_bytes=0,
         low_latency_mode=False,
-        num_qps_per_rank=1,
+        num_qps_per_rank=24,
         allow_nvlink_for_low_latency_mode=True,
         allow_mnnvl=False,
+        *,
         explicitly_destroy=False,
         enable_shrink=False,
     ):
@@ -79,11 +112,14 @@ class Buffer:
         else:
             _require(self.ranks in (2, 4, 8, 16, 32, 64, 128), "Unsupported ranks")
         self.low_latency_mode, self.rdma_bytes = low_latency_mode, num_rdma_bytes
-        self.queue_pairs, self._outstanding = num_qps_per_rank, 0
+        self.queue_pairs, self._may_be_destroyed = num_qps_per_rank, explicitly_destroy
+        self._queue_depth, self._issued = int(os.environ.get("NVSHMEM_QP_DEPTH", 1024)), 0
+        self._layout = None
         self._random = torch.Generator().manual_seed(self.rank)
         Buffer._alive += 1
 
     def destroy(self):
+        _require(self._may_be_destroyed, "explicitly_destroy")
         Buffer._alive -= 1
 
     @staticmethod
@@ -93,8 +129,18 @@ class Buffer:
         size = 4 * num_experts * num_max_dispatch_tokens_per_rank * (2 * hidden + 16)
         return (size + 16 * num_experts + 128) // 128 * 128
 
-    get_dispatch_config = get_combine_config = staticmethod(Config)
-    capture = staticmethod(EventOverlap)
+    @staticmethod
+    def get_dispatch_config(ranks):
+        _require(ranks in (2, 4, 8, 16, 24, 32, 64, 128, 144, 160), "Unsupported number of ranks")
+        return Config(ranks)
+
+    get_combine_config = get_dispatch_config
+
+    @staticmethod
+    def capture():
+        """A transfer that is given this event waits for no later work."""
+        trace("sent")
+        return EventOverlap()
 
     @staticmethod
     def set_num_sms(count):
@@ -139,6 +185,7 @@ class Buffer:
         topk_idx=None,
         topk_weights=None,
         expert_alignment=1,
+        *,
         config=None,
         previous_event=None,
         async_finish=False,
@@ -157,9 +204,10 @@ class Buffer:
         ids = torch.where(here, ids[order] % local, -1)
         counts = torch.bincount(ids[here], minlength=local).tolist()
         start = sum(len(parcel[0]) for parcel in parcels[: self.rank])
-        received, event = _deferred(rows[order], async_finish)
+        results = rows[order], ids, weights[order] * here
+        *results, event = _deferred(results, x, previous_event, async_finish)
         handle = (order, len(rows), slice(start, start + len(x)))
-        return received, ids, weights[order] * here, counts, handle, event
+        return *results, counts, handle, event
 
     def combine(
         self,
@@ -176,20 +224,23 @@ class Buffer:
         _require(len(x) == len(order), "one row for each received")
         total = torch.zeros(everyone, x.shape[1]).index_add_(0, order, x.float())
         dist.all_reduce(total, group=self.group)
-        combined, event = _deferred(total[mine].bfloat16(), async_finish)
+        combined, event = _deferred([total[mine].bfloat16()], x, previous_event, async_finish)
         return combined, None, event
 
     def _hooked(self, receive, async_finish, return_recv_hook):
         _require(not (async_finish and return_recv_hook), "not (async and return_recv_hook)")
+        number = self._issued = self._issued + 1
         if not return_recv_hook:
             receive()
             return None
-        self._outstanding += 1
-        _require(self._outstanding <= 2, "at most two low-latency operations in flight")
+        trace("sent")
+        arrived = _arrival()
 
         def hook():
-            self._outstanding -= 1
+            # Dispatches and combines take turns in the same two buffers.
+            _require(self._issued - number < 2, "at most two low-latency operations in flight")
             receive()
+            arrived()
 
         return hook
 
@@ -199,6 +250,7 @@ class Buffer:
         topk_idx,
         num_max_dispatch_tokens_per_rank,
         num_experts,
+        *,
         use_fp8=True,
         round_scale=False,
         use_ue8m0=False,
@@ -212,7 +264,7 @@ class Buffer:
         _require(width in _LOW_LATENCY_WIDTHS, "Unsupported hidden")
         _require(len(x) <= most and topk_idx.shape[1] <= 9, "tokens and top-k")
         _require(self.ranks * most % 4 == 0, "ranks times tokens")
-        _require(int(os.environ.get("NVSHMEM_QP_DEPTH", 1024)) >= 2 * (most + 1), "QP depth")
+        _require(self._queue_depth >= 2 * (most + 1), "QP depth")
         hint = self.get_low_latency_rdma_size_hint(most, width, self.ranks, num_experts)
         _require(hint <= self.rdma_bytes and not use_ue8m0, "buffer size and scale format")
 
@@ -221,6 +273,8 @@ class Buffer:
         scales = _poison(local, width // 128, self.ranks * most, dtype=torch.float32).mT
         counts, senders = torch.full((local,), -1, dtype=torch.int32), []
         parcel = (x.clone(), topk_idx.clone())
+        layout = self._layout = self._layout or (most, width, num_experts)
+        _require(layout == (most, width, num_experts), "another layout, in an uncleaned buffer")
 
         @hip.kernel
         def receive():
@@ -254,6 +308,7 @@ class Buffer:
         topk_idx,
         topk_weights,
         handle,
+        *,
         zero_copy=False,
         async_finish=False,
         return_recv_hook=False,
@@ -264,7 +319,9 @@ class Buffer:
         _require_dense(topk_weights, torch.float32)
         _require(x.shape == shape and topk_idx.shape == topk_weights.shape, "shapes")
         out = x.new_empty(len(topk_idx), x.shape[2]) if out is None else out
+        _require_dense(out, torch.bfloat16)
         _require(out.shape == (len(topk_idx), x.shape[2]), "shape of out")
+        _require(len(topk_idx) <= shape[1] // self.ranks, "tokens")
         out.fill_(torch.nan)
         sent = x.clone()
 
