@@ -58,6 +58,7 @@ def register() -> None:
         vllm_config.also_verify(generation.parts["target"].architecture, _verify)
     vllm_config.also_break_graphs(frozenset(generations.model_classes()), _is_served)
     vllm_nixl.move_whole_windows(frozenset(generations.model_classes()))
+    vllm_config.allow_overlap_with_engram(_is_served)
     vllm_hooks.declare_variables(variables)
     for warning in settings.misspellings():
         compat.logger().warning_once(warning)

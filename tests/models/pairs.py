@@ -34,8 +34,6 @@ NEVER_TOGETHER = {
     *map(frozenset, ALTERNATIVES),
     # NixlConnector refuses pipeline stages with several kinds of MLA cache.
     frozenset({"pp", "transfer"}),
-    # vLLM refuses it, since its ROCm class passes no hidden states on for such a draft either.
-    frozenset({"pp", "dspark"}),
     # vLLM offloads only from a GPU, and these would take several.
     *(frozenset({layout, "offload"}) for layout in LAYOUTS),
 }

@@ -163,7 +163,10 @@ def sharded_saves(case, folder, scratch):
     for rank, env in enumerate(data_parallel_ranks(case)):
         saves.append(scratch / f"save {rank}")
         shutil.copytree(folder, saves[-1], ignore=shutil.ignore_patterns("*.safetensors"))
-        engines.append(Engine(save, folder, saves[-1], env=env, **layout(case)))
+        # With DSpark, the last stage of a pipeline holds an embedding too.
+        draft = speculation(case - {"sharded"}, folder) if {"pp", "dspark"} <= case else None
+        options = layout(case) | {"speculative_config": draft}
+        engines.append(Engine(save, folder, saves[-1], env=env, **options))
     results(engines)
     return saves
 

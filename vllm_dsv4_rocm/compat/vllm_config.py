@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Set
 from typing import Any
+from unittest import mock
 
 from vllm_dsv4_rocm.compat import replace
 
@@ -44,3 +45,22 @@ def also_break_graphs(architectures: Set[str], applies: Callable[[Any], bool]) -
         return stock(config) or (is_ours and applies(config))
 
     replace(VllmConfig, name, by_default)
+
+
+def allow_overlap_with_engram(applies: Callable[[Any], bool]) -> None:
+    """vLLM refuses --enable-dbo for any model with Engram. Lift that where `applies`.
+
+    Remove when a model class can say that it keeps the halves' histories apart.
+    """
+    from vllm.config import VllmConfig
+
+    name = "_resolve_and_verify_engram_config"
+    stock = _STOCK.setdefault(name, getattr(VllmConfig, name))
+
+    def verify(config: Any) -> None:
+        parallel = config.parallel_config
+        is_refused = parallel.enable_dbo and not (config.model_config and applies(config))
+        with mock.patch.object(parallel, "enable_dbo", is_refused):
+            stock(config)
+
+    replace(VllmConfig, name, verify)

@@ -49,6 +49,6 @@ __all__ = [
 
 def replaying_model_state() -> type:
     """The runner's state that replays a window. It imports all of V4.1, so ask only if needed."""
-    from vllm.models.deepseek_v41.nvidia.model_state import DeepseekV41ModelState
+    from vllm_dsv4_rocm.compat.vllm_overlap import ModelState
 
-    return DeepseekV41ModelState
+    return ModelState

@@ -14,6 +14,7 @@ from vllm.sequence import IntermediateTensors
 
 from dsv4_kernels.dims import HC_MULT
 from vllm_dsv4_rocm.models import loading
+from vllm_dsv4_rocm.models.layers.balancing import Balanced
 from vllm_dsv4_rocm.models.layers.mhc import copies
 from vllm_dsv4_rocm.models.layers.stack import LayerStack
 from vllm_dsv4_rocm.models.served import ServedModel
@@ -21,7 +22,7 @@ from vllm_dsv4_rocm.models.served import ServedModel
 _PATHS = {"embed.weight": "model.embed_tokens.weight", "head.weight": "lm_head.weight"}
 
 
-class TargetModel(ServedModel, SupportsPP, SupportsEagle3):
+class TargetModel(ServedModel, Balanced, SupportsPP, SupportsEagle3):
     part = "target"
     stack: ClassVar[type[LayerStack]]
     # Hash routing and Engram need the ids on every pipeline stage, and beside prompt embeddings.
@@ -38,6 +39,7 @@ class TargetModel(ServedModel, SupportsPP, SupportsEagle3):
                 spec.vocab_size, spec.hidden_size, prefix=maybe_prefix(prefix, "lm_head")
             )
         self.logits_processor = LogitsProcessor(spec.vocab_size)
+        self.balance(spec, [layer.ffn.experts for layer in self.decoder_layers().values()])
 
     def embed_input_ids(self, input_ids: torch.Tensor | None) -> torch.Tensor:
         return self.model.embed_tokens(input_ids)
@@ -69,7 +71,12 @@ class TargetModel(ServedModel, SupportsPP, SupportsEagle3):
         return self.logits_processor(self.lm_head, hidden_states, skip_gather=True)
 
     def load_weights(self, weights: loading.Weights) -> set[str]:
+        self.has_new_weights = True
         return self.loader.load(item for item in weights if "mtp." not in item[0])
+
+    def process_weights_after_loading(self) -> None:
+        self.has_new_weights = True
+        super().process_weights_after_loading()
 
     def locate(self, name: str) -> str:
         return _PATHS.get(name, f"model.{name}")

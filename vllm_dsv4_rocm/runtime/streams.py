@@ -57,6 +57,16 @@ def _is_piecewise() -> bool:
     return has_context and get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
 
 
+def _is_half() -> bool:
+    """Dual-batch overlap runs a half in a new thread, whose side streams have no BLAS handle.
+
+    It also swaps halves inside a fork, which would then join the other half's work.
+    """
+    from vllm.v1.worker.ubatching import dbo_enabled
+
+    return dbo_enabled()
+
+
 class Streams:
     def __init__(self, device: torch.device, wanted: bool | None, in_pieces: bool = True) -> None:
         """With `wanted` as None, steps stay serial until a timing finds that overlap wins.
@@ -77,10 +87,13 @@ class Streams:
         nearest = min(self._overlap, key=lambda size: max(size / num_tokens, num_tokens / size))
         return self._overlap[nearest]
 
-    def _forks(self, num_tokens: int) -> bool:
+    def _may_fork(self, in_pieces: bool) -> bool:
         """Only under capture: eager event waits have hung on ROCm."""
         capturing = bool(self._streams) and torch.cuda.is_current_stream_capturing()
-        return capturing and (self._in_pieces or not _is_piecewise()) and self.overlaps(num_tokens)
+        return capturing and (in_pieces or not _is_piecewise()) and not _is_half()
+
+    def _forks(self, num_tokens: int) -> bool:
+        return self._may_fork(self._in_pieces) and self.overlaps(num_tokens)
 
     def wants_apart(self, num_tokens: int, across_breaks: bool = False) -> bool:
         """Whether independent jobs need launches of their own. On one stream they can share one.
@@ -114,8 +127,7 @@ class Streams:
 
         So only the graph of a whole step has it. Those reads wait whatever the race found.
         """
-        capturing = bool(self._streams) and torch.cuda.is_current_stream_capturing()
-        fork = Fork(self._streams if capturing and not _is_piecewise() else [])
+        fork = Fork(self._streams if self._may_fork(in_pieces=False) else [])
         try:
             yield fork
         finally:

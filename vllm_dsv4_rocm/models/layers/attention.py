@@ -171,11 +171,12 @@ class Attention(nn.Module):
         self.reserve_for_indexer(index_query)
 
     def _top_k(self, index_query: IndexQueryParts, batch: Batch, step: Step) -> torch.Tensor | None:
+        picks = self.shared.picks
         if not self.layer_spec.has_indexer:
-            return None if self.layer_spec.index_source is None else self.shared.topk_indices
+            return None if self.layer_spec.index_source is None else picks.topk_indices
         topk_indices = self.select_rows(index_query, batch, step)
         if self._lends_top_k:
-            self.shared.topk_indices = topk_indices
+            picks.topk_indices = topk_indices
         return topk_indices
 
     @eager_break_during_capture

@@ -123,6 +123,11 @@ class StandardExperts(_Experts):
 class BatchedExperts(_Experts):
     """Rows grouped by expert, as low-latency DeepEP delivers them. It also does the weighting."""
 
+    def __init__(self, *args: Any, num_slots: int) -> None:
+        """Of the `num_slots` groups that arrive, those after this rank's experts are empty."""
+        super().__init__(*args)
+        self._num_slots = num_slots
+
     @staticmethod
     def activation_format() -> mk.FusedMoEActivationFormat:
         return mk.FusedMoEActivationFormat.BatchedExperts
@@ -131,7 +136,10 @@ class BatchedExperts(_Experts):
         return TopKWeightAndReduceDelegate()
 
     def workspace_shapes(self, M: int, N: int, K: int, *_: Any) -> tuple[tuple[int, ...], ...]:
-        return (0,), (0,), (self.moe_config.num_local_experts, M, K)
+        return (0,), (0,), (self._num_slots, M, K)
+
+    def moe_problem_size(self, a1: torch.Tensor, w1: torch.Tensor, *args: Any) -> Any:
+        return super().moe_problem_size(a1[: len(w1)], w1, *args)
 
     def apply(
         self,
@@ -142,8 +150,9 @@ class BatchedExperts(_Experts):
         expert_tokens_meta: Any,
         **_: Any,
     ) -> None:
-        counts = expert_tokens_meta.expert_num_tokens
-        self._compute(hidden_states, a1q_scale, counts, topk_ids, output)
+        own, counts = slice(self.moe_config.num_local_experts), expert_tokens_meta.expert_num_tokens
+        scales = None if a1q_scale is None else a1q_scale[own]
+        self._compute(hidden_states[own], scales, counts[own], topk_ids, output[own])
 
     def _compute(
         self,

@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.utils.math_utils import round_up
 
 from dsv4_kernels.dims import GEMM_BLOCK
@@ -28,6 +29,13 @@ from vllm_dsv4_rocm.runtime.state import Runtime
 def _whole_blocks(intermediate_size: int, num_shards: int) -> int:
     """Round a size up so that each rank gets whole blocks. The loader adds zeros."""
     return round_up(intermediate_size, GEMM_BLOCK * num_shards)
+
+
+def _most_experts(config: VllmConfig, spec: ModelSpec) -> int:
+    """In any layer of the target, which is built first, or of its draft."""
+    layers = config.compilation_config.static_forward_context.values()
+    counts = (each.moe_config.num_experts for each in layers if isinstance(each, MoERunner))
+    return max(spec.of_dspark.n_routed_experts, *counts)
 
 
 @contextlib.contextmanager
@@ -83,6 +91,9 @@ class MoE(nn.Module):
         if spec.n_shared_experts:
             tp_size = 1 if self.is_sequence_parallel else self.tp_size
             self.shared_experts = SharedExpert(spec, runtime, tp_size, f"{prefix}.shared_experts")
+        # A draft's few layers are not worth balancing, and on ROCm vLLM would not move DSpark's.
+        self._is_balanced = parallel.enable_eplb and layer.index < spec.num_layers
+        redundant = parallel.eplb_config.num_redundant_experts if self._is_balanced else 0
         self.experts = FusedMoEFactory(
             num_experts=spec.n_routed_experts,
             top_k=spec.num_experts_per_tok,
@@ -93,13 +104,19 @@ class MoE(nn.Module):
             shared_experts=self.shared_experts,
             is_sequence_parallel=self.is_sequence_parallel,
             reduce_results=self._is_data_parallel,
+            enable_eplb=self._is_balanced,
+            num_redundant_experts=redundant,
             quant_config=linear.FixedMethod(
                 lambda made: experts_method(spec, runtime, made.moe_config)
             ),
             prefix=f"{prefix}.experts",
         )
         vllm_hooks.keep_shared_expert_on_main_stream(self.experts)
+        if runtime.is_skeleton:
+            self.experts.router.eplb_state = None  # No balancer will give it a map.
         method = self.experts.routed_experts.quant_method
+        if isinstance(method, Dsv4ExpertsMethod) and method.moe.use_deepep_ll_kernels:
+            method.dispatch_slots = _most_experts(config, spec) // method.moe.ep_size
         self._uses_vllms_layer = runtime.choices["moe"].backend == "aiter" or method.dispatches
 
     def _by_token(
@@ -148,7 +165,9 @@ class MoE(nn.Module):
         routed = self.experts.routed_experts
         weights = routed.quant_method.expert_weights(routed)
         is_few = goes_by_token(self.runtime.gpu, x.shape[0], self.experts.router.top_k)
-        return (self._by_token if is_few else self._by_expert)(x, token_ids, weights)
+        # That kernel picks the experts itself, and knows no balancer's map.
+        method = self._by_token if is_few and not self._is_balanced else self._by_expert
+        return method(x, token_ids, weights)
 
     def _forward_modular(self, x: torch.Tensor, token_ids: torch.Tensor | None) -> torch.Tensor:
         y = self.experts(hidden_states=x, router_logits=self.gate(x), input_ids=token_ids)

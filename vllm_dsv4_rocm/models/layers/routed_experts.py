@@ -1,5 +1,6 @@
 """The routed experts' weights, kept as the checkpoint stores them, in vLLM's MoE layer."""
 
+import copy
 import functools
 from typing import Any
 
@@ -40,18 +41,28 @@ def experts_method(spec: ModelSpec, runtime: Runtime, moe_config: Any) -> FusedM
 
 
 class Dsv4ExpertsMethod(FusedMoEMethodBase):
-    supports_pre_processed_weights = True
+    supports_pre_processed_weights = supports_eplb = True
     has_even_scales = True
 
     def __init__(self, spec: ModelSpec, runtime: Runtime, moe_config: Any) -> None:
         super().__init__(moe_config)
         self.spec, self.runtime = spec, runtime
+        self.dispatch_slots: int = moe_config.num_local_experts
+        """How many experts a rank has, as the transport is told.
+
+        A process can make only one low-latency buffer, which is laid out for one number of experts.
+        A layer with fewer leaves each rank's last slots empty.
+        """
 
     @property
     def dispatches(self) -> bool:
         """Whether tokens travel between ranks to reach their experts."""
         parallel = self.moe.moe_parallel_config
         return parallel.dp_size > 1 or parallel.use_all2all_kernels
+
+    @property
+    def _empty_slots(self) -> int:
+        return self.dispatch_slots - self.moe.num_local_experts
 
     @property
     def id_dtype(self) -> torch.dtype:
@@ -95,10 +106,15 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
         max_scales = getattr(layer, f"{name}_max_scales") if format == "fp4" else None
         return Weight(format, values.view(torch.uint8), scales, max_scales)
 
+    def derived_tensors(self, layer: nn.Module) -> list[torch.Tensor]:
+        """Those that have a row for each expert, and are no parameters."""
+        found = (self._weight(layer, name).max_scales for name in ("w13", "w2"))
+        return [each for each in found if each is not None]
+
     def expert_weights(self, layer: nn.Module) -> ExpertWeights:
         # As in vLLM's linear placement, the first ranks take one expert more.
         rank, ep_size = self.moe.ep_rank, self.moe.ep_size
-        per_rank, remainder = divmod(self.spec.n_routed_experts, ep_size)
+        per_rank, remainder = divmod(self.moe.num_experts, ep_size)
         return ExpertWeights(
             self._weight(layer, "w13"),
             self._weight(layer, "w2"),
@@ -120,7 +136,8 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
         weights = functools.partial(self.expert_weights, layer)
         common = (self.runtime, weights, self.moe, self.get_fused_moe_quant_config(layer))
         if self.moe.use_batched_activation_format:
-            return BatchedExperts(*common, self.moe.max_num_tokens, self.moe.ep_size)
+            sizes = self.moe.max_num_tokens, self.moe.ep_size
+            return BatchedExperts(*common, *sizes, num_slots=self.dispatch_slots)
         return StandardExperts(*common)
 
     def _read_scales(self, layer: nn.Module, name: str) -> bool:
@@ -139,8 +156,10 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
         if not self.dispatches or self.supports_internal_mk:
             return
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        as_dispatched = copy.copy(self.moe)
+        as_dispatched.num_experts += self._empty_slots * self.moe.ep_size
         transport = all2all_utils.maybe_make_prepare_finalize(
-            self.moe, self.moe_quant_config, allow_new_interface=True
+            as_dispatched, self.moe_quant_config, allow_new_interface=True
         )
         self.moe_kernel = FusedMoEKernel(transport, self.modular_experts(layer))
 
@@ -154,6 +173,9 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
         self.moe_kernel.fused_experts.sent_rows = len(x)
+        if self._empty_slots:
+            ranks = topk_ids.clamp(min=0) // self.moe.num_local_experts
+            topk_ids = topk_ids + ranks * self._empty_slots
         return self.moe_kernel.apply(
             hidden_states=x,
             w1=layer.w13_weight,
@@ -161,7 +183,7 @@ class Dsv4ExpertsMethod(FusedMoEMethodBase):
             topk_weights=topk_weights,
             topk_ids=topk_ids,
             activation=layer.activation,
-            global_num_experts=layer.global_num_experts,
+            global_num_experts=layer.global_num_experts + self._empty_slots * self.moe.ep_size,
             expert_map=layer.expert_map,
             apply_router_weight_on_input=False,
             shared_experts=shared_experts,

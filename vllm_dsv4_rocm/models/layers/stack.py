@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection
 
+import torch
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
@@ -10,6 +11,7 @@ from vllm.distributed.utils import get_pp_indices
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.interfaces import EagleModelMixin
 from vllm.model_executor.models.utils import PPMissingLayer, make_layers
+from vllm.sequence import IntermediateTensors
 
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
 from vllm_dsv4_rocm.models.layers.base import Layer
@@ -20,6 +22,7 @@ from vllm_dsv4_rocm.runtime.state import Runtime
 class LayerStack(nn.Module, EagleModelMixin):
     """A generation adds the head, and runs the layers."""
 
+    supports_aux_hidden_states_over_pp = True
     make_layer: Callable[..., Layer]
     aux_hidden_state_layers: tuple[int, ...]
     """The layers whose input a draft reads. One past the last stands for that one's output."""
@@ -34,6 +37,8 @@ class LayerStack(nn.Module, EagleModelMixin):
     ) -> None:
         super().__init__()
         self.ops, self._collectives, stage = runtime.ops, runtime.collectives, get_pp_group()
+        # vLLM sizes from it the states that pass through a pipeline to the draft.
+        self.config = config.model_config.hf_text_config
         self.embed_tokens = PPMissingLayer()
         if stage.is_first_rank:
             self.embed_tokens = VocabParallelEmbedding(
@@ -58,3 +63,9 @@ class LayerStack(nn.Module, EagleModelMixin):
     @property
     def own_layers(self) -> list[Layer]:
         return [*itertools.islice(self.layers, self.start_layer, self.end_layer)]
+
+    def for_next_stage(
+        self, aux_hidden_states: list[torch.Tensor], **states: torch.Tensor
+    ) -> IntermediateTensors:
+        """vLLM adds what earlier stages kept for the draft."""
+        return IntermediateTensors(states | self.pack_local_aux_hidden_states(aux_hidden_states))

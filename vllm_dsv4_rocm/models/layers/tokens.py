@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
+from vllm.v1.worker.ubatching import dbo_enabled
 
 from dsv4_kernels.dims import cdiv
 from vllm_dsv4_rocm.models.layers.linear import Output, finished
@@ -79,5 +80,8 @@ class SharedTokens(Tokens):
 
 
 def of_step(collectives: Collectives, num_tokens: int) -> Tokens:
-    is_shared = num_tokens >= collectives.sharing.min_tokens
+    # With tensor parallelism alone, overlapped halves take turns only at all-reduces.
+    is_shared = num_tokens >= collectives.sharing.min_tokens and not dbo_enabled(
+        "all-reduce-overlap"
+    )
     return SharedTokens(collectives, num_tokens) if is_shared else Tokens(collectives)

@@ -7,6 +7,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.sequence import IntermediateTensors
+from vllm.v1.worker.ubatching import dbo_current_ubatch_token_offset
 
 from dsv4_kernels.dims import HC_MULT
 from dsv4_kernels.ops.mhc import Residual
@@ -73,11 +74,12 @@ class DeepseekV4Model(LayerStack):
         assert y is not None, "every pipeline stage has a layer"
         if not get_pp_group().is_last_rank:
             states = tokens.gather(self.ops.mhc_post(y, residual))
-            return IntermediateTensors({"hidden_states": states})
+            return self.for_next_stage(aux_hidden_states, hidden_states=states)
         x, residual = self.ops.mhc_step(y, residual, self.head.weights)
         x = tokens.gather(x)
         if self.final_states is not None:
-            self.final_states[: len(x)] = tokens.gather(residual.states.flatten(1))
+            start = dbo_current_ubatch_token_offset()
+            self.final_states[start : start + len(x)] = tokens.gather(residual.states.flatten(1))
         return (x, aux_hidden_states) if aux_hidden_states else x
 
 

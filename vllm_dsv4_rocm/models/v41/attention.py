@@ -120,14 +120,14 @@ class Attention(attention.Attention):
     def reserve_for_indexer(self, index_query: IndexQueryParts) -> None:
         """Candidates outlive their layer."""
         if self.layer_spec.candidate_source == self.layer_spec.index:
-            self.shared.candidates = self._new_candidates(index_query[0])
+            self.shared.picks.candidates = self._new_candidates(index_query[0])
 
     def select_rows(self, index_query: IndexQueryParts, batch: Batch, step: Step) -> torch.Tensor:
         layer, shared, keep, among = self.layer_spec, self.shared, None, None
         if layer.candidate_source == layer.index:
-            keep = shared.candidates = self._new_candidates(batch.spans)
+            keep = shared.picks.candidates = self._new_candidates(batch.spans)
         elif layer.candidate_source is not None:
-            among = shared.candidates
+            among = shared.picks.candidates
         assert layer.kv_source is not None
         query, keys = IndexQuery(*index_query), shared.index_caches[layer.kv_source].paged(step)
         peers = self.runtime.collectives.indexer_peers()

@@ -8,6 +8,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.sequence import IntermediateTensors
+from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
 from dsv4_kernels.dims import HC_MULT, SPAN_SIZE
 from dsv4_kernels.ops.engram import History
@@ -70,6 +71,10 @@ class DeepseekV41Model(LayerStack):
                 has_early_aux=lambda: any(i < first for i in self.aux_hidden_state_layers),
             )
 
+    def _read_here(self) -> list[int]:
+        """The input of a later stage's first layer comes from the stage before."""
+        return [i for i in self.aux_hidden_state_layers if i > self.start_layer or i == 0]
+
     def _step(self, positions: torch.Tensor, token_ids: Any, read: Collection[int]) -> _Step:
         return _Step(positions, token_ids, of_step(self._collectives, len(positions)), read, [])
 
@@ -110,7 +115,7 @@ class DeepseekV41Model(LayerStack):
         self.layers[self._replay_from].write_caches(positions, flow, tokens)
 
     def _run_replayed(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        step = self._step(inputs[1], inputs[2], self.aux_hidden_state_layers)
+        step = self._step(inputs[1], inputs[2], self._read_here())
         flow, _, _ = replay_inputs.unpacked(inputs, step.tokens.own)
         flow = self._through(self._replayed, flow, step, {})
         return self._head(flow, step.tokens), *step.aux_hidden_states
@@ -133,7 +138,9 @@ class DeepseekV41Model(LayerStack):
         flow = self._through_with_engram(layers, flow, step, lookback)
         if not get_pp_group().is_last_rank:
             states, pre_mix = map(tokens.gather, (flow.states(self.ops), flow.pre_mix))
-            return IntermediateTensors({"hidden_states": states, "pre_mix": pre_mix})
+            if layers[-1].layer_spec.index + 1 in read_by_draft:
+                aux_hidden_states.append(states.mean(1))
+            return self.for_next_stage(aux_hidden_states, hidden_states=states, pre_mix=pre_mix)
         if is_trimmed:
             x, *later = self.replay(
                 *replay_inputs.packed(flow, positions, token_ids, tokens.gather)
@@ -151,7 +158,7 @@ class DeepseekV41Model(LayerStack):
         token_ids: torch.Tensor | None,
         lookback: torch.Tensor | None,
     ) -> Any:
-        layers, read = self.own_layers, self.aux_hidden_state_layers
+        layers, read = self.own_layers, self._read_here()
         if is_trimmed := self.replay is not None and self.replay.uses_replay_batch():
             layers = layers[: -len(self._replayed)]
         return self.run(layers, read, states, pre_mix, positions, token_ids, lookback, is_trimmed)
@@ -195,10 +202,12 @@ class DeepseekV41ForCausalLM(ServedV41, TargetModel):
         intermediate_tensors: IntermediateTensors | None = None,
         inputs_embeds: torch.Tensor | None = None,
         lookback_token_ids: torch.Tensor | None = None,
+        second_lookback: torch.Tensor | None = None,
     ) -> Any:
+        lookback = (lookback_token_ids, second_lookback)[dbo_current_ubatch_id()]
         states = self.first_states(input_ids, intermediate_tensors, inputs_embeds)
         if get_pp_group().is_first_rank or intermediate_tensors is None:
             pre_mix = first_pre_mix(states)
         else:
             pre_mix = intermediate_tensors["pre_mix"]
-        return self.model(states, pre_mix, positions, input_ids, lookback_token_ids)
+        return self.model(states, pre_mix, positions, input_ids, lookback)
