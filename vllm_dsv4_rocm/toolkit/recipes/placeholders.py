@@ -13,7 +13,7 @@ from vllm_dsv4_rocm.toolkit.recipes.machine import Machine, default_batched_toke
 from vllm_dsv4_rocm.toolkit.recipes.recipe import Recipe
 
 _RPC_PORT = "13345"
-_DRAFTS = {
+_DRAFTS: dict[str, dict[str, Any]] = {
     # As InferenceX publishes it for agentic traffic.
     "dspark": {"num_speculative_tokens": 6, "draft_sample_method": "probabilistic"},
     # As in vLLM's own recipe for Flash.
@@ -102,7 +102,7 @@ def _node(args: Any, tp_size: int, dp_size: int, machine: Machine) -> Placeholde
 
 def _draft(spec: ModelSpec | None, user: Flags) -> str | None:
     """The checkpoint's own, unless the user names another kind."""
-    method = spec and speculation.held_method(spec)
+    method = speculation.held_method(spec) if spec else None
     if method is None or user.value("spec_method") not in (None, method):
         return None
     return json.dumps({"method": method, **_DRAFTS[method]})
