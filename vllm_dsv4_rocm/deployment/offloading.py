@@ -1,5 +1,6 @@
 """What vLLM's cache in host memory, --kv-offloading-size, cannot be combined with."""
 
+import math
 from typing import TYPE_CHECKING
 
 from vllm_dsv4_rocm.errors import SetupError
@@ -17,7 +18,7 @@ _OWN_CONNECTORS = {
 def check_connector(size: float | None, backend: str, connector: str | None) -> None:
     if size is None:
         return
-    if not size > 0 and backend == "native":
+    if not 0 < size < math.inf and backend == "native":
         raise SetupError(f"--kv-offloading-size needs a positive number of GiB, not {size:g}.")
     if connector is not None and connector not in _OWN_CONNECTORS[backend]:
         raise SetupError(
