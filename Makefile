@@ -15,7 +15,7 @@ CONTRACT := tests/amd/test_engine.py::test_make_emulate tests/models/test_cache_
 # Every engine start imports vLLM, which takes twice as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo emulate test test-amd test-full vllm-contract lint check-install check-image-versions
+.PHONY: setup demo emulate test test-amd test-full vllm-contract lint check-install check-image-versions check-mori
 
 setup: .venv/installed
 
@@ -35,7 +35,7 @@ test-amd: setup
 # All that CI has no time for.
 test-full: setup
 	$(BIN)/pytest -n $(JOBS) -m full $(ARGS)
-	$(MAKE) check-install
+	$(MAKE) check-install check-mori
 	$(MAKE) check-image-versions IMAGE_TESTS="$(MORE_IMAGE_TESTS)"
 
 # What a new release of vLLM is most likely to break.
@@ -55,6 +55,10 @@ check-install: setup
 # The plugin's tests on the Python and PyTorch of vLLM's ROCm image.
 check-image-versions: setup
 	UV=$(abspath $(UV)) tools/check_image_versions.sh $(IMAGE_TESTS)
+
+# MoRI's stand-ins and callers against the Python layer of its real wheel.
+check-mori: setup
+	UV=$(abspath $(UV)) tools/check_mori.sh $(ARGS)
 
 .uv/bin/uv:
 	$(PYTHON) -m venv .uv
