@@ -1,12 +1,15 @@
 """The tiles of attention and the indexer."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dsv4_kernels import dims
 from dsv4_kernels.tiles.base import ANY, Table, Tables, Tile, with_options
 
 MAX_LOGITS_BLOCK_N = 512
 """Gathered index keys end with this many spare rows."""
+FEW_INDEX_HEADS = 32
+"""V4.1's. V4 has twice as many, so half as many of its tokens make a dot of the same size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +74,9 @@ class AttentionTables(Tables):
     drafted_logits: Table[LogitsTile]
     """For requests of several tokens, of which `block_m` share each key."""
     prefill_logits: Table[LogitsTile]
+    drafted_logits_few_heads: Table[LogitsTile]
+    """For up to `FEW_INDEX_HEADS`, as is the next."""
+    prefill_logits_few_heads: Table[LogitsTile]
     candidate_logits: Table[LogitsTile]
     """V4.1's later indexers. Each token has its own keys, so `block_m` is not read."""
     top_k: Table[Tile]
@@ -88,6 +94,8 @@ class AttentionTables(Tables):
 _HOPPER_DECODE = DecodeTile(block_h=16, block_n=32, block_d=128, programs_per_cu=2, num_stages=3)
 # With few tokens a program has a block or two of keys, which do not repay the check of its sums.
 _HOPPER_SHORT = replace(_HOPPER_DECODE, fixed_shift=False)
+# With 32 heads, at 7 to 512 tokens and 65,536 to 524,288 keys.
+_HOPPER_EIGHT = LogitsTile(block_m=8, dots=2, block_n=64, num_stages=5, programs_per_cu=2)
 HOPPER = AttentionTables(
     paged_few_heads={
         4: _HOPPER_SHORT,
@@ -107,11 +115,21 @@ HOPPER = AttentionTables(
         ANY: LogitsTile(block_m=4, dots=2, block_n=64, num_stages=5, programs_per_cu=2)
     },
     prefill_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=3, programs_per_cu=12)},
+    drafted_logits_few_heads={
+        8: _HOPPER_EIGHT,
+        ANY: replace(_HOPPER_EIGHT, block_n=128, num_warps=8, programs_per_cu=1),
+    },
+    prefill_logits_few_heads={ANY: replace(_HOPPER_EIGHT, num_stages=4, programs_per_cu=24)},
     # At 7 to 2,048 tokens of 32 heads, with 16,384 candidates among 131,072 keys.
     candidate_logits={ANY: LogitsTile(block_m=1, block_n=128, num_stages=3, programs_per_cu=2)},
     top_k={ANY: Tile(num_warps=8)},
     short_top_k={ANY: Tile(num_warps=4)},
 )
+
+
+def _for_any_heads(**tables: Table[LogitsTile]) -> dict[str, Any]:
+    """Each of these tables, and the same again as its kind for few heads."""
+    return tables | {f"{name}_few_heads": table for name, table in tables.items()}
 
 
 # With more waves, the scores of a block are too few to share out, and waves repeat each other.
@@ -131,21 +149,28 @@ GFX950 = AttentionTables(
         ANY: AttentionTile(block_h=64, block_n=32, num_warps=8, num_stages=1, joined_cost=3),
     },
     decode_logits={ANY: _ONE_WAVE},
-    drafted_logits={ANY: replace(_ONE_WAVE, block_m=4, dots=4, programs_per_cu=4)},
-    prefill_logits={ANY: replace(_ONE_WAVE, block_m=4, dots=4, num_stages=2)},
+    **_for_any_heads(
+        drafted_logits={ANY: replace(_ONE_WAVE, block_m=4, dots=4, programs_per_cu=4)},
+        prefill_logits={ANY: replace(_ONE_WAVE, block_m=4, dots=4, num_stages=2)},
+    ),
     candidate_logits={ANY: _ONE_WAVE},
     top_k={ANY: Tile(num_warps=8)},
     short_top_k={ANY: Tile(num_warps=8)},
 )
 _BEFORE_GFX950 = replace(
     GFX950,
-    drafted_logits={
-        ANY: LogitsTile(block_m=4, dots=4, block_n=64, num_stages=3, programs_per_cu=2)
-    },
-    prefill_logits={ANY: LogitsTile(block_m=4, dots=4, block_n=128, num_stages=2)},
+    **_for_any_heads(
+        drafted_logits={
+            ANY: LogitsTile(block_m=4, dots=4, block_n=64, num_stages=3, programs_per_cu=2)
+        },
+        prefill_logits={ANY: LogitsTile(block_m=4, dots=4, block_n=128, num_stages=2)},
+    ),
 )
 GFX90A = with_options(
-    replace(_BEFORE_GFX950, prefill_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=2)}),
+    replace(
+        _BEFORE_GFX950,
+        **_for_any_heads(prefill_logits={ANY: LogitsTile(block_m=2, block_n=64, num_stages=2)}),
+    ),
     kpack=2,
 )
 # Triton leaves the values unswizzled in gfx942's LDS, where only a 32 x 32 MFMA reads them without
@@ -177,8 +202,10 @@ GFX12 = replace(
     paged_many_heads={ANY: _RADEON_DECODE},
     gathered_attention={ANY: _RADEON_PREFILL},
     decode_logits={ANY: _RADEON_LOGITS},
-    drafted_logits={ANY: _RADEON_LOGITS},
-    prefill_logits={ANY: LogitsTile(block_m=1, block_n=32, num_stages=1)},
+    **_for_any_heads(
+        drafted_logits={ANY: _RADEON_LOGITS},
+        prefill_logits={ANY: LogitsTile(block_m=1, block_n=32, num_stages=1)},
+    ),
     candidate_logits={ANY: _RADEON_LOGITS},
     # Eight waves of 32 lanes spill.
     top_k={ANY: Tile(num_warps=16)},
@@ -192,7 +219,7 @@ GFX11 = replace(
     GFX12,
     gathered_attention={ANY: replace(_RADEON_PREFILL, block_d=64, holds_q=False, num_warps=4)},
     decode_logits=_GFX11_LOGITS,
-    drafted_logits=_GFX11_LOGITS,
+    **_for_any_heads(drafted_logits=_GFX11_LOGITS),
     candidate_logits=_GFX11_LOGITS,
 )
 
@@ -205,8 +232,10 @@ INTERPRETER = AttentionTables(
         ANY: AttentionTile(block_h=256, block_n=128, num_stages=1),
     },
     decode_logits={ANY: LogitsTile(block_m=1, block_n=256, num_stages=1)},
-    drafted_logits={ANY: LogitsTile(block_m=4, dots=2, block_n=256, num_stages=1)},
-    prefill_logits={ANY: LogitsTile(block_m=16, dots=2, block_n=256, num_stages=1)},
+    **_for_any_heads(
+        drafted_logits={ANY: LogitsTile(block_m=4, dots=2, block_n=256, num_stages=1)},
+        prefill_logits={ANY: LogitsTile(block_m=16, dots=2, block_n=256, num_stages=1)},
+    ),
     candidate_logits={ANY: LogitsTile(block_m=1, block_n=256, num_stages=1)},
     top_k={ANY: Tile(num_warps=4)},
     short_top_k={ANY: Tile(num_warps=4)},

@@ -6,6 +6,8 @@ from dsv4_kernels.tiles.base import ANY, StreamingTile, Table, Tables, with_opti
 
 NARROW_K = 512
 """Up to this width, a program of the down projection can hold its input rows whole."""
+MEDIUM_K = 640
+"""V4.1's width at TP4, padded. A step of 256 channels does not divide it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +41,11 @@ class ExpertTile(StreamingTile):
 @dataclass(frozen=True, kw_only=True)
 class ExpertTables(Tables):
     experts_fp4: Table[ExpertTile]
-    """By the expected rows for each expert, as are the next three."""
+    """By the expected rows for each expert, as are the next four."""
     experts_fp4_narrow: Table[ExpertTile]
     """A down projection of up to `NARROW_K` inputs."""
+    experts_fp4_medium: Table[ExpertTile]
+    """A down projection of more, up to `MEDIUM_K`."""
     experts: Table[ExpertTile]
     """FP8 and BF16 weights."""
     experts_fp8_rows: Table[ExpertTile]
@@ -82,6 +86,14 @@ HOPPER = ExpertTables(
         16: replace(_WGMMA, block_m=32, steps=8, num_stages=2),
         ANY: replace(_WGMMA, steps=8),
     },
+    # With 384 experts of 5,120 x 640.
+    experts_fp4_medium={
+        4: ExpertTile(block_m=8, block_n=128, block_k=128, steps=2, num_stages=2),
+        16: ExpertTile(block_m=8, block_n=64, block_k=128, steps=4, num_warps=2, num_stages=2),
+        32: replace(_WGMMA, block_m=32, steps=8, num_stages=2),
+        64: _WGMMA,
+        ANY: replace(_WGMMA, block_m=128),
+    },
     experts={
         16: ExpertTile(block_m=16, block_n=32, block_k=128, num_warps=2, num_stages=3),
         64: ExpertTile(block_m=64, block_n=128, block_k=128, num_warps=8, num_stages=3),
@@ -107,6 +119,7 @@ _AMD_LONG = replace(_AMD_SQUARE, block_n=256)
 _INSTINCT = ExpertTables(
     experts_fp4={1: replace(_AMD_DECODE, slices=4), 16: _AMD_DECODE, ANY: _AMD_LONG},
     experts_fp4_narrow={16: replace(_AMD_SHALLOW, block_n=128), ANY: _AMD_LONG},
+    experts_fp4_medium={16: _AMD_DECODE, ANY: _AMD_LONG},
     experts={16: replace(_AMD_DECODE, block_k=128), ANY: _AMD_SQUARE},
     experts_fp8_rows={ANY: _AMD_SQUARE},
     experts_token_up={ANY: replace(_AMD_SHALLOW, slices=8)},
@@ -121,6 +134,7 @@ GFX950 = replace(
     _INSTINCT,
     experts_fp4={**_INSTINCT.experts_fp4, ANY: _AMD_SQUARE},
     experts_fp4_narrow={16: replace(_AMD_SHALLOW, steps=4), ANY: _AMD_SQUARE},
+    experts_fp4_medium={16: _AMD_DECODE, ANY: _AMD_SQUARE},
     experts_token_up={ANY: replace(_AMD_DECODE, slices=8, num_warps=2)},
     experts_token_down={ANY: replace(_AMD_SHALLOW, block_n=128, block_k=256)},
 )
@@ -130,6 +144,7 @@ _RADEON_TOKEN = replace(_AMD_SHALLOW, block_k=64)
 GFX11 = GFX12 = ExpertTables(
     experts_fp4=_RADEON_FP4,
     experts_fp4_narrow=_RADEON_FP4,
+    experts_fp4_medium=_RADEON_FP4,
     experts={16: _RADEON_TOKEN, ANY: _RADEON_FP4[ANY]},
     experts_fp8_rows={ANY: _RADEON_FP4[ANY]},
     experts_token_up={ANY: replace(_RADEON_TOKEN, slices=4)},
@@ -146,6 +161,7 @@ INTERPRETER = ExpertTables(
         ANY: replace(_INTERPRETED_JOINED, tail=replace(_INTERPRETED_JOINED, block_m=16)),
     },
     experts_fp4_narrow={ANY: replace(_INTERPRETED, block_m=64, block_n=128, steps=2)},
+    experts_fp4_medium={ANY: _INTERPRETED},
     experts={ANY: _INTERPRETED},
     experts_fp8_rows={ANY: _INTERPRETED},
     experts_token_up={ANY: _INTERPRETED_TOKEN},

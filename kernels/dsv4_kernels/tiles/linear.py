@@ -70,6 +70,10 @@ class LinearTables(Tables):
     linear_medium: Table[LinearTile | None]
     linear_wide: Table[LinearTile | None]
     linear_widest: Table[LinearTile | None]
+    linear_narrow_32: Table[LinearTile | None]
+    """This and the next two serve V4.1's scale blocks of 32, which apply before the dot."""
+    linear_wide_32: Table[LinearTile | None]
+    linear_widest_32: Table[LinearTile | None]
     linear_small: Table[LinearTile | None]
     """FP8 weights of up to 4,096 rows whose K is too short to split: at most 2,048."""
     linear_joined: Table[LinearTile | None]
@@ -89,6 +93,12 @@ _SQUARE = LinearTile(
 _TALL = replace(_SQUARE, block_m=256, block_k=64, scales_first=True)
 # This and the joined tile of 128 rows were timed on an H200, at 112 rows of Pro at TP8.
 _DRAFTED = replace(_SQUARE, block_n=64, num_warps=4)
+# For blocks of 32, an H100 timed 7, 28, 112, 256 and 384 rows of V4.1-Flash at TP4.
+_PAIRED_WARPS = LinearTile(block_m=8, block_n=32, num_warps=2, num_stages=3)
+_FOUR_REQUESTS = LinearTile(
+    block_m=32, block_n=32, split_k=16, programs_per_cu=4, min_k_to_split=2048, num_stages=3
+)
+_SHALLOW = replace(_SQUARE, block_k=64, programs_per_cu=2, min_k_to_split=1024, num_stages=3)
 HOPPER = LinearTables(
     linear_bf16_thin={
         8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=5),
@@ -150,6 +160,32 @@ HOPPER = LinearTables(
         1024: _TALL,
         ANY: BLAS,
     },
+    linear_narrow_32={
+        2: _PAIR,
+        8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=5),
+        16: LinearTile(block_m=16, block_n=16, warp_split_k=4, num_stages=5),
+        32: replace(_FOUR_REQUESTS, block_n=64, split_k=8, programs_per_cu=3, min_k_to_split=1024),
+        64: LinearTile(block_m=64, block_n=64, split_k=4, num_stages=4),
+        128: _SHALLOW,
+        256: _SQUARE,
+        ANY: BLAS,
+    },
+    linear_wide_32={
+        8: replace(_PAIRED_WARPS, block_n=16, warp_split_k=2, split_k=8, programs_per_cu=4),
+        32: _FOUR_REQUESTS,
+        64: LinearTile(block_m=64, block_n=64, num_stages=4),
+        128: replace(_SHALLOW, block_n=64, num_warps=4),
+        ANY: BLAS,
+    },
+    linear_widest_32={
+        8: _PAIRED_WARPS,
+        16: LinearTile(block_m=16, block_n=64, num_stages=4),
+        32: _FOUR_REQUESTS,
+        64: LinearTile(block_m=64, block_n=64, num_stages=3),
+        128: replace(_SQUARE, block_k=64, num_stages=5),
+        256: _TALL,
+        ANY: BLAS,
+    },
     linear_joined={
         2: _PAIR,
         8: LinearTile(block_m=8, block_n=16, warp_split_k=4, num_stages=4),
@@ -197,14 +233,19 @@ def _amd_tables(
 
     `medium` replaces it for up to 8 tokens, where a matrix has 2,049 to 4,096 rows.
     """
+    narrow_table = {**thin, **narrow, ANY: BLAS}
+    wide_table, widest_table = ({**each, 256: _AMD_SQUARE, ANY: BLAS} for each in (wide, widest))
     return LinearTables(
         linear_bf16_thin={**thin, ANY: BLAS},
         linear_bf16={**thin, ANY: BLAS},
-        linear_narrow={**thin, **narrow, ANY: BLAS},
+        linear_narrow=narrow_table,
         linear_medium={**thin, 8: medium, 256: _AMD_SQUARE, ANY: BLAS},
-        linear_small={**thin, **narrow, ANY: BLAS},
-        linear_wide={**wide, 256: _AMD_SQUARE, ANY: BLAS},
-        linear_widest={**widest, 256: _AMD_SQUARE, ANY: BLAS},
+        linear_small=narrow_table,
+        linear_wide=wide_table,
+        linear_widest=widest_table,
+        linear_narrow_32=narrow_table,
+        linear_wide_32=wide_table,
+        linear_widest_32=widest_table,
         linear_joined={**thin, **joined, ANY: APART},
         linear_normed={8: normed, ANY: APART},
         linear_fp8={ANY: Fp8LinearTile(block_m=128, num_warps=8, num_stages=2)},
@@ -296,6 +337,9 @@ INTERPRETER = LinearTables(
     linear_medium=_INTERPRETED_LINEAR,
     linear_wide=_INTERPRETED_LINEAR,
     linear_widest=_INTERPRETED_LINEAR,
+    linear_narrow_32=_INTERPRETED_LINEAR,
+    linear_wide_32=_INTERPRETED_LINEAR,
+    linear_widest_32=_INTERPRETED_LINEAR,
     linear_small=_INTERPRETED_LINEAR,
     linear_joined=_INTERPRETED_LINEAR,
     linear_normed={4: _INTERPRETED_LINEAR[4], 16: _INTERPRETED_LINEAR[64], ANY: APART},

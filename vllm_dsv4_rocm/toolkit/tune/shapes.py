@@ -18,7 +18,7 @@ from vllm_dsv4_rocm.toolkit.tune.work import Slot
 
 Fields = dict[str, Any]
 
-_LONG_TABLES = ("linear_wide", "linear_widest")
+_LONG_TABLES = ("linear_wide", "linear_widest", "linear_wide_32", "linear_widest_32")
 """Their weights have enough rows to fill a GPU with plain tiles."""
 
 
@@ -86,7 +86,7 @@ def _token_experts(gpu: Gpu, slot: Slot) -> Iterator[Fields]:
 
 
 def _grouped_experts(gpu: Gpu, slot: Slot) -> Iterator[Fields]:
-    is_narrow, rows = slot.table == "experts_fp4_narrow", slot.bound
+    is_narrow, rows = slot.table in ("experts_fp4_narrow", "experts_fp4_medium"), slot.bound
     if rows <= 8:
         thin = {"block_m": _columns(gpu)}
         if is_narrow:
@@ -143,12 +143,15 @@ def _mhcs(gpu: Gpu, tokens: int) -> Iterator[Fields]:
 
 
 def _logits(gpu: Gpu, slot: Slot) -> Iterator[Fields]:
-    shape = {"block_m": 2 if slot.table == "prefill_logits" else 1, "block_n": 64}
-    if slot.table == "drafted_logits":
+    table = slot.table.removesuffix("_few_heads")
+    shape = {"block_m": 2 if table == "prefill_logits" else 1, "block_n": 64}
+    if table != slot.table:
+        shape |= {"block_m": 8, "dots": 2}
+    elif table == "drafted_logits":
         shape |= {"block_m": 4, "dots": 2}
     if gpu.is_instinct:
         yield shape | {"block_n": 32, "num_warps": 1, "num_stages": 3, "programs_per_cu": 8}
-    for programs in (4, 12) if slot.table == "prefill_logits" else (2, 4):
+    for programs in (4, 12) if table == "prefill_logits" else (2, 4):
         yield shape | {"num_stages": 2 * _stages(gpu) - 1, "programs_per_cu": programs}
 
 

@@ -13,7 +13,7 @@ from dsv4_kernels.groups import constant, constants
 from dsv4_kernels.ops.experts.gemm_step import GemmMethod, GemmTile, MethodName
 from dsv4_kernels.ops.experts.reference import ExpertWeights
 from dsv4_kernels.ops.experts.staging import Staging, hidden_gain
-from dsv4_kernels.tiles.experts import NARROW_K, ExpertTile
+from dsv4_kernels.tiles.experts import MEDIUM_K, NARROW_K, ExpertTile
 from dsv4_kernels.weights import WeightFormat
 
 MAX_CONVERTED_BYTES = 640 << 20
@@ -142,6 +142,8 @@ def make_plan(
     up_table = down_table = gpu.tiles.experts_fp4 if format == "fp4" else gpu.tiles.experts
     if format == "fp4" and size <= NARROW_K:
         down_table = gpu.tiles.experts_fp4_narrow
+    elif format == "fp4" and size <= MEDIUM_K:
+        down_table = gpu.tiles.experts_fp4_medium
     tile, down_tile = tiles.pick(up_table, expected_m), tiles.pick(down_table, expected_m)
     weight_rows = min(num_pairs, weights.num_local_experts) * 2 * size
     is_thin = weight_rows < gpu.tiles.thresholds.min_rows_per_cu * gpu.compute_units

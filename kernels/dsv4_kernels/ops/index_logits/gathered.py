@@ -13,6 +13,7 @@ from dsv4_kernels.groups import constant
 from dsv4_kernels.ops.index_logits import scoring
 from dsv4_kernels.ops.index_logits.reference import GatheredKeys, padded_width
 from dsv4_kernels.ops.index_query import IndexQuery
+from dsv4_kernels.tiles.attention import FEW_INDEX_HEADS
 from dsv4_kernels.tl_dims import (
     INDEX_HEAD_DIM,
     PREFILL_CONTEXT,
@@ -87,7 +88,10 @@ def prefill_logits_triton(
     out = query.weights.new_empty(num_tokens, padded_width(num_keys))
     if num_keys <= top_k:
         return out
-    tile = tiles.pick(gpu.tiles.prefill_logits, num_tokens)
+    table = gpu.tiles.prefill_logits
+    if num_heads <= FEW_INDEX_HEADS:
+        table = gpu.tiles.prefill_logits_few_heads
+    tile = tiles.pick(table, num_tokens)
     num_blocks = cdiv(num_tokens, tile.block_m)
     num_splits = max(1, tile.programs_per_cu * gpu.compute_units // max(num_blocks, 1))
     _prefill_logits_kernel[num_blocks, min(num_splits, cdiv(out.shape[1], tile.block_n))](

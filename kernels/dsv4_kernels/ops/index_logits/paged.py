@@ -20,6 +20,7 @@ from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.index_logits import scoring
 from dsv4_kernels.ops.index_logits.reference import padded_width
 from dsv4_kernels.ops.index_query import IndexQuery
+from dsv4_kernels.tiles.attention import FEW_INDEX_HEADS
 from dsv4_kernels.tl_dims import SPAN_END, SPAN_OFFSET, SPAN_REQUEST, SPAN_SIZE
 
 _FEW_TOKENS, _MANY_TOKENS = 32, 256
@@ -131,6 +132,8 @@ def index_logits_triton(
     if num_keys <= top_k:
         return out
     table = gpu.tiles.decode_logits if query_len == 1 else gpu.tiles.drafted_logits
+    if query_len > 1 and num_heads <= FEW_INDEX_HEADS:
+        table = gpu.tiles.drafted_logits_few_heads
     tile = tiles.pick(table, num_tokens)
     block_m = min(tile.block_m, dims.next_power_of_2(query_len))
     most_blocks = num_tokens * cdiv(out.shape[1], tile.block_n)

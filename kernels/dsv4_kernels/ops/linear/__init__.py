@@ -63,11 +63,14 @@ def _table(gpu: Gpu, *weights: Weight) -> tiles.Table[LinearTile | None]:
         return gpu.tiles.linear_bf16_thin if n <= 512 else gpu.tiles.linear_bf16
     if n <= 4096 and weights[0].values.shape[1] <= 2048:
         return gpu.tiles.linear_small
+    has_small_blocks = weights[0].scale_block < dims.GEMM_BLOCK
     if n <= 2048:
-        return gpu.tiles.linear_narrow
+        return gpu.tiles.linear_narrow_32 if has_small_blocks else gpu.tiles.linear_narrow
     if n <= 4096:
         return gpu.tiles.linear_medium
-    return gpu.tiles.linear_wide if n <= 8192 else gpu.tiles.linear_widest
+    if n <= 8192:
+        return gpu.tiles.linear_wide_32 if has_small_blocks else gpu.tiles.linear_wide
+    return gpu.tiles.linear_widest_32 if has_small_blocks else gpu.tiles.linear_widest
 
 
 def tile_for(gpu: Gpu, num_tokens: int, *weights: Weight) -> LinearTile | None:
