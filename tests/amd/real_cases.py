@@ -53,6 +53,7 @@ REAL_CASES = [
     tensor_case(dense.linear, "shared expert", "fp8", 4, 512, 4096, gated=True),
     tensor_case(dense.linear, "router", "bf16", 4, 384, 7168, out_dtype=torch.float32),
     *_EXPERTS,
+    tensor_case(moe.experts, "V4.1 at TP4", "fp4", 3, 2, 5120, 640),
     *map(_with_big_weights, _EXPERTS[2:4] + _EXPERTS[6:]),
     *(
         tensor_case(dense.mhc_step, f"{width}, {n} tokens", n, width)

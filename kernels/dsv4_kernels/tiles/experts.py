@@ -116,10 +116,11 @@ _AMD_DECODE = ExpertTile(block_m=16, block_n=64, block_k=256, non_temporal=True,
 _AMD_SHALLOW = ExpertTile(block_m=16, block_n=64, block_k=128, num_stages=2)
 _AMD_SQUARE = replace(_AMD_SHALLOW, block_m=64, block_n=128)
 _AMD_LONG = replace(_AMD_SQUARE, block_n=256)
+_SHORT_DOWN = replace(_AMD_SHALLOW, block_n=128)
 _INSTINCT = ExpertTables(
     experts_fp4={1: replace(_AMD_DECODE, slices=4), 16: _AMD_DECODE, ANY: _AMD_LONG},
-    experts_fp4_narrow={16: replace(_AMD_SHALLOW, block_n=128), ANY: _AMD_LONG},
-    experts_fp4_medium={16: _AMD_DECODE, ANY: _AMD_LONG},
+    experts_fp4_narrow={16: _SHORT_DOWN, ANY: _AMD_LONG},
+    experts_fp4_medium={16: _SHORT_DOWN, ANY: _AMD_LONG},
     experts={16: replace(_AMD_DECODE, block_k=128), ANY: _AMD_SQUARE},
     experts_fp8_rows={ANY: _AMD_SQUARE},
     experts_token_up={ANY: replace(_AMD_SHALLOW, slices=8)},
@@ -134,7 +135,7 @@ GFX950 = replace(
     _INSTINCT,
     experts_fp4={**_INSTINCT.experts_fp4, ANY: _AMD_SQUARE},
     experts_fp4_narrow={16: replace(_AMD_SHALLOW, steps=4), ANY: _AMD_SQUARE},
-    experts_fp4_medium={16: _AMD_DECODE, ANY: _AMD_SQUARE},
+    experts_fp4_medium={16: replace(_AMD_SHALLOW, steps=4), ANY: _AMD_SQUARE},
     experts_token_up={ANY: replace(_AMD_DECODE, slices=8, num_warps=2)},
     experts_token_down={ANY: replace(_AMD_SHALLOW, block_n=128, block_k=256)},
 )
