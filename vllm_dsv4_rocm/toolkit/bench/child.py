@@ -3,6 +3,7 @@
 python -m vllm_dsv4_rocm.toolkit.bench.child JOB_FOLDER
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -14,7 +15,9 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vllm_dsv4_rocm.compat import vllm_peer
 from vllm_dsv4_rocm.errors import SetupError, one_line
+from vllm_dsv4_rocm.toolkit.bench.deployments import DEPLOYMENTS
 from vllm_dsv4_rocm.toolkit.bench.jobs import Figures, Job
 from vllm_dsv4_rocm.toolkit.bench.plans import REPEATS, Plan, Requests
 
@@ -79,11 +82,21 @@ def _time(driver: "Driver", job: Job, figures: Figures) -> None:
         job.timeline.write_text(json.dumps(timeline))
 
 
+def as_one_rank(plan: Plan, is_ours: bool) -> contextlib.AbstractContextManager[None]:
+    """A model that is built in the block has the kernels of a rank of the plan's deployment."""
+    from vllm.platforms import current_platform
+
+    if is_ours or not current_platform.is_cuda() or plan.config["model_type"] != "deepseek_v41":
+        return contextlib.nullcontext()
+    return vllm_peer.v41_linears_as_among(DEPLOYMENTS[plan.name].tensor_parallel)
+
+
 def _run(job: Job, figures: Figures) -> None:
     from vllm_dsv4_rocm.toolkit.bench.driver import Driver
 
     began = time.perf_counter()
-    driver = Driver(job.plan, job.is_ours, job.folder)
+    with as_one_rank(job.plan, job.is_ours):
+        driver = Driver(job.plan, job.is_ours, job.folder)
     figures.start_up_s, figures.model_class = time.perf_counter() - began, driver.model_class()
     if figures.model_class.startswith("vLLM") == job.is_ours:
         raise SetupError(f"The engine built {figures.model_class}. Is the plugin installed?")
