@@ -1,4 +1,4 @@
-"""What dual-batch overlap and load balancing need of single parts. `tests/amd` runs the engines."""
+"""The history of the second half of an overlapped step. `tests/amd` runs the engines."""
 
 import itertools
 
