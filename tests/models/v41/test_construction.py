@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from safetensors.torch import load_file
 
-from tests.models.test_construction import _one_rank, build, configure  # noqa: F401
+from tests.models.test_construction import _one_rank, build, configure, load  # noqa: F401
 from vllm_dsv4_rocm.errors import SetupError
 
 pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("construction")]
@@ -68,3 +68,17 @@ def test_vllms_class_gets_what_we_lack(target, folder, monkeypatch):
     stock = mock.create_autospec(deepseek_v41.DeepseekV41ForCausalLM)
     monkeypatch.setattr(deepseek_v41, "DeepseekV41ForCausalLM", stock)
     assert build(target, config) is stock.return_value
+
+
+def test_a_dummy_step_that_repeats_a_layer_gives_the_draft_one_state(target, folder):
+    from vllm_dsv4_rocm.models.launches.dummy_run import DummyRun
+    from vllm_dsv4_rocm.models.v41.decoder import Flow
+
+    config = configure(folder)
+    model = load(target, config, load_file(folder / "model.safetensors"))
+    with (
+        mock.patch.object(Flow, "states", autospec=True, side_effect=Flow.states) as states,
+        DummyRun(config, model).step(2, None, [0, 0, 0]) as forward,
+    ):
+        forward()
+    assert states.call_count == 1

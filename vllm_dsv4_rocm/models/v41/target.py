@@ -37,7 +37,8 @@ class _Step(NamedTuple):
     positions: torch.Tensor
     token_ids: torch.Tensor
     tokens: Tokens
-    read_by_draft: Collection[int]
+    unread: set[int]
+    """The layers whose input the draft still needs. A skeleton repeats one layer for many."""
     aux_hidden_states: list[torch.Tensor]
     """It grows as the step passes the layers that the draft reads."""
 
@@ -76,13 +77,15 @@ class DeepseekV41Model(LayerStack):
         return [i for i in self.aux_hidden_state_layers if i > self.start_layer or i == 0]
 
     def _step(self, positions: torch.Tensor, token_ids: Any, read: Collection[int]) -> _Step:
-        return _Step(positions, token_ids, of_step(self._collectives, len(positions)), read, [])
+        tokens = of_step(self._collectives, len(positions))
+        return _Step(positions, token_ids, tokens, set(read), [])
 
     def _through(
         self, layers: Sequence[Any], flow: Flow, step: _Step, rows: Mapping[Layer, torch.Tensor]
     ) -> Flow:
         for layer in layers:
-            if layer.layer_spec.index in step.read_by_draft:
+            if layer.layer_spec.index in step.unread:
+                step.unread.remove(layer.layer_spec.index)
                 # The layer mixes y in again, fused.
                 step.aux_hidden_states.append(step.tokens.gather(flow.states(self.ops).mean(1)))
             flow = layer(step.positions, flow, step.token_ids, step.tokens, rows.get(layer))
