@@ -85,6 +85,13 @@ def test_our_model_serves(model, card, recipe, flags):
     assert verdict(model, card, recipe, flags) == (None, ())
 
 
+@pytest.mark.parametrize(("model", "recipe"), [(FLASH, "deepep-ht"), (V41, "deepep-ll")])
+def test_deepep_takes_overlap_and_balancing(model, recipe, capsys):
+    flags = ["--enable-dbo", "--enable-eplb", "--eplb-config.num_redundant_experts", "16"]
+    args = parse(dry_run(capsys, model, "--recipe", recipe, "--gpu", "mi300x", *flags))
+    assert args.enable_dbo and args.eplb_config.num_redundant_experts == 16
+
+
 @pytest.mark.parametrize(
     ("model", "card", "flags", "variables"),
     [
