@@ -86,6 +86,12 @@ def test_every_remedy_for_a_shortfall_fits(model, card, gpus, flags, nearest, pl
         assert plan(model, card, remedy["gpus"] or gpus, *flags.split(), *remedy["flags"])["fits"]
 
 
+@pytest.mark.parametrize("flags", ["--recipe decode", "--enable-dbo"])
+def test_no_remedy_is_a_pipeline_that_would_not_start(flags, plan):
+    found = plan(PRO, "mi250", 8, "-tp", 8, *flags.split())
+    assert [each["change"] for each in found["remedies"]] == ["slow offload to host memory"]
+
+
 def test_a_gpu_that_shares_the_hosts_memory_is_not_told_to_offload(plan):
     assert [each["gpus"] for each in plan(FLASH, "strix-halo", 1)["remedies"]] == [2]
 
@@ -187,6 +193,21 @@ def test_dbo_and_the_heaps_are_counted(plan):
     assert spent(found) == pytest.approx(found["allowed_gib"], abs=0.05)
     found = plan(FLASH, "mi300x", 16, "--recipe", "mori")
     assert (found["mori_gib"], found["deepep_gib"], found["dbo_gib"]) == (6, 0, 0)
+
+
+def test_eplb_is_counted(plan):
+    words = (PRO_0813, "mi355x", 8, "--recipe", "deepep-ll", "--spec-method", "dspark")
+    words += ("--spec-tokens", 5)
+    plain = plan(*words)
+    found = plan(*words, "--enable-eplb", "--eplb-config", '{"num_redundant_experts":32}')
+    # Three FP4 matrices, with a scale for every 32 values. A rank has 4 more, and 52 in all.
+    expert_gib = 3 * 7168 * 3072 * (1 / 2 + 1 / 32) / machine.GIB
+    more = found["weights_gib"] - plain["weights_gib"]
+    assert more == pytest.approx(61 * 4 * expert_gib, rel=0.01)
+    assert found["draft_gib"] == plain["draft_gib"]
+    assert plain["eplb_gib"] == 0 < found["eplb_gib"] - 52 * expert_gib < 0.25
+    assert found["deepep_gib"] == round(12_227_458_304 / machine.GIB + 1, 2)
+    assert spent(found) + found["draft_gib"] == pytest.approx(found["allowed_gib"], abs=0.05)
 
 
 def test_dbo_follows_vllms_rules_for_rocm(plan, capsys):
@@ -332,6 +353,7 @@ def test_the_card_defaults_to_this_machines(capsys, monkeypatch):
         (f"{FLASH} --gpus 2 -tp 4", "4 ranks on a node of 2 GPUs"),
         ("s3://bucket/flash", "object storage"),
         (f"{FLASH} --block-size 16", "--block-size 256"),
+        (f"{FLASH} -ep --enable-eplb --eplb-config.num_redundant_experts 3", "Model 'the target'"),
     ],
 )
 def test_what_cannot_be_planned_gets_one_line(words, message, capsys):

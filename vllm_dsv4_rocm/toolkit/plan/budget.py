@@ -172,7 +172,11 @@ class Budget:
         return rest | transport.variables(self._setup_of(shape), rest) | dict(os.environ)
 
     def is_allowed(self, shape: Shape) -> bool:
-        """Whether the transport, EPLB and the layers that share keys take these sizes."""
+        """Whether the transports, DBO, EPLB and the layers that share keys take these sizes."""
+        parallel, transfer = self.config.parallel_config, self.config.kv_transfer_config
+        has_nixl = transfer is not None and transfer.has_connector("NixlConnector")
+        if shape.pipeline_parallel_size > 1 and (has_nixl or parallel.use_ubatching):
+            return False
         setup = self._setup_of(shape)
         try:
             transport.check(setup, self._environment_of(shape))
@@ -180,7 +184,7 @@ class Budget:
                 self.spec.check_stage(stage.layers.start, stage.layers.stop)
         except SetupError:
             return False
-        return not (self.config.parallel_config.enable_eplb and setup.experts % setup.ranks)
+        return not (parallel.enable_eplb and setup.experts % setup.ranks)
 
     def step_bytes(self, shape: Shape, num_tokens: int) -> int:
         """The peak of one forward pass, with what vLLM holds around it."""

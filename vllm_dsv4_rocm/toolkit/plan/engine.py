@@ -3,6 +3,7 @@
 import contextlib
 import json
 import pkgutil
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,9 +36,9 @@ class Unchecked(SetupError):
 
 
 @contextlib.contextmanager
-def _folder(content: dict[str, Any] | None) -> Iterator[str]:
+def _folder(part: str, content: dict[str, Any] | None) -> Iterator[str]:
     """A config alone, so that vLLM fetches nothing and runs none of the checkpoint's code."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(prefix=f"dsv4-{part}-") as folder:
         Path(folder, "config.json").write_text(json.dumps(content))
         yield folder
 
@@ -46,7 +47,10 @@ def create(deployment: Deployment) -> VllmConfig:
     # Read again, since some defaults follow the platform, such as the KV connector's buffer.
     args = Flags([str(deployment.flags.model), *deployment.flags.words]).args
     validate_parsed_serve_args(args)
-    with _folder(deployment.content) as target, _folder(deployment.draft_content) as draft:
+    with (
+        _folder("target", deployment.content) as target,
+        _folder("draft", deployment.draft_content) as draft,
+    ):
         args.model, args.skip_tokenizer_init, args.trust_remote_code = target, True, False
         args.tokenizer = args.hf_config_path = args.revision = args.tokenizer_revision = None
         # These need the tokenizer, or other files of the real server.
@@ -76,6 +80,7 @@ def configured(deployment: Deployment, machine: Machine) -> VllmConfig:
             config = create(deployment)
         except Exception as error:
             reason = secrets.scrubbed(session.cause(error), deployment.flags.words)
+            reason = re.sub(r"[^\s']*dsv4-(target|draft)-\w+", r"the \1", reason)  # A `_folder`.
             if isinstance(error, _REFUSALS):
                 raise Rejected(f"vLLM would refuse this command: {reason}.") from error
             raise Unchecked(f"vLLM cannot check this command here: {reason}.") from error
