@@ -10,19 +10,27 @@ import pytest
 import torch
 
 import rocm_on_cpu
+from tests.amd.spread import on_references
 from tests.deployment.stand_in import WITH_STAND_IN
 from tests.harness import ROOT
-from vllm_dsv4_rocm import settings
 
 pytestmark = pytest.mark.cpu
 
 TOOL = ROOT / "tools/data_parallel.py"
+# PyTorch sees no emulated GPU, so the tool would choose the CPU platform.
+ON_EMULATOR = (
+    "-c",
+    "import runpy, sys; from vllm_dsv4_rocm.cli import support; "
+    "support.use_best_device = lambda: None; "
+    "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')",
+)
 
 
 def passed(environment, *arguments):
     done = subprocess.run(
-        [sys.executable, TOOL, *arguments], text=True, capture_output=True, env=environment
+        [sys.executable, *arguments], text=True, capture_output=True, env=environment
     )
+    print(done.stdout[-600:])
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
     return [line for line in done.stdout.splitlines() if line.startswith("PASSED: ")]
 
@@ -30,16 +38,15 @@ def passed(environment, *arguments):
 @pytest.mark.full
 def test_the_smoke_test_passes():
     """On its defaults: high throughput at DP2."""
-    (line,) = passed(os.environ | WITH_STAND_IN)
+    (line,) = passed(os.environ | WITH_STAND_IN, TOOL)
     assert "over deepep_high_throughput" in line
 
 
 @pytest.mark.full
 def test_steps_are_split_and_experts_move_on_two_emulated_gpus():
-    """With the references for kernels, since the emulator would take hours over these prompts."""
-    references = {settings.variable(family): "reference" for family in settings.BACKEND_CHOICES}
-    environment = rocm_on_cpu.environment("gfx942", os.environ | WITH_STAND_IN | references)
-    _, split, moved = passed(environment, "--enable-dbo", "--enable-eplb")
+    """With the references for kernels, since the emulator is slow over these prompts."""
+    environment = rocm_on_cpu.environment("gfx942", os.environ | WITH_STAND_IN | on_references())
+    _, split, moved = passed(environment, *ON_EMULATOR, TOOL, "--enable-dbo", "--enable-eplb")
     assert "two halves" in split and "changed ranks" in moved
 
 
