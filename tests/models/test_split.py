@@ -51,6 +51,27 @@ def streamed(port, key=KEY):
     return Scored([*PROMPT, *tokens], torch.tensor(logprobs))
 
 
+def chatted(port, salt):
+    """Three turns: the cached tokens that the client is told of, and the first token's score."""
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
+    messages, turns = [], []
+    # The template alone nearly fills a block.
+    for question in ("x" * 20, "y" * 256, "z"):
+        messages.append({"role": "user", "content": question})
+        reply = client.chat.completions.create(
+            model="tiny",
+            messages=messages,
+            max_tokens=1,
+            temperature=0,
+            logprobs=True,
+            extra_body={"cache_salt": salt},
+        )
+        messages.append({"role": "assistant", "content": "Yes."})
+        cached = reply.usage.prompt_tokens_details.cached_tokens
+        turns.append((cached, reply.choices[0].logprobs.content[0].logprob))
+    return zip(*turns, strict=True)
+
+
 def metric(port, name, **labels):
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
         families = text_string_to_metric_families(reply.read().decode())
@@ -84,6 +105,7 @@ def test_the_pair_streams_what_one_engine_would(checkpoint, tmp_path):
     command = [sys.executable, "-m", "vllm_dsv4_rocm", "split", checkpoint(), "--port", str(port)]
     command += ["--served-model-name", "tiny", "--max-model-len", "2048", "--max-num-seqs", "8"]
     command += ["--max-num-batched-tokens", "330", "--kv-cache-memory-bytes", str(1 << 28)]
+    command += ["--enable-prompt-tokens-details"]
     env = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "VLLM_API_KEY": KEY}
     with log.open("w") as output:
         split = psutil.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT)
@@ -97,12 +119,15 @@ def test_the_pair_streams_what_one_engine_would(checkpoint, tmp_path):
         assert_the_cache_moved(port + 1, port + 2)
         # Asked directly, the prefill server is a single engine.
         alone = streamed(port + 1)
+        (hits, scores), (hits_alone, scores_alone) = chatted(port, "a"), chatted(port + 1, "b")
         family = split.children(recursive=True)
         sockets = [each for process in family for each in process.net_connections()]
     finally:
         if split.poll() is None:
             split.terminate()
         status = split.wait(TIMEOUT)
+    assert hits == hits_alone and 0 == hits[0] < hits[1] < hits[2]
+    assert scores == pytest.approx(scores_alone, abs=MEAN_ERROR)
     assert moved.tokens == alone.tokens
     assert (moved.logprobs - alone.logprobs).abs().max() < MEAN_ERROR
     assert_agrees(checkpoint(), [moved], REPLY)
