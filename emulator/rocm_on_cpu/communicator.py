@@ -15,3 +15,4 @@ class HostCommunicator(CudaCommunicator):
     reduce_scatter = hip.kernel(DeviceCommunicatorBase.reduce_scatter)
     all_gatherv = hip.kernel(GlooCommunicator.all_gatherv)
     reduce_scatterv = hip.kernel(GlooCommunicator.reduce_scatterv)
+    reduce_scatterv_into_output = DeviceCommunicatorBase.reduce_scatterv_into_output

@@ -24,6 +24,7 @@ _NVIDIA_ONLY = (
     "quack",
     "tokenspeed_mla",
     "vllm.cumem_allocator",
+    "vllm.third_party.deep_gemm",
 )
 """vLLM's public wheel brings these. Its ROCm image lacks them, or has other builds."""
 
