@@ -31,6 +31,8 @@ from vllm_dsv4_rocm.toolkit.evaluation.scoring import score
 
 _FIRST_ORDINARY_TOKEN = 2
 _SPARE_FILL_STEPS = 1000
+_USUAL_GRAPH_TOKENS = 512
+"""The largest step for which vLLM captures a graph by default."""
 
 
 def _engine_options(plan: Plan, is_ours: bool) -> dict[str, Any]:
@@ -38,9 +40,9 @@ def _engine_options(plan: Plan, is_ours: bool) -> dict[str, Any]:
     # vLLM's NVIDIA class compiles for minutes for each size.
     compiles = not is_ours and current_platform.is_cuda()
     if compiles or not plan.turns:
-        graphs["cudagraph_capture_sizes"] = sorted(
-            {n * (1 + plan.drafted) for n, _ in plan.decodes}
-        )
+        decodes = {n * (1 + plan.drafted) for n, _ in plan.decodes}
+        turns = {turn.new for turn in plan.turns if turn.new <= _USUAL_GRAPH_TOKENS}
+        graphs["cudagraph_capture_sizes"] = sorted(decodes | turns)
     options = {
         "skip_tokenizer_init": True,
         # vLLM's V4.1 class would build its vision tower.
