@@ -18,6 +18,7 @@ from vllm_dsv4_rocm.cli import bench
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import folders
 from vllm_dsv4_rocm.toolkit.bench import (
+    chart,
     child,
     compare,
     engine,
@@ -73,7 +74,7 @@ def test_a_deployment_has_one_ranks_matrices_and_their_floors():
     assert parse(plans.make("flash-ep8").config).n_routed_experts == 32
 
 
-def test_the_agentic_work_has_drafts_and_turns():
+def test_the_agentic_work_has_drafts_turns_and_a_curve_for_each_batch():
     plan = plans.make("agentic")
     assert (plan.drafted, plan.max_model_len) == (6, 1 << 20)
     assert [layer.compress_ratio for layer in parse(plan.config).layers] == [128, 4] * 4
@@ -82,6 +83,14 @@ def test_the_agentic_work_has_drafts_and_turns():
     assert rows["layers, batch 16, context 131072"].floor_us == pytest.approx(4200, rel=0.1)
     for shape in ("turn, 524288 + 2048", "prefill, 1 x 524288"):
         assert rows[shape].speed_up == pytest.approx(1.5)
+    curves = chart.curves(run)
+    assert {curve.name: len(curve.points) for curve in curves if not curve.is_peer} == {
+        "agentic, batch 1": 3,
+        "agentic, batch 4": 2,
+        "agentic, batch 16": 2,
+    }
+    assert curves[1].points[2] == (524288, pytest.approx(1.5 * curves[0].points[2][1]))
+    assert chart.draw(run).startswith(b"\x89PNG")
 
 
 def test_v41s_rank_has_every_kind_of_layer_with_replay_on_and_off():
@@ -122,6 +131,7 @@ def test_the_table_and_the_verdict_name_the_peer_and_the_losses(tmp_path):
     assert lines[-1].endswith("passed, and faster than the real peer in 7 of 8 rows.")
     assert "dsv4-rocm tune" in verdict.next_step(run, None, tmp_path)
     assert results.load(tmp_path) == run
+    assert (tmp_path / report.PICTURE).read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
@@ -160,7 +170,8 @@ def test_a_folder_of_format_1_is_compared_and_replaced(tmp_path):
     with report.output(folder) as output:
         report.write(run, earlier, output.path, is_finished=True)
         output.is_whole = True
-    assert {path.name for path in folder.iterdir()} == {folders.RESULTS, report.TEXT}
+    assert {path.name for path in folder.iterdir()} == {folders.RESULTS, report.TEXT, "results.png"}
+    assert (folder / "results.png").read_bytes().startswith(b"\x89PNG")
     after = json.loads((folder / folders.RESULTS).read_text())
     assert set(before) < set(after) and set(before["results"][0]) < set(after["results"][0])
 

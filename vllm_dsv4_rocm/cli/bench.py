@@ -124,7 +124,7 @@ def run(args: argparse.Namespace) -> int:
         report.write(measured, earlier, output.path, is_finished=True)
         output.is_whole = measured.has_times
     display.markdown(report.tables(measured, earlier))
-    print("Wrote", output.path / report.TEXT, output.path / folders.RESULTS)
+    print("Wrote", *(output.path / name for name in (report.TEXT, folders.RESULTS, report.PICTURE)))
     is_good = not verdict.problems(measured, earlier)
     print(*verdict.summary(measured, earlier), sep="\n")
     next_step = verdict.next_step(measured, earlier, output.path)

@@ -9,10 +9,9 @@ from vllm_dsv4_rocm.toolkit.bench import compare, results, verdict
 from vllm_dsv4_rocm.toolkit.bench.results import Engine, Rank, Result, Run
 from vllm_dsv4_rocm.toolkit.tables import markdown
 
-TEXT = "results.md"
+TEXT, PICTURE = "results.md", "results.png"
 LOGS = "engines"
 """The folder of each engine's log and timeline."""
-_OLD_CHART = "results.png"
 
 
 def _time(us: float | None, unit: str) -> str:
@@ -87,12 +86,16 @@ def tables(run: Run, earlier: Run | None = None) -> str:
 
 
 def output(folder: Path) -> AbstractContextManager[folders.Output]:
-    return folders.output(folder, (TEXT, LOGS, _OLD_CHART), results.load)
+    return folders.output(folder, (TEXT, LOGS, PICTURE), results.load)
 
 
 def write(run: Run, earlier: Run | None, folder: Path, is_finished: bool) -> None:
-    """The JSON and the tables. Only a finished run gets a verdict."""
+    """The JSON and the tables. Only a finished run gets a verdict, and a chart."""
     about = "".join(f"- {key}: {value}\n" for key, value in run.machine.items())
     ending = "\n\n".join(verdict.lines(run, earlier)) if is_finished else "The run is unfinished."
     folders.write(folder / folders.RESULTS, run.to_json())
     folders.write(folder / TEXT, f"{about}\n{tables(run, earlier)}\n{ending}\n")
+    if is_finished:
+        from vllm_dsv4_rocm.toolkit.bench import chart
+
+        folders.write(folder / PICTURE, chart.draw(run))

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from vllm_dsv4_rocm.toolkit import folders, tables
-from vllm_dsv4_rocm.toolkit.compare import chart, results, verdict
+from vllm_dsv4_rocm.toolkit.compare import results, verdict
 from vllm_dsv4_rocm.toolkit.compare.results import Run, Server
 
 TEXT, CHART = "report.md", "chart.png"
@@ -72,6 +72,23 @@ def summary(run: Run) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def _chart(run: Run) -> bytes:
+    from vllm_dsv4_rocm.toolkit import charts
+
+    curves = [
+        charts.Curve(
+            server.title,
+            [(point.user_rate, point.gpu_rate) for point in server.points],
+            colour=index,
+            labels=[str(point.concurrency) for point in server.points],
+            is_peer=server is run.stock,
+        )
+        for index, server in enumerate(run.servers)
+    ]
+    note = "Up and to the right is better. A point's label is its concurrency."
+    return charts.png(charts.lines(_title(run), note, "Tokens/s a user", "Tokens/s a GPU", curves))
+
+
 def _about(server: Server) -> Iterator[str]:
     started = f" It started in {server.start_up_s:.0f} s." if server.start_up_s else ""
     yield f"## {server.title}\n\nSettings: {server.source}.{started}"
@@ -84,7 +101,7 @@ def write(run: Run, folder: Path) -> None:
     parts = [summary(run).rstrip(), f"**Verdict: {verdict.finding(run)}**"]
     folders.write(folder / folders.RESULTS, run.to_json())
     if run.ours.points:
-        folders.write(folder / CHART, chart.draw(run, _title(run)))
+        folders.write(folder / CHART, _chart(run))
         parts.append(f"![Tokens/s a GPU against tokens/s a user]({CHART})")
     parts += [part for server in run.servers for part in _about(server)]
     versions = (f"- {name}: {value}" for name, value in run.machine.items())

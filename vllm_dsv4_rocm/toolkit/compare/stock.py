@@ -25,7 +25,9 @@ def published(spec: ModelSpec, machine: Machine, args: Any) -> Recipe:
         "over_192_gib": (machine.memory_bytes or 0) > _BETWEEN_MI300X_AND_MI325X,
     }
     text = resources.files(__package__).joinpath("stock.toml").read_text()
-    source, flags, env = "", {}, {}
+    source = ""
+    flags: dict[str, str | bool] = {}
+    env: dict[str, str] = {}
     for entry in tomllib.loads(text)["entry"]:
         if all(facts[name] in values for name, values in entry.get("when", {}).items()):
             source = entry.get("source", source)
