@@ -21,8 +21,6 @@ pytestmark = [pytest.mark.cpu, pytest.mark.full]
 
 REPLY, FORCED, INTERVAL, PLACEMENTS = 3, 77, 6, 4
 PROBES = [[prompt(23), prompt(4, 1)], [prompt(9, 2), prompt(5, 3)]]
-WORST = 0.02
-"""For one position. An expert's rows are the same anywhere, but are summed in another order."""
 
 
 def balancer(worker):
@@ -84,8 +82,17 @@ def rows_sent(llm, token):
     return llm.collective_rpc(count_rows)[0]
 
 
+def skew(llm, token):
+    """Requests of one token over and over, for two of the balancer's intervals."""
+    speculation = llm.llm_engine.vllm_config.speculative_config
+    # In decode, five of six rows would be DSpark's random drafts.
+    reply = 1 if speculation and speculation.method == "dspark" else 2 * INTERVAL
+    for _ in range(2 * INTERVAL // reply):
+        forced(llm, [[token] * 8] * 2, reply, token)
+
+
 def under_load(llm, rank, folder, update):
-    """Requests of one token over and over skew the routing, and each round has another token."""
+    """Each round favours other experts."""
 
     def here(function, *args):
         return llm.collective_rpc(function, args=args)[0]
@@ -94,7 +101,7 @@ def under_load(llm, rank, folder, update):
     seen.first = forced(llm, PROBES[rank])
     for token in range(100, 100 + 4 * PLACEMENTS):
         before = rows_sent(llm, token)
-        forced(llm, [[token] * 8] * 2, 2 * INTERVAL, token)
+        skew(llm, token)
         seen.loads.append((before, rows_sent(llm, token)))
         seen.probes.append(forced(llm, PROBES[rank]))
         seen.misplaced += here(misplaced, folder)
@@ -193,13 +200,13 @@ def test_scores_stay_as_experts_move(checkpoint, tmp_path, case):
     )  # fmt: skip
     before, after = busiest(ranks, 0), busiest(ranks, 1)
     worst = max(worst_difference(seen.probes, seen.first) for seen in ranks)
-    print(f"worst position: {worst:.4f}; busiest rank: {before:.2f}, then {after:.2f} of the mean")
+    print(f"busiest rank: {before:.2f}, then {after:.2f} of the mean")
     assert len(ranks[0].placements) == PLACEMENTS and ranks[0].placements == ranks[1].placements
-    assert worst < WORST and after < before
+    assert worst == 0 and after < before
     assert not ranks[0].misplaced + ranks[1].misplaced
     if "model" not in changes:
         assert typical_error(folder, ranks[0].first + ranks[1].first) < MEAN_ERROR
     if update:
         assert typical_error(update, ranks[0].updated[0] + ranks[1].updated[0]) < MEAN_ERROR
-        assert max(worst_difference(seen.updated, seen.updated[0]) for seen in ranks) < WORST
-        assert worst_difference(ranks[0].updated, ranks[0].first) > 5 * WORST
+        assert max(worst_difference(seen.updated, seen.updated[0]) for seen in ranks) == 0
+        assert worst_difference(ranks[0].updated, ranks[0].first) > MEAN_ERROR

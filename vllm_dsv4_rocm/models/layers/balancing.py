@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from vllm.model_executor.models.interfaces import MixtureOfExperts
 
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
@@ -39,10 +38,12 @@ def _refuse_to_save_moved(model: Any, *_: Any) -> None:
 class Balanced(MixtureOfExperts):
     """What vLLM's balancer asks of a model. With no `moe_layers` it leaves the model alone."""
 
+    moe_layers: list[Any]
+    expert_weights: list[list[torch.Tensor]]
     has_new_weights: bool
     """Set it in every update, for `vllm_eplb`."""
 
-    def balance(self: Any, spec: ModelSpec, layers: Sequence[nn.Module]) -> None:
+    def balance(self: Any, spec: ModelSpec, layers: Sequence[Any]) -> None:
         self.moe_layers = [each for each in layers if each.eplb_state is not None]
         self.num_moe_layers, self.expert_weights = len(self.moe_layers), []
         if not self.moe_layers:

@@ -15,6 +15,7 @@ class Layer(nn.Module):
     """A decoder layer, of a target or of a draft."""
 
     layer_spec: LayerSpec
+    ffn: Any
 
 
 class Model(nn.Module):

@@ -23,6 +23,7 @@ class LayerStack(nn.Module, EagleModelMixin):
     """A generation adds the head, and runs the layers."""
 
     supports_aux_hidden_states_over_pp = True
+    pack_local_aux_hidden_states: Callable[[list[torch.Tensor]], dict[str, torch.Tensor]]
     make_layer: Callable[..., Layer]
     aux_hidden_state_layers: tuple[int, ...]
     """The layers whose input a draft reads. One past the last stands for that one's output."""
