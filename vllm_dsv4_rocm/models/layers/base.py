@@ -1,7 +1,7 @@
 """What start-up and the tools know of any generation's layers and model classes."""
 
 from collections.abc import Collection, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import nn
