@@ -21,10 +21,13 @@ WITH_MORI = WITH_AITER | {"PYTHONPATH": os.pathsep.join((MORI_SITE, WITH_AITER["
 
 
 def two_ranks(folder, backend, env, gpu="gfx942"):
+    # MoRI's default heap is larger than an emulated GPU.
+    env = env | {"MORI_SHMEM_HEAP_SIZE": "256M"} if backend.startswith("mori") else env
     env = env | {"VLLM_DP_SIZE": "2", "VLLM_DP_MASTER_PORT": str(free_port())}
     engines = [
         start(
             gpu, folder, "0", [prompt], enable_expert_parallel=True, all2all_backend=backend,
+            distributed_executor_backend="uni",
             env=env | {"VLLM_DP_RANK": str(rank), "VLLM_DP_RANK_LOCAL": str(rank)},
         )
         for rank, prompt in enumerate(PROMPTS)
