@@ -29,7 +29,7 @@ OPTIONS = {
 }
 
 
-def _built():
+def binaries_built():
     """How many binaries Triton holds of each of our kernels."""
     from triton.runtime import JITFunction
 
@@ -57,7 +57,7 @@ def _state(worker):
         "is_rocm": current_platform.is_rocm(),
         "rows": {op: (backend, reason) for op, backend, reason in runtime.rows()},
         "listed": dict(collections.Counter(b.kernel for b in binaries_of(runtime.launches))),
-        "built": dict(_built()),
+        "built": dict(binaries_built()),
         "launches": dict(machine.LAUNCHES),
         "replays": dict(hip.REPLAYS),
         "aiter_calls": dict(aiter.CALLS) if aiter else {},

@@ -8,7 +8,7 @@ import torch
 
 from tests.agreement import assert_agrees
 from tests.amd import spread
-from tests.amd.served import SHORT
+from tests.amd.served import SHORT, binaries_built
 from tests.harness import prompt
 from tests.models import draft_inputs
 from tools.data_parallel import MEAN_DIFFERENCE
@@ -74,11 +74,12 @@ def both_ways(llm, rank=0):
 
     llm.collective_rpc(watch)
     llm.collective_rpc(draft_inputs.watch)
-    split = serve()
+    before, split = binaries_built(), serve()
     halves, trace = llm.collective_rpc(stop_splitting)[0]
     whole = serve()
     assert not llm.collective_rpc(stop_splitting)[0][0]
-    return SimpleNamespace(split=split, whole=whole, halves=halves, trace=trace)
+    built = binaries_built() - before
+    return SimpleNamespace(split=split, whole=whole, halves=halves, trace=trace, built=built)
 
 
 def overlapped_experts(trace):
@@ -121,11 +122,11 @@ def options(draft):
 V41 = {"model": "v4.1", "index_topk": 16, "candidate_topk_blocks": 4}
 ALL_GATHER = "allgather_reducescatter"
 CASES = {
-    "V4.1, low latency, DSpark": (V41, LOW_LATENCY, "dspark", ()),
-    "V4.1, high throughput": (V41, HIGH_THROUGHPUT, None, ()),
-    "V4, high throughput, MTP": (SHORT, HIGH_THROUGHPUT, "mtp", ()),
-    "V4, all-gather, DSpark": (SHORT, ALL_GATHER, "dspark", ()),
-    "V4, low latency, assembly": (SHORT, LOW_LATENCY, None, spread.FAMILIES),
+    "V4.1, low latency, DSpark": (V41, LOW_LATENCY, "dspark", False),
+    "V4.1, high throughput": (V41, HIGH_THROUGHPUT, None, False),
+    "V4, high throughput, MTP": (SHORT, HIGH_THROUGHPUT, "mtp", False),
+    "V4, all-gather, DSpark": (SHORT, ALL_GATHER, "dspark", False),
+    "V4, low latency, assembly": (SHORT, LOW_LATENCY, None, True),
 }
 
 
@@ -133,13 +134,15 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_halves_score_as_whole_steps(checkpoint, case):
     changes, backend, draft, as_assembly = CASES[case]
-    folder, env = checkpoint(draft=draft, **changes), spread.on_references(*as_assembly)
-    ranks = spread.two_ranks(both_ways, folder, backend=backend, env=env, **options(draft))
+    folder, env = checkpoint(draft=draft, **changes), {} if as_assembly else spread.on_references()
+    chosen = options(draft) | {"kernel_config": {"enable_jit_warmup": as_assembly}}
+    ranks = spread.two_ranks(both_ways, folder, backend=backend, env=env, **chosen)
     graphs = set() if backend == HIGH_THROUGHPUT else {"graph"}
     assert ranks[0].halves | ranks[1].halves == {"cut", "padding", *graphs}
     for seen in ranks:
         if as_assembly:  # A kernel's order of sums follows the height of its batch.
             assert differences(seen).mean() < MEAN_DIFFERENCE
+            assert not seen.built, "a half's unaligned views need no binary of their own"
         else:
             assert_same_bits(seen)
         if backend != ALL_GATHER:
