@@ -95,6 +95,9 @@ class WindowBuilder(PageBuilder, DeepseekSparseSWAMetadataBuilder):
         cache = self.vllm_config.compilation_config.static_forward_context[self.layer_names[0]]
         self._ops: Ops = cache.runtime.ops
 
+    def _query_len(self, step: CommonAttentionMetadata) -> int:
+        return self.vllm_config.uniform_decode_query_len if step.max_query_len > 1 else 1
+
     def build(
         self,
         common_prefix_len: int,
@@ -107,9 +110,11 @@ class WindowBuilder(PageBuilder, DeepseekSparseSWAMetadataBuilder):
         causal = step.causal
         seq_lens = step.seq_lens_cpu_upper_bound
         decode_query_len = self.vllm_config.uniform_decode_query_len
-        query_len = decode_query_len if step.max_query_len > 1 else 1
+        query_len = self._query_len(step)
         runs: tuple[Run, ...] = (Run(0, num_tokens, step.max_seq_len, None, query_len),)
-        if causal and step.max_query_len >= MIN_PREFILL_TOKENS and seq_lens is not None:
+        if not num_tokens:
+            runs = ()  # The half of an overlapped step may be all padding.
+        elif causal and step.max_query_len >= MIN_PREFILL_TOKENS and seq_lens is not None:
             starts = step.query_start_loc_cpu.tolist()
             runs = split_runs(starts, seq_lens.tolist(), num_tokens, self.device, decode_query_len)
         window = self._window if causal else self._window + step.max_query_len
@@ -129,10 +134,8 @@ class WindowBuilder(PageBuilder, DeepseekSparseSWAMetadataBuilder):
     ) -> WindowMetadata:
         """A graph must serve any split of its tokens among requests of any length."""
         metadata = self.build(0, common_attn_metadata)
-        longest, query_len = (
-            self.vllm_config.model_config.max_model_len,
-            metadata.batch.runs[0].query_len,
-        )
+        longest = self.vllm_config.model_config.max_model_len
+        query_len = self._query_len(common_attn_metadata)
         run = Run(0, len(metadata.batch.spans), longest, None, query_len)
         metadata.batch = metadata.batch._replace(runs=(run,))
         return metadata
