@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.toolkit.commands import FLASH, dry_run, parse, refusal
-from tests.toolkit.test_docker import container  # noqa: F401
+from tests.toolkit.test_docker import _plain_environment, container  # noqa: F401
 from vllm_dsv4_rocm import cli
 from vllm_dsv4_rocm.toolkit.recipes import access, machine, secrets
 
