@@ -127,7 +127,7 @@ def test_aiter_experts_and_mxfp4_keys_on_gfx950(checkpoint, streams):
     assert_sound(folder, outcome, AITER_ON_GFX950)
     before, after = outcome[1][0]
     assert after.rows["index keys"][0] == "mxfp4"
-    assert "cannot be checked" in after.rows["moe"][1]
+    assert "checked in a whole layer" in after.rows["moe"][1]
     calls = set(grown(before.aiter_calls, after.aiter_calls))
     assert {"fused_moe", "paged_mxfp4_mqa_logits"} <= calls
     assert ("overlapped" in replayed(outcome)) == (streams == "1")
