@@ -89,6 +89,12 @@ def started(command):
     return made[0]
 
 
+def suits_the_published_recipe(model, architecture):
+    """It needs DSpark and AITER. Pro's monokernel needs gfx950, where V4.1's has gfx942 too."""
+    has_dspark = model not in (FLASH, PRO)
+    return has_dspark and architecture in (("gfx950",) if "Pro" in model else INSTINCT)
+
+
 def check_the_grid(models, concurrencies):
     import rocm_on_cpu
 
@@ -103,7 +109,7 @@ def check_the_grid(models, concurrencies):
                 command, errors = output_of("serve", *words, "--force")
                 is_refused = {
                     "deepep": not gpu.has_deepep,
-                    "mi355x": architecture != "gfx950" or not model[-1].isdigit(),
+                    "mi355x": not suits_the_published_recipe(model, architecture),
                     "mori": not gpu.aiter_families,
                 }.get(recipe.partition("-")[0], False)
                 assert (command is None) == is_refused and "vLLM would" not in errors, errors
