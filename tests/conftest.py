@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import signal
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not HAS_GPU:
         from vllm_dsv4_rocm.compat import triton_interpreter
 

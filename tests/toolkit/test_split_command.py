@@ -36,8 +36,6 @@ class Split:
                 env=os.environ | env,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                # A shell starts background jobs with this ignored.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         self.family = []
 

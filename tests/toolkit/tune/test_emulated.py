@@ -224,8 +224,6 @@ def test_the_command_tunes_an_emulated_gpu(is_stopped, tmp_path):
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
-        # A shell's background job, such as this test run, may ignore the signal.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
         if is_stopped:
