@@ -31,10 +31,12 @@ def _follow_python_path():
     sys.path[:0] = os.environ["PYTHONPATH"].split(os.pathsep)
 
 
-@functools.cache
-def _gpu(architecture):
-    inherited = os.environ | WITH_AITER | ONE_THREAD | {"HF_HUB_OFFLINE": "1"}
+def new_gpu(architecture, **variables):
+    inherited = os.environ | WITH_AITER | ONE_THREAD | {"HF_HUB_OFFLINE": "1"} | variables
     return Worker(_follow_python_path, rocm_on_cpu.environment(architecture, inherited))
+
+
+_gpu = functools.cache(new_gpu)
 
 
 def on(*architectures):

@@ -8,7 +8,7 @@ from vllm_dsv4_rocm.toolkit.bench.results import MAX_DIFFERENCE
 from vllm_dsv4_rocm.toolkit.compare.results import Point, Run, Server
 
 TIE = 1.05
-"""Engines of the same code differ by up to 5% on an H100."""
+"""On an H100, engines of the same code differ by up to 5%, and servers of a slice by 7%."""
 _DEEPEST_MEASURED = 12
 """Of the slices on which `MAX_DIFFERENCE` has held, on an H100."""
 _STANDARD_ERRORS = 4
