@@ -8,13 +8,12 @@ import pytest
 from tests import emulated
 from tests.amd.test_commands import real_card, started
 from tests.harness import TIMEOUT
-from tests.toolkit.commands import FLASH_0731, PRO_0813
+from tests.toolkit.commands import FLASH_0731, PRO_0813, V41
 from vllm_dsv4_rocm.checkpoint import released
 from vllm_dsv4_rocm.toolkit.compare import conversations, model, sides
 from vllm_dsv4_rocm.toolkit.recipes import machine
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 
-V41 = "deepseek-ai/DeepSeek-V4.1-Flash"
 DATA_PARALLEL = ["-tp", "1", "-dp", "8", "--enable-expert-parallel"]
 RUNS = [(8, []), (None, []), (None, ["-tp", "4"]), (None, DATA_PARALLEL)]
 """The layers, and the user's flags."""

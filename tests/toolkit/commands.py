@@ -8,6 +8,7 @@ from vllm_dsv4_rocm.toolkit.recipes import session
 
 FLASH, PRO = "deepseek-ai/DeepSeek-V4-Flash", "deepseek-ai/DeepSeek-V4-Pro"
 FLASH_0731, PRO_0813 = f"{FLASH}-0731", f"{PRO}-0813"
+V41 = "deepseek-ai/DeepSeek-V4.1-Flash"
 
 
 def folder_with(content, folder):

@@ -10,6 +10,7 @@ from tests.toolkit.commands import (
     FLASH_0731,
     PRO,
     PRO_0813,
+    V41,
     dry_run,
     folder_with,
     parse,
@@ -23,7 +24,6 @@ from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
 pytestmark = pytest.mark.usefixtures("hub")
 
-V41 = "deepseek-ai/DeepSeek-V4.1-Flash"
 DSPARK = {"method": "dspark", "num_speculative_tokens": 6, "draft_sample_method": "probabilistic"}
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 AITER = {"VLLM_ROCM_USE_AITER": "1"}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.harness import ROOT
-from tests.toolkit.commands import FLASH, FLASH_0731, PRO_0813, parse
+from tests.toolkit.commands import FLASH, FLASH_0731, PRO_0813, V41, parse
 from vllm_dsv4_rocm.checkpoint import generations, random_weights, released, slices, tensors, tiny
 from vllm_dsv4_rocm.deployment import stock
 from vllm_dsv4_rocm.toolkit.compare import conversations, model, privacy, report, sides, verdict
@@ -16,7 +16,6 @@ from vllm_dsv4_rocm.toolkit.compare.results import Difference, Point, Run, Serve
 from vllm_dsv4_rocm.toolkit.recipes import checks, machine
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 
-V41 = "deepseek-ai/DeepSeek-V4.1-Flash"
 SHARED = ROOT.parent / "shared"
 
 
