@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from vllm_dsv4_rocm import settings
 from vllm_dsv4_rocm.checkpoint import generations, released
+from vllm_dsv4_rocm.cli import serve
 from vllm_dsv4_rocm.cli.support import positive, rocm_version, versions
 from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit import display, keys
@@ -48,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout", type=positive, default=7800, help="seconds for a start or a reply (7800)"
     )
+    parser.add_argument("--force", action="store_true", help="as for serve")
     load, usual = parser.add_argument_group("traffic"), conversations.AGENTIC
     levels = " ".join(map(str, usual.concurrency))
     load.add_argument("--concurrency", type=positive, nargs="+", metavar="N", help=f"({levels})")
@@ -148,6 +150,9 @@ def _compare(args: argparse.Namespace, scratch: Path) -> tuple[results.Run, Path
         pair = sides.pair(
             model, user, args.stock_flags, os.environ, gpus, load, args.acceptance_length
         )
+    if not args.cpu:
+        way_out = "Compare a slice with --layers, or add --force to try anyway."
+        serve.check(pair.deployment, gpus, args.force, way_out)
     found, key = _new_run(args, name, model, pair, gpus), secrets.token_urlsafe()
     options = Options(key, args.timeout, _scrubber(model, pair, key))
     for server in found.servers:

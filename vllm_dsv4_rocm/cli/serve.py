@@ -23,6 +23,8 @@ from vllm_dsv4_rocm.toolkit.recipes import access, checks, deploy, docker, machi
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 from vllm_dsv4_rocm.toolkit.recipes.recipe import load_recipes
 
+_USE_FORCE = "Add --force to try anyway."
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # vLLM's parser finds MODEL, since only it knows which words are the values of its flags.
@@ -90,12 +92,14 @@ def _check_host_memory(deployment: deploy.Deployment, force: bool) -> None:
             f"this machine's {host / machine.GIB:.0f}. For another machine, give --gpu."
         )
         if not force:
-            raise SetupError(f"{problem} Add --force to try anyway.")
+            raise SetupError(f"{problem} {_USE_FORCE}")
         display.warn(problem)
 
 
-def check(deployment: deploy.Deployment, gpus: Machine, force: bool) -> serving.Verdict:
-    """Warn of, or refuse, what would fail on these GPUs."""
+def check(
+    deployment: deploy.Deployment, gpus: Machine, force: bool, way_out: str = _USE_FORCE
+) -> serving.Verdict:
+    """Warn of, or refuse, what would fail on these GPUs. A refusal ends with `way_out`."""
     checks.hardware(deployment.flags, gpus)
     if deployment.unchecked:
         display.warn(f"{deployment.unchecked} It is taken for DeepSeek-V4, and nothing is checked.")
@@ -104,7 +108,7 @@ def check(deployment: deploy.Deployment, gpus: Machine, force: bool) -> serving.
     with session.waiting("Checking that it fits"), session.with_vllm():
         verdict, problem, is_certain = _judge(deployment, gpus)
     if is_certain and not force:
-        raise SetupError(f"{problem} Add --force to try anyway.")
+        raise SetupError(f"{problem} {way_out}")
     if problem:
         display.warn(problem)
     return verdict

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.toolkit.commands import folder_with, refusal, run
+from tests.toolkit.commands import PRO_0813, folder_with, refusal, run
 from vllm_dsv4_rocm.checkpoint import tiny
 from vllm_dsv4_rocm.toolkit.compare import session
 from vllm_dsv4_rocm.toolkit.recipes import machine
@@ -163,6 +163,14 @@ def test_a_signal_keeps_the_figures_so_far_and_the_earlier_run(mocked):
 def test_bad_input_is_refused_before_anything_starts(words, cause, model, mocked, capsys):
     assert cause in refusal(capsys, "compare", model, *SMALL, *words)
     assert not Path("record").exists() and not OUTPUT.exists()
+
+
+def test_a_model_that_does_not_fit_is_refused_before_anything_starts(mocked, hub, capsys):
+    said = refusal(capsys, "compare", PRO_0813, *SMALL)
+    assert "On 2 x MI300X" in said and "--layers" in said
+    assert not Path("record").exists() and not OUTPUT.exists()
+    for words in (["--layers", 8], ["--force"]):
+        assert run(capsys, "compare", PRO_0813, *SMALL, *words)[0] == 0
 
 
 @pytest.mark.cpu

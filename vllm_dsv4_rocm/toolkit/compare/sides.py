@@ -13,7 +13,7 @@ from vllm_dsv4_rocm.errors import SetupError
 from vllm_dsv4_rocm.toolkit.compare import stock
 from vllm_dsv4_rocm.toolkit.compare.conversations import Load
 from vllm_dsv4_rocm.toolkit.compare.model import Model
-from vllm_dsv4_rocm.toolkit.recipes import checks, deploy
+from vllm_dsv4_rocm.toolkit.recipes import deploy
 from vllm_dsv4_rocm.toolkit.recipes.flags import Flags
 from vllm_dsv4_rocm.toolkit.recipes.machine import Machine
 from vllm_dsv4_rocm.toolkit.recipes.recipe import Recipe, load_recipes
@@ -51,6 +51,8 @@ class Pair(NamedTuple):
     stock: Side
     drafted: int
     acceptance_length: float | None
+    deployment: deploy.Deployment
+    """Ours."""
 
 
 def _recipe(machine: Machine) -> tuple[str, Recipe]:
@@ -155,7 +157,6 @@ def pair(
         source = f"{source}, since stock vLLM cannot serve this model on a CPU"
         second = _side("This plugin again", source, again.flags, again.env | own_env, True)
     else:
-        checks.hardware(ours.flags, machine)
         args = ours.flags.args
         shared: dict[str, str | bool] = {
             name.replace("_", "-"): True if value is True else str(value)
@@ -167,4 +168,4 @@ def pair(
         env = {name: environment.get(name, value) for name, value in published.env.items()}
         flags = given.over(shared | published.flags, model.name)
         second = _side("Stock vLLM", published.about, flags, waits | env | local | own_env, False)
-    return Pair(first, second, drafted or 0, draft.get("synthetic_acceptance_length"))
+    return Pair(first, second, drafted or 0, draft.get("synthetic_acceptance_length"), ours)
