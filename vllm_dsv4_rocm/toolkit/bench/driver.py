@@ -33,6 +33,8 @@ _FIRST_ORDINARY_TOKEN = 2
 _SPARE_FILL_STEPS = 1000
 _USUAL_GRAPH_TOKENS = 512
 """The largest step for which vLLM captures a graph by default."""
+_PEER_BLOCK = 64
+"""Of V4.1's NVIDIA class on Hopper. With ours, it would ask for fifty times the cache."""
 
 
 def _engine_options(plan: Plan, is_ours: bool) -> dict[str, Any]:
@@ -41,7 +43,9 @@ def _engine_options(plan: Plan, is_ours: bool) -> dict[str, Any]:
     compiles = not is_ours and current_platform.is_cuda()
     if compiles or not plan.turns:
         decodes = {n * (1 + plan.drafted) for n, _ in plan.decodes}
-        turns = {turn.new for turn in plan.turns if turn.new <= _USUAL_GRAPH_TOKENS}
+        # A turn also computes cached tokens again: a replayed window, or a block for the draft.
+        sizes = (range(turn.new, _USUAL_GRAPH_TOKENS + 1, _PEER_BLOCK) for turn in plan.turns)
+        turns = set(itertools.chain(*sizes))
         graphs["cudagraph_capture_sizes"] = sorted(decodes | turns)
     options = {
         "skip_tokenizer_init": True,
@@ -64,8 +68,7 @@ def _engine_options(plan: Plan, is_ours: bool) -> dict[str, Any]:
     if compiles:
         # That warm-up compiles for minutes. Our untimed passes compile only what is needed.
         options["kernel_config"] = {"enable_jit_warmup": False}
-        # On Hopper its V4.1 has blocks of 64, and with ours would ask for fifty times the cache.
-        del options["block_size"]
+        del options["block_size"]  # See `_PEER_BLOCK`.
     return options
 
 
