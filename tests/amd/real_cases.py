@@ -9,6 +9,7 @@ from dsv4_kernels.cases import (
     by_token,
     dense,
     indexer,
+    mhc,
     moe,
     tensor_case,
 )
@@ -56,7 +57,7 @@ REAL_CASES = [
     tensor_case(moe.experts, "V4.1 at TP4", "fp4", 3, 2, 5120, 640),
     *map(_with_big_weights, _EXPERTS[2:4] + _EXPERTS[6:]),
     *(
-        tensor_case(dense.mhc_step, f"{width}, {n} tokens", n, width)
+        tensor_case(mhc.mhc_step, f"{width}, {n} tokens", n, width)
         for width in (4096, 7168)
         for n in (1, 40)
     ),

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from dsv4_kernels.cases import dense
+from dsv4_kernels.cases.mhc import delayed_mhc_step
 from dsv4_kernels.cases.rng import Rng
 from dsv4_kernels.device import detect
 from dsv4_kernels.ops import mhc
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.cpu
 @emulated.on("gfx942", "gfx950")
 def test_mixes_beside_a_sublayer_have_the_same_bits(num_tokens):
     gpu, rng = detect(torch.device("cuda", 0)), Rng(torch.device("cpu"))
-    _, residual, pre_mix, weights = dense.delayed_mhc_step(rng, num_tokens, 640).args
+    _, residual, pre_mix, weights = delayed_mhc_step(rng, num_tokens, 640).args
     # The case's own values lie on a grid, where no order of sums could show.
     y, mixes = rng.normal(num_tokens, 640), (rng.floats(*mix.shape) for mix in residual[1:])
     flow = y, mhc.Residual(rng.normal(*residual.states.shape), *mixes), pre_mix

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from dsv4_kernels.cases import Rng, attention, batch_case, check, dense, indexer, tensor_case
+from dsv4_kernels.cases import Rng, attention, batch_case, check, dense, indexer, mhc, tensor_case
 from dsv4_kernels.device import detect
 from dsv4_kernels.gpus import AMD_GPUS
 from dsv4_kernels.registry import OPS
@@ -88,11 +88,11 @@ def test_the_served_shapes_that_fall_to_aiter_are_checked():
             tensor_case(dense.linear, "BF16", "bf16", 5, 256, 256),
         ],
         "mhc": [
-            tensor_case(dense.mhc_step, "AITER's", 9, 1280),
-            tensor_case(dense.mhc_post, "AITER's", 9, 1280),
-            tensor_case(dense.mhc_step, "head", 9, 1280, head=True),
-            tensor_case(dense.mhc_step, "narrow", 9, 256),
-            tensor_case(dense.mhc_post, "narrow", 9, 256),
+            tensor_case(mhc.mhc_step, "AITER's", 9, 1280),
+            tensor_case(mhc.mhc_post, "AITER's", 9, 1280),
+            tensor_case(mhc.mhc_step, "head", 9, 1280, head=True),
+            tensor_case(mhc.mhc_step, "narrow", 9, 256),
+            tensor_case(mhc.mhc_post, "narrow", 9, 256),
         ],
     }
     for family, cases in served.items():
@@ -107,10 +107,10 @@ def test_connections_that_aiter_would_abort_on_stay_with_triton():
     from aiter._gpu import CALLS
 
     cases = [
-        tensor_case(dense.mhc_step, "tiny, first", 3, 256, first=True),
-        tensor_case(dense.mhc_step, "tiny", 3, 256),
-        tensor_case(dense.mhc_post, "tiny", 3, 256),
-        tensor_case(dense.mhc_step, "head", 3, 1280, head=True),
+        tensor_case(mhc.mhc_step, "tiny, first", 3, 256, first=True),
+        tensor_case(mhc.mhc_step, "tiny", 3, 256),
+        tensor_case(mhc.mhc_post, "tiny", 3, 256),
+        tensor_case(mhc.mhc_step, "head", 3, 1280, head=True),
     ]
     assert_pass((case, aiter_op("mhc", case.op)) for case in cases)
     assert not CALLS, CALLS
@@ -229,7 +229,7 @@ def test_a_tuning_divides_a_family_by_size_and_linears_are_tritons_without_one()
     assert "triton up to 8, aiter above" in runtime.choices["mhc"].reason
     for num_tokens, is_aiters in ((8, False), (9, True)):
         CALLS.clear()
-        assert_pass([(tensor_case(dense.mhc_post, "", num_tokens, 1280), runtime.ops.mhc_post)])
+        assert_pass([(tensor_case(mhc.mhc_post, "", num_tokens, 1280), runtime.ops.mhc_post)])
         assert bool(CALLS) == is_aiters
 
 

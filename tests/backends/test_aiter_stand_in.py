@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dsv4_kernels.cases import Rng, dense
+from dsv4_kernels.cases import Rng, mhc
 from tests.emulated import on
 from tests.models.aiter.deployment import CPU
 
@@ -15,7 +15,7 @@ def test_connections_abort_at_other_widths():
 
     assert not issubclass(Abort, Exception)
     for width in (256, 1024):
-        y, residual, weights = dense.mhc_step(Rng(CPU), 2, width).args
+        y, residual, weights = mhc.mhc_step(Rng(CPU), 2, width).args
         with pytest.raises(Abort, match="two or more"):
             rocm_aiter_ops.mhc_post(y, *residual)
         with pytest.raises(Abort, match="fused norm"):

@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from dsv4_kernels import batch, dims, kv_cache
-from dsv4_kernels.cases import RandomBatch, Rng, attention, dense, indexer, moe
+from dsv4_kernels.cases import RandomBatch, Rng, attention, indexer, mhc, moe
 from dsv4_kernels.cases.case import differences
 from dsv4_kernels.device import detect
 from dsv4_kernels.indexer import select_rows
@@ -135,7 +135,7 @@ def test_a_graph_captured_cold_at_the_longest_context_serves_short_requests(ops,
 DENSE = {
     "index_query": lambda rng: indexer.index_query(RandomBatch(rng, [(0, 2)]), 64),
     "top_k": lambda rng: indexer.top_k(rng, [60000, 500], 512),
-    "mhc_step": lambda rng: dense.mhc_step(rng, 2, 7168),
+    "mhc_step": lambda rng: mhc.mhc_step(rng, 2, 7168),
     "combine": lambda rng: moe.combine(rng, 2, 7168),
 }
 

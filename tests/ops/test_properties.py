@@ -14,6 +14,7 @@ from dsv4_kernels.cases import (
     check,
     dense,
     indexer,
+    mhc,
     moe,
     tensor_case,
 )
@@ -86,7 +87,7 @@ def test_linear(device, seed, kind, tokens, outputs, inputs, gated):
 @few
 @given(seeds, st.integers(0, 40), widths, st.booleans(), st.booleans())
 def test_mhc(device, seed, tokens, width, first, head):
-    assert_matches(tensor_case(dense.mhc_step, "", tokens, width, first, head), seed, device)
+    assert_matches(tensor_case(mhc.mhc_step, "", tokens, width, first, head), seed, device)
 
 
 @few

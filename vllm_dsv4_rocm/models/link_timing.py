@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from vllm.config import VllmConfig
 
-from dsv4_kernels.cases import RandomBatch, Rng, dense, indexer
+from dsv4_kernels.cases import RandomBatch, Rng, indexer, mhc
 from dsv4_kernels.indexer import select_rows
 from vllm_dsv4_rocm import compat
 from vllm_dsv4_rocm.checkpoint.spec import ModelSpec
@@ -48,7 +48,7 @@ def _sublayer_boundaries(
     runtime: Runtime, spec: ModelSpec, num_tokens: int
 ) -> list[Callable[[], object]]:
     """Whole and shared. They leave out the projections, which sharing saves too."""
-    y, residual, weights = dense.mhc_step(Rng(runtime.device), num_tokens, spec.hidden_size).args
+    y, residual, weights = mhc.mhc_step(Rng(runtime.device), num_tokens, spec.hidden_size).args
 
     def boundary(tokens: Tokens) -> Callable[[], object]:
         own = type(residual)(*map(tokens.own, residual))

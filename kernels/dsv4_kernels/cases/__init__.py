@@ -16,6 +16,7 @@ from dsv4_kernels.cases import (
     indexer,
     joined,
     latents,
+    mhc,
     moe,
 )
 from dsv4_kernels.cases.case import Case, Inputs, check, tensor_case
@@ -35,6 +36,6 @@ __all__ = [
     "tensor_case",
 ]
 
-MODULES = (attention, latents, indexer, candidates, joined, dense, engram, moe, by_token)
+MODULES = (attention, latents, indexer, candidates, joined, mhc, dense, engram, moe, by_token)
 CASES: list[Case] = [case for module in MODULES for case in module.CASES]
 QUICK_CASES = [case for case in CASES if case.quick]

@@ -3,8 +3,9 @@
 from dsv4_kernels.cases import batch_case, tensor_case
 from dsv4_kernels.cases.attention import sparse_mla
 from dsv4_kernels.cases.by_token import down_combine, route_up
-from dsv4_kernels.cases.dense import linear, mhc_step
+from dsv4_kernels.cases.dense import linear
 from dsv4_kernels.cases.indexer import index_logits, top_k
+from dsv4_kernels.cases.mhc import mhc_step
 from dsv4_kernels.cases.moe import experts
 from dsv4_kernels.released import FLASH, PRO
 

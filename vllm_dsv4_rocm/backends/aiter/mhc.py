@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from dsv4_kernels.cases import Case, Inputs, Rng, dense, tensor_case
+from dsv4_kernels.cases import Case, Inputs, Rng, mhc, tensor_case
 from dsv4_kernels.cases.case import BF16, Observed
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.ops.mhc import MhcWeights, Residual, mhc_post_triton, mhc_step_triton
@@ -69,9 +69,9 @@ def ops(gpu: Gpu) -> Functions:
 def checks(gpu: Gpu, served: Sequence[Case] = ()) -> list[Check]:
     served = [case for case in served if case.op in ops(gpu)]
     cases = [
-        tensor_case(dense.mhc_step, "Flash, first", 5, FLASH.hidden_size, first=True),
-        tensor_case(dense.mhc_step, "Flash, between sublayers", 5, FLASH.hidden_size),
-        tensor_case(dense.mhc_post, "Flash", 5, FLASH.hidden_size),
+        tensor_case(mhc.mhc_step, "Flash, first", 5, FLASH.hidden_size, first=True),
+        tensor_case(mhc.mhc_step, "Flash, between sublayers", 5, FLASH.hidden_size),
+        tensor_case(mhc.mhc_post, "Flash", 5, FLASH.hidden_size),
         *(case for case in served if _falls_to_aiter(*arguments(case)[1:])),
     ]
     return [(_with_bf16_mixes(case), ops(gpu)[case.op]) for case in cases]

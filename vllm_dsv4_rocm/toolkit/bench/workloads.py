@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsv4_kernels.cases import Case, Inputs, attention, batch_case, dense, indexer, moe, tensor_case
+from dsv4_kernels.cases import (
+    Case,
+    Inputs,
+    attention,
+    batch_case,
+    dense,
+    indexer,
+    mhc,
+    moe,
+    tensor_case,
+)
 from dsv4_kernels.cases.random_batch import WINDOW, Requests
 from dsv4_kernels.dims import (
     HC_MULT,
@@ -121,8 +131,8 @@ def linear(tokens: int, outputs: int, inputs: int, kind: str = "fp8") -> Workloa
     return Workload("linear", case, moved, 2 * tokens * outputs * inputs)
 
 
-def mhc(tokens: int, width: int = PRO.hidden_size) -> Workload:
-    case = tensor_case(dense.mhc_step, f"T={tokens} width={width}", tokens, width)
+def mhc_step(tokens: int, width: int = PRO.hidden_size) -> Workload:
+    case = tensor_case(mhc.mhc_step, f"T={tokens} width={width}", tokens, width)
     return Workload("mHC", case, 24 * HC_MULT * width * 4 + tokens * width * 20)
 
 
@@ -196,7 +206,7 @@ SUITE = [
     ),
     prefill_logits(2048, 8192),
     *(wo_a(tokens, groups) for groups in (2, 16) for tokens in (1, 8, 64, 4096)),
-    *(mhc(tokens) for tokens in (1, 64, 256, 4096, 8192)),
+    *(mhc_step(tokens) for tokens in (1, 64, 256, 4096, 8192)),
     route(64),
     *(
         linear(tokens, *shape)
