@@ -13,9 +13,11 @@ from dsv4_kernels.cases import QUICK_CASES
 from dsv4_kernels.gpus import AMD_GPUS
 from tests.backends.idle import IDLE_FLYDSL
 from tests.harness import ROOT
+from tests.toolkit.commands import PRO_0813
 from vllm_dsv4_rocm import cli
 from vllm_dsv4_rocm.backends import BACKENDS
 from vllm_dsv4_rocm.toolkit.doctor import no_gpu, op_checks, ranks, supervisor
+from vllm_dsv4_rocm.toolkit.recipes import machine
 
 
 def doctor(*options):
@@ -108,6 +110,13 @@ def test_a_hub_model_need_not_be_downloaded_yet(examine, checkpoint, tmp_path, m
     assert status == 0 and "not downloaded yet" in out and "k3y" not in out
     assert "Verdict: every check that ran has passed, and this plugin's model class serves" in out
     assert examine("some-one/tiny")[0] == 1
+
+
+def test_a_model_that_does_not_fit_fails_with_no_word_of_serves_options(hub, monkeypatch, capsys):
+    monkeypatch.setattr(machine, "present", lambda: machine.of_cards("mi300x", 2))
+    with mock.patch.dict(os.environ):
+        status, out = cli.main(["doctor", PRO_0813]), capsys.readouterr().out
+    assert status == 1 and "It would fit with" in out and "--force" not in out
 
 
 def test_a_child_that_dies_before_any_check_is_reported_once():

@@ -136,8 +136,7 @@ class _Examination:
             return deployment, serving.who_serves(deployment, None)
         deepep.check_library(deployment.flags.args.all2all_backend)
         if self.model is not None:
-            way_out = "With no MODEL, `doctor` still checks the GPUs and the kernels."
-            return deployment, serve.check(deployment, node, force=False, way_out=way_out)
+            return deployment, serve.check(deployment, node, force=False, way_out="")
         # Flash only lends its shapes, so it need not fit.
         checks.hardware(deployment.flags, node)
         return deployment, serving.who_serves(deployment, node.architecture)

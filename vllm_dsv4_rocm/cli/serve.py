@@ -108,7 +108,7 @@ def check(
     with session.waiting("Checking that it fits"), session.with_vllm():
         verdict, problem, is_certain = _judge(deployment, gpus)
     if is_certain and not force:
-        raise SetupError(f"{problem} {way_out}")
+        raise SetupError(f"{problem} {way_out}".rstrip())
     if problem:
         display.warn(problem)
     return verdict
