@@ -115,7 +115,8 @@ def test_a_hub_model_need_not_be_downloaded_yet(examine, checkpoint, tmp_path, m
 def test_a_model_that_does_not_fit_fails_with_no_word_of_serves_options(hub, monkeypatch, capsys):
     monkeypatch.setattr(machine, "present", lambda: machine.of_cards("mi300x", 2))
     with mock.patch.dict(os.environ):
-        status, out = cli.main(["doctor", PRO_0813]), capsys.readouterr().out
+        status = cli.main(["doctor", PRO_0813, "--recipe", "tp"])
+    out = capsys.readouterr().out
     assert status == 1 and "It would fit with" in out and "--force" not in out
 
 
