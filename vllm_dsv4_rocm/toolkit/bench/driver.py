@@ -34,7 +34,7 @@ _SPARE_FILL_STEPS = 1000
 _USUAL_GRAPH_TOKENS = 512
 """The largest step for which vLLM captures a graph by default."""
 _PEER_BLOCK = 64
-"""Of V4.1's NVIDIA class on Hopper. With ours, it would ask for fifty times the cache."""
+"""The tokens in a cache block of V4.1's NVIDIA class on Hopper."""
 
 
 def _engine_options(plan: Plan, is_ours: bool) -> dict[str, Any]:
@@ -68,7 +68,8 @@ def _engine_options(plan: Plan, is_ours: bool) -> dict[str, Any]:
     if compiles:
         # That warm-up compiles for minutes. Our untimed passes compile only what is needed.
         options["kernel_config"] = {"enable_jit_warmup": False}
-        del options["block_size"]  # See `_PEER_BLOCK`.
+        # With our block size in place of its own, its V4.1 would ask for fifty times the cache.
+        del options["block_size"]
     return options
 
 
