@@ -265,6 +265,31 @@ def test_nothing_is_timed_once_the_profiler_has_run(timeline, tmp_path, monkeypa
         assert set(json.loads(job.timeline.read_text())) == {"1", "8", "64", "256", "prefill"}
 
 
+def test_a_turns_timeline_leaves_out_its_history(tmp_path, monkeypatch):
+    ran = []
+
+    @contextlib.contextmanager
+    def recording(kernels):
+        ran.clear()
+        yield
+        kernels += ran
+
+    def conversation(turn):
+        ran.append("history")
+        return lambda: ran.append(f"{turn.new} tokens") or 5.0
+
+    monkeypatch.setattr(tracing, "can_record", lambda: True)
+    monkeypatch.setattr(tracing, "recording", recording)
+    driver = mock.Mock(decoding=lambda _: contextlib.nullcontext(), conversation=conversation)
+    driver.prefill_us.return_value, driver.decode_us.return_value = 9.0, (3.0, 2.0)
+    driver.launches_in_graph.return_value = 152
+    job = processes.make_job(plans.make("agentic"), True, tmp_path, tmp_path, timeline=True)
+    child._time(driver, job, Figures())
+    timeline = json.loads(job.timeline.read_text())
+    assert timeline["turn 131072 + 256"] == ["256 tokens"]
+    assert timeline["turn 524288 + 2048"] == ["2048 tokens"]
+
+
 def test_a_failed_engine_gives_its_error(tmp_path):
     plan = dataclasses.replace(plans.make("flash-tp8", layers=1), max_model_len=-5)
     options = engine.Options(tmp_path, with_peer=False)

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     engine.add_argument("--ours-only", action="store_true", help="skip vLLM's own model class")
     engine.add_argument(
-        "--timeline", action="store_true", help="save each kernel's time in a prefill and decodes"
+        "--timeline", action="store_true", help="save each kernel's time in each kind of step"
     )
 
 

@@ -59,7 +59,8 @@ def _time(driver: "Driver", job: Job, figures: Figures) -> None:
         figures.prefill_us[requests] = statistics.median(times)
         job.save(figures)
     for turn in plan.turns:
-        figures.turn_us[turn] = driver.turn_us(turn)
+        next_turn_us = driver.conversation(turn)
+        figures.turn_us[turn] = statistics.median(next_turn_us() for _ in range(REPEATS))
         job.save(figures)
     # The profiler slows whatever follows it, so it starts after the last time is taken.
     *earlier, last = plan.decodes
@@ -79,6 +80,10 @@ def _time(driver: "Driver", job: Job, figures: Figures) -> None:
     if job.timeline is not None:
         with recording(timeline.setdefault("prefill", [])):
             driver.prefill_us(Requests(1, min(plan.chunk, plan.max_model_len - 1)))
+        for turn in plan.turns:
+            next_turn_us = driver.conversation(turn)
+            with recording(timeline.setdefault("turn {} + {}".format(*turn), [])):
+                next_turn_us()
         job.timeline.write_text(json.dumps(timeline))
 
 

@@ -6,7 +6,7 @@ import json
 import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ from vllm_dsv4_rocm.checkpoint.generations import parse
 from vllm_dsv4_rocm.compat import vllm_bench
 from vllm_dsv4_rocm.toolkit.bench.plans import (
     AGREEMENT_REPLY,
-    REPEATS,
     SETTLING_STEPS,
     TIMED_STEPS,
     Plan,
@@ -125,20 +124,29 @@ class Driver:
         self._llm.generate(prompts, params, use_tqdm=False)
         return (time.perf_counter() - start) * 1e6
 
-    def turn_us(self, turn: Turn) -> float:
-        """The median time to a turn's first token. It leaves out vLLM's hashing of the prompt."""
-        history, times = self._tokens(turn.cached, self._random), []
-        for _ in range(1 + REPEATS):
+    def _first_token(self, prompt: list[int]) -> tuple[float, int]:
+        """Its time, without vLLM's hashing of the prompt, and the tokens that were cached."""
+        request_id = f"turn-{next(self._numbers)}"
+        self._engine.add_request(request_id, {"prompt_token_ids": prompt}, self._greedy(1))
+        start, outputs = time.perf_counter(), []
+        while self._engine.has_unfinished_requests():
+            outputs += self._engine.step()
+        return (time.perf_counter() - start) * 1e6, outputs[-1].num_cached_tokens
+
+    def conversation(self, turn: Turn) -> Callable[[], float]:
+        """Cache a history. Each call of the result adds a turn to it, and gives its time."""
+        history = self._tokens(turn.cached + turn.new, self._random)
+        self._first_token(history)
+
+        def next_turn_us() -> float:
+            nonlocal history
             history = history + self._tokens(turn.new, self._random)
-            request_id = f"turn-{next(self._numbers)}"
-            self._engine.add_request(request_id, {"prompt_token_ids": history}, self._greedy(1))
-            start, outputs = time.perf_counter(), []
-            while self._engine.has_unfinished_requests():
-                outputs += self._engine.step()
-            times.append((time.perf_counter() - start) * 1e6)
-        if outputs[-1].num_cached_tokens < turn.cached:
-            raise RuntimeError(f"The prefix cache does not hold {turn}.")
-        return statistics.median(times[1:])
+            time_us, cached = self._first_token(history)
+            if cached < turn.cached:
+                raise RuntimeError(f"The prefix cache does not hold {turn}.")
+            return time_us
+
+        return next_turn_us
 
     def step(self, count: int) -> None:
         for _ in range(count):
