@@ -44,7 +44,7 @@ class CacheFormat(enum.Enum):
         return self in (CacheFormat.INDEX_KEYS, CacheFormat.TILED_INDEX_KEYS)
 
 
-_TILE = tl.constexpr(16)
+_TILE = constant(16)
 """The rows and bytes in a tile of index keys."""
 
 

@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 
 from dsv4_kernels.dims import cdiv
+from dsv4_kernels.groups import constant
 
 FP8_TYPES = {"ocp": torch.float8_e4m3fn, "fnuz": torch.float8_e4m3fnuz}
-MIN_AMAX = tl.constexpr(1e-4)
+MIN_AMAX = constant(1e-4)
 """As in vLLM, a group's largest magnitude counts as at least this."""
-ROUND_UP_TO_448 = tl.constexpr(0x7FFFFF - 0x600000)
+ROUND_UP_TO_448 = constant(0x7FFFFF - 0x600000)
 """FP8's largest value is 448 = 1.75 * 2**8, and 1.75 has the mantissa bits 0x600000.
 
 Added to a float32's bits, this carries into the exponent exactly when the mantissa is larger.
@@ -22,14 +23,14 @@ The exponent, less 8, is then log2(x / 448) rounded up.
 """
 
 # The exponent biases of float32, FP16 and FP8 are 127, 15 and 7.
-_REBIAS_FP32 = tl.constexpr(2.0 ** (127 - 7))
-_REBIAS_FP16 = tl.constexpr(2.0 ** (15 - 7))
+_REBIAS_FP32 = constant(2.0 ** (127 - 7))
+_REBIAS_FP16 = constant(2.0 ** (15 - 7))
 
 # An FP8 byte `seeeemmm` is sign-extended, shifted and masked. Triton's integers are signed.
 #   float32   s ssss eeee mmm 00000000000000000000      FP16   s s eeee mmm 0000000
 #   mask      1 0000 1111 111 00000000000000000000      mask   1 0 1111 111 0000000
-_FP8_IN_FP32 = tl.constexpr(0x87F00000 - 2**32)
-_FP8_IN_FP16 = tl.constexpr(0xBF80 - 2**16)
+_FP8_IN_FP32 = constant(0x87F00000 - 2**32)
+_FP8_IN_FP16 = constant(0xBF80 - 2**16)
 
 _CHANNELS_PER_WARP, _MAX_WARPS = 1024, 16  # Untuned.
 
@@ -136,7 +137,7 @@ def without_negative_zero(codes):
     return tl.where(codes == 0x80, 0, codes).to(tl.uint8)
 
 
-_CACHED = tl.constexpr("")
+_CACHED = constant("")
 """Triton 3.6 cannot compile a call whose default argument is a plain string."""
 
 

@@ -1,14 +1,18 @@
 """What CONTRIBUTING.md asks of every kernel, and what the registry promises."""
 
 import ast
+import copy
 import inspect
 import re
+import sys
 from pathlib import Path
 
 import pytest
+import triton.language as tl
 
 import dsv4_kernels
 from dsv4_kernels.cases import QUICK_CASES, served
+from dsv4_kernels.groups import constant
 from dsv4_kernels.registry import OPS
 from vllm_dsv4_rocm.backends.interface import FAMILIES
 
@@ -50,3 +54,22 @@ def test_an_op_is_whole(name):
     assert parameters == list(inspect.signature(op.reference).parameters.values())
     assert op.triton.__doc__ and op.family in FAMILIES
     assert name in served._SERVED and any(case.op == name for case in QUICK_CASES)
+
+
+def test_a_launch_finds_its_globals_unchanged_by_identity():
+    """Triton compares each with a deep copy, which is slow for a bare `tl.constexpr`."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("dsv4_kernels.")]
+    constants = {
+        f"{module.__name__}.{name}": value
+        for module in modules
+        for name, value in vars(module).items()
+        if isinstance(value, tl.constexpr)
+    }
+    assert "dsv4_kernels.ops.top_k._MIN_RANK" in constants
+    for name, value in constants.items():
+        assert (value != copy.deepcopy(value)) is False, name
+
+
+def test_constants_still_differ_by_value():
+    assert constant(4) != constant(5) and constant(4) != 5
+    assert not any(constant(4) != same for same in (4, constant(4.0), tl.constexpr(4)))

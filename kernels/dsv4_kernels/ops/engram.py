@@ -8,11 +8,12 @@ import triton.language as tl
 
 from dsv4_kernels import checks, dims, quant
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.groups import constant
 from dsv4_kernels.tl_dims import HC_MULT, SPAN_END, SPAN_OFFSET, SPAN_REQUEST, SPAN_SIZE
 
 SCALE_GROUP = 32
 """The channels of a table's row that share one scale."""
-MIN_SCORE = tl.constexpr(1e-6)
+MIN_SCORE = constant(1e-6)
 _BLOCK_H = 8  # Untuned.
 
 

@@ -11,7 +11,7 @@ from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.groups import constant
 from dsv4_kernels.tl_dims import INDEX_HEAD_DIM
 
-_BLOCK_H = tl.constexpr(16)  # Untuned.
+_BLOCK_H = constant(16)  # Untuned.
 
 
 class IndexQuery(NamedTuple):

@@ -13,7 +13,7 @@ from dsv4_kernels.kv_cache import PagedCache, Pages
 from dsv4_kernels.ops.rms_norm import unit_rms
 from dsv4_kernels.tl_dims import HEAD_DIM
 
-_BLOCK_H = tl.constexpr(4)  # Untuned.
+_BLOCK_H = constant(4)  # Untuned.
 
 
 def kv_insert_reference(

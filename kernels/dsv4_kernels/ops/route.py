@@ -11,9 +11,9 @@ from dsv4_kernels.dims import next_power_of_2
 from dsv4_kernels.gpus import Gpu
 from dsv4_kernels.groups import constant
 
-_EPS = tl.constexpr(1e-20)
-_MAX_LOGIT = tl.constexpr(torch.finfo(torch.float32).max)
-_NO_RANK = tl.constexpr(-(2**31) + 1)
+_EPS = constant(1e-20)
+_MAX_LOGIT = constant(torch.finfo(torch.float32).max)
+_NO_RANK = constant(-(2**31) + 1)
 
 
 class Gate(NamedTuple):

@@ -13,21 +13,22 @@ import triton.language as tl
 
 from dsv4_kernels import checks, dims, tiles
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.groups import constant
 from dsv4_kernels.ops.index_logits import ROW_ALIGNMENT
 from dsv4_kernels.tl_dims import SPAN_END, SPAN_SIZE
 
-_MIN_RANK = tl.constexpr(-(2**63))
-_MARK_BITS = tl.constexpr(30)
+_MIN_RANK = constant(-(2**63))
+_MARK_BITS = constant(30)
 """The bits of an int32 that a lane marks its finds in. They keep clear of the sign."""
-_MIN_STEP, _MAX_STEP = tl.constexpr(0.2), tl.constexpr(0.8)
+_MIN_STEP, _MAX_STEP = constant(0.2), constant(0.8)
 """Where in its interval a guess may lie. So each guess removes at least a fifth of it."""
-_MAX_GUESSES = tl.constexpr(24)
+_MAX_GUESSES = constant(24)
 """A cap on wasted work, not on accuracy: stage 3 takes over, and needs at most 64 counts."""
-_SPARSITY, _STRETCH = tl.constexpr(8), tl.constexpr(16)
+_SPARSITY, _STRETCH = constant(8), constant(16)
 """A long row is first sampled: 64 bytes of every 512. If that misleads, all of it is read."""
 _MIN_BLOCK = 4096
 """With at least 4k strided maxima, few values but those that set them reach the k-th largest."""
-_MAX_PREFETCHED = tl.constexpr(_MIN_BLOCK)
+_MAX_PREFETCHED = constant(_MIN_BLOCK)
 """A larger block has as many loads in flight with no prefetch, and on gfx942 spills with one."""
 
 

@@ -13,12 +13,13 @@ import triton
 import triton.language as tl
 
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.groups import constant
 from dsv4_kernels.ops.experts import gemm_step, staging
 from dsv4_kernels.ops.experts.reference import ExpertWeights
 
 MAX_TOP_K = 8
 """The columns of the narrowest tile."""
-_COLUMNS = tl.constexpr(MAX_TOP_K)
+_COLUMNS = constant(MAX_TOP_K)
 
 
 class Routed(NamedTuple):

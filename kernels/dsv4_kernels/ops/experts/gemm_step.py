@@ -61,20 +61,20 @@ def matrices(weight: Weight, n: int, k: int) -> Matrices:
     return Matrices(weight.values, weight.scales, weight.max_scales, constant(n), constant(k))
 
 
-CONVERTED_MAX_SCALE = tl.constexpr(5)
+CONVERTED_MAX_SCALE = constant(5)
 """In FP4 that was converted to FP8, the largest value is 6 * 2**5, which fnuz holds too."""
 
-_FP16_MAX_EXPONENT = tl.constexpr(30)
+_FP16_MAX_EXPONENT = constant(30)
 """The biased exponent of 2**15, the largest power of two that FP16 holds."""
-_NATIVE_MAX_SCALE = tl.constexpr(13)
+_NATIVE_MAX_SCALE = constant(13)
 """FP4's largest value is 6, and 6 * 2**13 is the last such product that FP16 holds."""
-_CONVERTED_FACTOR = tl.constexpr(2.0**-CONVERTED_MAX_SCALE.value)
-_NATIVE_FACTOR = tl.constexpr(2.0**-_NATIVE_MAX_SCALE.value)
+_CONVERTED_FACTOR = constant(2.0**-CONVERTED_MAX_SCALE.value)
+_NATIVE_FACTOR = constant(2.0**-_NATIVE_MAX_SCALE.value)
 
 # An FP4 code `seem` becomes the top byte of an FP16. Triton's integers are signed.
 #   FP16   s 000 eem 0 00000000     worth the code's value / 2**14, subnormal codes included
 #   mask   1 000 111 0 00000000
-_FP4_IN_FP16 = tl.constexpr(0x8E00 - 2**16)
+_FP4_IN_FP16 = constant(0x8E00 - 2**16)
 
 
 @triton.jit

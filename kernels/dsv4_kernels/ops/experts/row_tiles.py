@@ -15,9 +15,9 @@ import triton.language as tl
 from dsv4_kernels.dims import next_power_of_2
 from dsv4_kernels.groups import constant
 
-_EXPERT, _FIRST_ROW, _NUM_ROWS = (tl.constexpr(column) for column in range(3))
-_ENTRY_SIZE = tl.constexpr(4)
-_BLOCK = tl.constexpr(64)  # Untuned.
+_EXPERT, _FIRST_ROW, _NUM_ROWS = (constant(column) for column in range(3))
+_ENTRY_SIZE = constant(4)
+_BLOCK = constant(64)  # Untuned.
 
 
 class Entry(NamedTuple):

@@ -5,12 +5,13 @@ import triton
 import triton.language as tl
 
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.groups import constant
 from dsv4_kernels.ops.experts import row_tiles, staging
 from dsv4_kernels.ops.experts.plan import Plan
 from dsv4_kernels.ops.experts.reference import ExpertWeights
 from dsv4_kernels.ops.experts.row_tiles import SortedRows
 
-_BLOCK = tl.constexpr(1024)  # Untuned.
+_BLOCK = constant(1024)  # Untuned.
 
 
 @triton.jit

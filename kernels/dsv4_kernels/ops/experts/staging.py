@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 
 from dsv4_kernels import quant
+from dsv4_kernels.groups import constant
 
-_FP16_MAX = tl.constexpr(65504.0)
+_FP16_MAX = constant(65504.0)
 _MAX_GAIN_EXPONENT = 9
 """FP16's smallest normal number over 2**9 is about its smallest subnormal one."""
 

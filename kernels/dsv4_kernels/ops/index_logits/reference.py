@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 
 from dsv4_kernels import dims, kv_cache, quant
 from dsv4_kernels.batch import Prefills
 from dsv4_kernels.dims import PREFILL_CONTEXT, PREFILL_REQUEST, PREFILL_SEQ_LEN
+from dsv4_kernels.groups import constant
 from dsv4_kernels.kv_cache import PagedCache
 from dsv4_kernels.ops.index_query import IndexQuery
 from dsv4_kernels.tiles.attention import MAX_LOGITS_BLOCK_N
 
-ROW_ALIGNMENT = tl.constexpr(16)
+ROW_ALIGNMENT = constant(16)
 """Rows of logits are padded to this. Triton would compile another binary for any other stride."""
 
 _REFERENCE_VALUES = 1 << 26

@@ -11,16 +11,17 @@ import triton.language as tl
 from dsv4_kernels import chiplets, dims, quant, tiles
 from dsv4_kernels.dims import cdiv, next_power_of_2
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.groups import constant
 from dsv4_kernels.ops.linear.scales import load_scales, spread
 from dsv4_kernels.swiglu import swiglu
 from dsv4_kernels.tl_dims import GEMM_BLOCK
 from dsv4_kernels.weights import Weight
 
 _COPY_BLOCK = 4096  # Untuned.
-_LEAST_NORMAL = tl.constexpr(2.0**-126)
+_LEAST_NORMAL = constant(2.0**-126)
 _GROUP_M = 8
 """On an H100, 16 is as fast at Pro's and Flash's shapes."""
-_CHIPLET_RUN = tl.constexpr(32)
+_CHIPLET_RUN = constant(32)
 """Untuned: about as many programs as a chiplet has compute units."""
 
 

@@ -10,11 +10,12 @@ import triton.language as tl
 from dsv4_kernels import checks, dims, quant
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.groups import constant
 from dsv4_kernels.ops.mhc.reference import Residual
 from dsv4_kernels.tiles.mhc import MhcTile
 from dsv4_kernels.tl_dims import HC_MULT
 
-PARTIAL_SIZE = tl.constexpr(32)
+PARTIAL_SIZE = constant(32)
 """One split's sums for a token: up to 24 logits, and in the last place its sum of squares."""
 
 _START_STEPS = 1  # What a program costs besides its loop, in steps of that loop. Untuned.

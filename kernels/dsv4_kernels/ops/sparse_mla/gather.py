@@ -14,6 +14,7 @@ from dsv4_kernels import dims, kv_cache
 from dsv4_kernels.batch import Batch, Run
 from dsv4_kernels.dims import cdiv
 from dsv4_kernels.gpus import Gpu
+from dsv4_kernels.groups import constant
 from dsv4_kernels.ops.sparse_mla.reference import Keys
 from dsv4_kernels.tl_dims import (
     HEAD_DIM,
@@ -28,7 +29,7 @@ from dsv4_kernels.tl_dims import (
 
 NO_COMPRESSION = 2**31 - 1
 """As a ratio, it leaves no compressed rows."""
-_BLOCK = tl.constexpr(32)  # Untuned.
+_BLOCK = constant(32)  # Untuned.
 
 
 class Gathered(NamedTuple):

@@ -35,8 +35,8 @@ from dsv4_kernels.tl_dims import (
 )
 
 MAX_JOINED_TOKENS = 8
-_MAX_PREFILLS = tl.constexpr(MAX_PREFILLS)
-_CHIPLET_RUN = tl.constexpr(16)
+_MAX_PREFILLS = constant(MAX_PREFILLS)
+_CHIPLET_RUN = constant(16)
 """Neighbouring tokens read nearly the same rows. Untuned."""
 
 

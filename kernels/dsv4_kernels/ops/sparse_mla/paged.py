@@ -21,9 +21,9 @@ from dsv4_kernels.ops.sparse_mla.merge import MAX_SPLITS, merge_splits
 from dsv4_kernels.ops.sparse_mla.reference import Keys, Queries
 from dsv4_kernels.tl_dims import HEAD_DIM, SPAN_END, SPAN_FIRST, SPAN_REQUEST, SPAN_SIZE
 
-_MAX_TOKENS_BY_LENGTH = tl.constexpr(512)
+_MAX_TOKENS_BY_LENGTH = constant(512)
 """A program reads all of their spans."""
-_MAX_SPLITS = tl.constexpr(MAX_SPLITS)
+_MAX_SPLITS = constant(MAX_SPLITS)
 _MAX_KEYS_EVENLY, _MIN_SPLITS_EVENLY = 1024, 8
 """Beyond both, even splits would leave one program far more keys than the others."""
 MAX_ROWS_BY_LENGTH = 1 << 15

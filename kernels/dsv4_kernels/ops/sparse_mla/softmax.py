@@ -16,15 +16,16 @@ import triton
 import triton.language as tl
 
 from dsv4_kernels import dims
+from dsv4_kernels.groups import constant
 from dsv4_kernels.tl_dims import HEAD_DIM, ROPE_DIM
 
-LOG2_E = tl.constexpr(math.log2(math.e))
-QK_SCALE = tl.constexpr(dims.HEAD_DIM**-0.5 * LOG2_E.value)
-INITIAL_M = tl.constexpr(-1e30)
+LOG2_E = constant(math.log2(math.e))
+QK_SCALE = constant(dims.HEAD_DIM**-0.5 * LOG2_E.value)
+INITIAL_M = constant(-1e30)
 """The first shift is finite, so that a head with no keys never computes infinity minus infinity."""
-SECOND_PASS_N = tl.constexpr(32)
+SECOND_PASS_N = constant(32)
 """The most keys in a block of the second pass. More take the first pass's registers on an H100."""
-_MIN_SUM, _MAX_SUM = tl.constexpr(2.0**-80), tl.constexpr(2.0**100)
+_MIN_SUM, _MAX_SUM = constant(2.0**-80), constant(2.0**100)
 """Between these, float32's exponent has room for every term that counts, times its value."""
 
 
