@@ -6,7 +6,6 @@ interpreter too. Remove the patches when Triton can intercept a launch and name 
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -15,13 +14,14 @@ import torch
 from triton import AsyncCompileMode, FutureKernel
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
-from triton.runtime.jit import JITCallable, KernelInterface
+from triton.runtime.jit import KernelInterface
 
 from dsv4_kernels.cases.served import MAX_SMALL_STORAGE, Binary
 from dsv4_kernels.gpus import Gpu
-from vllm_dsv4_rocm.compat import replaced
+from vllm_dsv4_rocm.compat import replaced, triton_threads
 
-_MAX_THREADS = 8
+_MAX_THREADS = 16
+"""For an AMD GPU, many of them are waiting for the linker at any time."""
 
 
 class _AbsentDriver:
@@ -43,20 +43,6 @@ class _AbsentDriver:
 def targeting(gpu: Gpu) -> contextlib.AbstractContextManager[Any]:
     """In the block, Triton specialises and compiles for `gpu`, which need not be present."""
     return replaced(driver, "_active", _AbsentDriver(gpu))
-
-
-def _parsing_in_turn() -> contextlib.AbstractContextManager[Any]:
-    """In Python 3.11.7, `ast.parse` in two threads can raise SystemError (CPython's issue 106905).
-
-    Remove with support for Python 3.11.
-    """
-    parse, lock = JITCallable.parse, threading.RLock()
-
-    def in_turn(function: Any) -> Any:
-        with lock:
-            return parse(function)
-
-    return replaced(JITCallable, "parse", in_turn)
 
 
 def described(value: Any) -> Any:
@@ -126,7 +112,8 @@ def compiling_only() -> Iterator[dict[str, Any]]:
     built: dict[str, Any] = {}
     kernels: list[Any] = []
     with (
-        _parsing_in_turn(),
+        triton_threads.parsing_in_turn(),
+        triton_threads.linking_alone(),
         ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool,
         AsyncCompileMode(pool),
         _intercepting(lambda launch, _: kernels.append(launch.compile())),
