@@ -21,7 +21,7 @@ from dsv4_kernels.gpus import Gpu
 from vllm_dsv4_rocm.compat import replaced, triton_threads
 
 _MAX_THREADS = 16
-"""For an AMD GPU, many of them are waiting for the linker at any time."""
+"""Untuned. Many wait for AMD's linker: simulated on gfx942's builds, 16 match 8 that never wait."""
 
 
 class _AbsentDriver:
